@@ -1,0 +1,55 @@
+// Lists the operators and their arguments, and calls them without their types:
+// what a language binding needs.
+#ifndef TREADLE_OPERATORS_H_
+#define TREADLE_OPERATORS_H_
+
+#include "treadle/base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum treadle_field_type {
+  TREADLE_FIELD_TENSOR = 0,
+  TREADLE_FIELD_TENSOR_LIST = 1,
+  TREADLE_FIELD_REAL = 2,
+  TREADLE_FIELD_INTEGER = 3,
+  TREADLE_FIELD_FLAG = 4,
+  TREADLE_FIELD_LIST_LENGTH = 5  // The length of each of the struct's lists.
+};
+
+// A member of an operator's arguments.
+typedef struct treadle_field {
+  TREADLE_SIZED(treadle_field);
+  const char* name TREADLE_DEFAULT(nullptr);
+  size_t offset TREADLE_DEFAULT(0);
+  int64_t type TREADLE_DEFAULT(TREADLE_FIELD_TENSOR);
+  TREADLE_FLAG(is_optional);
+  TREADLE_FLAG(is_written);
+} treadle_field;
+
+typedef struct treadle_operator treadle_operator;
+
+// The operators in the order of their names; null past the last.
+TREADLE_API const treadle_operator* treadle_operator_at(size_t index);
+// For an unknown name, returns null and lists the known ones in the last error.
+TREADLE_API const treadle_operator* treadle_operator_find(const char* name);
+TREADLE_API const char* treadle_operator_name(const treadle_operator* op);
+TREADLE_API size_t treadle_operator_args_size(const treadle_operator* op);
+// The members after struct_size, in order; null past the last.
+TREADLE_API const treadle_field* treadle_operator_field(
+    const treadle_operator* op, size_t index);
+
+// The same as treadle_<op> and treadle_<op>_workspace_size.
+TREADLE_API treadle_status treadle_call(const treadle_operator* op,
+                                        const treadle_context* context,
+                                        const void* args);
+TREADLE_API treadle_status treadle_workspace_size(
+    const treadle_operator* op, const treadle_context* context,
+    const void* args, size_t* size);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // TREADLE_OPERATORS_H_

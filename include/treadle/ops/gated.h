@@ -1,0 +1,102 @@
+// Gated activations. A backward call recomputes the activation, and also writes
+// the forward result where `out` is given, so that nobody has to store it.
+#ifndef TREADLE_OPS_GATED_H_
+#define TREADLE_OPS_GATED_H_
+
+#include "treadle/base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// out = silu(first half of x) * second half, split along dim.
+typedef struct treadle_silu_and_mul_args {
+  TREADLE_SIZED(treadle_silu_and_mul_args);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(out);
+  TREADLE_INTEGER(dim, -1);
+} treadle_silu_and_mul_args;
+TREADLE_DECLARE_OPERATOR(silu_and_mul);
+
+// out = x * silu(gate).
+typedef struct treadle_swiglu_args {
+  TREADLE_SIZED(treadle_swiglu_args);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(gate);
+  TREADLE_TENSOR(out);
+} treadle_swiglu_args;
+TREADLE_DECLARE_OPERATOR(swiglu);
+
+// out = gelu(first half of x) * second half, split along dim.
+typedef struct treadle_gelu_and_mul_args {
+  TREADLE_SIZED(treadle_gelu_and_mul_args);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(out);
+  TREADLE_INTEGER(dim, -1);
+  TREADLE_FLAG(exact);  // The erf form, not the tanh one.
+} treadle_gelu_and_mul_args;
+TREADLE_DECLARE_OPERATOR(gelu_and_mul);
+
+// out = x * gelu(gate).
+typedef struct treadle_geglu_args {
+  TREADLE_SIZED(treadle_geglu_args);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(gate);
+  TREADLE_TENSOR(out);
+  TREADLE_FLAG(exact);  // The erf form, not the tanh one.
+} treadle_geglu_args;
+TREADLE_DECLARE_OPERATOR(geglu);
+
+// grad_x has the shape of x.
+typedef struct treadle_silu_and_mul_backward_args {
+  TREADLE_SIZED(treadle_silu_and_mul_backward_args);
+  TREADLE_TENSOR(grad_out);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(grad_x);
+  TREADLE_TENSOR(out);  // Optional.
+  TREADLE_INTEGER(dim, -1);
+} treadle_silu_and_mul_backward_args;
+TREADLE_DECLARE_OPERATOR(silu_and_mul_backward);
+
+// Every tensor has one shape.
+typedef struct treadle_swiglu_backward_args {
+  TREADLE_SIZED(treadle_swiglu_backward_args);
+  TREADLE_TENSOR(grad_out);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(gate);
+  TREADLE_TENSOR(grad_x);
+  TREADLE_TENSOR(grad_gate);
+  TREADLE_TENSOR(out);  // Optional.
+} treadle_swiglu_backward_args;
+TREADLE_DECLARE_OPERATOR(swiglu_backward);
+
+// grad_x has the shape of x.
+typedef struct treadle_gelu_and_mul_backward_args {
+  TREADLE_SIZED(treadle_gelu_and_mul_backward_args);
+  TREADLE_TENSOR(grad_out);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(grad_x);
+  TREADLE_TENSOR(out);  // Optional.
+  TREADLE_INTEGER(dim, -1);
+  TREADLE_FLAG(exact);
+} treadle_gelu_and_mul_backward_args;
+TREADLE_DECLARE_OPERATOR(gelu_and_mul_backward);
+
+// Every tensor has one shape.
+typedef struct treadle_geglu_backward_args {
+  TREADLE_SIZED(treadle_geglu_backward_args);
+  TREADLE_TENSOR(grad_out);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(gate);
+  TREADLE_TENSOR(grad_x);
+  TREADLE_TENSOR(grad_gate);
+  TREADLE_TENSOR(out);  // Optional.
+  TREADLE_FLAG(exact);
+} treadle_geglu_backward_args;
+TREADLE_DECLARE_OPERATOR(geglu_backward);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // TREADLE_OPS_GATED_H_

@@ -1,0 +1,55 @@
+// Cross entropy of a linear layer's logits, which are never held all at once.
+#ifndef TREADLE_OPS_LOSS_H_
+#define TREADLE_OPS_LOSS_H_
+
+#include "treadle/base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum treadle_reduction {
+  TREADLE_REDUCTION_MEAN = 0,
+  TREADLE_REDUCTION_SUM = 1,
+  TREADLE_REDUCTION_NONE = 2
+};
+
+// The raw gradients are those of the summed loss, dense and in f32. Asking for
+// them here, with a mean or a sum, spares the backward call the logits.
+typedef struct treadle_linear_cross_entropy_args {
+  TREADLE_SIZED(treadle_linear_cross_entropy_args);
+  TREADLE_TENSOR(hidden);  // [..., H].
+  TREADLE_TENSOR(weight);  // [V, H].
+  TREADLE_TENSOR(target);  // int32 or int64, [...].
+  TREADLE_TENSOR(loss);    // f32, of rank 0, or [...] with no reduction.
+  TREADLE_TENSOR(raw_grad_hidden);  // Optional.
+  TREADLE_TENSOR(raw_grad_weight);  // Optional.
+  TREADLE_INTEGER(ignore_index, -100);
+  TREADLE_INTEGER(reduction, TREADLE_REDUCTION_MEAN);
+  TREADLE_REAL(softcap, 0.0);  // 0 means none.
+} treadle_linear_cross_entropy_args;
+TREADLE_DECLARE_OPERATOR(linear_cross_entropy);
+
+// Scales the raw gradients if every gradient asked for has one, and otherwise
+// forms the logits again.
+typedef struct treadle_linear_cross_entropy_backward_args {
+  TREADLE_SIZED(treadle_linear_cross_entropy_backward_args);
+  TREADLE_TENSOR(grad_loss);  // f32, of the shape of the loss.
+  TREADLE_TENSOR(hidden);
+  TREADLE_TENSOR(weight);
+  TREADLE_TENSOR(target);
+  TREADLE_TENSOR(raw_grad_hidden);  // Optional.
+  TREADLE_TENSOR(raw_grad_weight);  // Optional.
+  TREADLE_TENSOR(grad_hidden);      // Optional.
+  TREADLE_TENSOR(grad_weight);      // Optional.
+  TREADLE_INTEGER(ignore_index, -100);
+  TREADLE_INTEGER(reduction, TREADLE_REDUCTION_MEAN);
+  TREADLE_REAL(softcap, 0.0);  // 0 means none.
+} treadle_linear_cross_entropy_backward_args;
+TREADLE_DECLARE_OPERATOR(linear_cross_entropy_backward);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // TREADLE_OPS_LOSS_H_

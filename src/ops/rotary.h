@@ -1,0 +1,213 @@
+// The rotations and their gradients, lowered to problems over heads.
+#ifndef TREADLE_OPS_ROTARY_H_
+#define TREADLE_OPS_ROTARY_H_
+
+#include <cstdint>
+
+#include "core/rows.h"
+#include "ops/op_list.h"
+
+namespace treadle {
+
+// A tensor seen as [batch, tokens, heads, channels].
+struct Heads : Vector {
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  TREADLE_HOST_DEVICE int64_t Offset(int64_t batch, int64_t token,
+                                     int64_t head) const {
+    return batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+// The query or the key. An absent key has no heads.
+struct RotarySide {
+  int64_t heads = 0;
+  Heads in, out;  // `out` may be `in`.
+  Vector weight;  // Of the norm; absent means ones.
+};
+
+struct RotaryProblem {
+  Device device;
+  int64_t batch = 0, tokens = 0;
+  int64_t head_size = 0;
+  int64_t rotary_dim = 0;  // Channels from here on pass through.
+  RotarySide query, key;
+  // Pair i of a token takes the element `i * step` of the row at Offset(batch,
+  // token, 0) or, where there are positions, at Offset(0, position, 0).
+  Heads cos, sin;
+  Heads positions;  // Optional; int32 or int64.
+  int64_t max_position = 0;
+  bool interleaved = false;
+  bool inverse = false;
+  // Applies rms_norm to each head first, rounded to the dtype of `out`.
+  bool normalize = false;
+  bool round_before_weight = false;
+  float eps = 0;
+  float weight_offset = 0;
+};
+
+// `rotation` maps the outputs' gradients (`in`) to the inputs' (`out`): each
+// head is rotated back, and then goes through the gradient of the norm.
+struct QkNormRotaryBackwardProblem {
+  RotaryProblem rotation;
+  Heads query, key;  // The inputs of the forward call.
+  Vector grad_q_weight,
+      grad_k_weight;  // Optional; zeros if there are no heads.
+};
+
+namespace rotary_internal {
+
+inline int64_t StrideIfUsed(const treadle_tensor& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+}
+
+// From [B, heads, S, D].
+inline Heads HeadsFirst(const treadle_tensor& t) {
+  return {VectorOf(&t), StrideIfUsed(t, 0), StrideIfUsed(t, 2),
+          StrideIfUsed(t, 1)};
+}
+
+// From [B, S, ...] or [T, ...], whose heads may be flattened.
+inline Heads TokensFirst(const treadle_tensor& t, int token_axes,
+                         int64_t head_size) {
+  const bool has_head_axis = t.rank == token_axes + 2;
+  return {VectorOf(&t), token_axes == 2 ? StrideIfUsed(t, 0) : 0,
+          StrideIfUsed(t, token_axes - 1),
+          has_head_axis ? StrideIfUsed(t, token_axes)
+                        : head_size * VectorOf(&t).step};
+}
+
+inline RotarySide TokensFirstSide(const treadle_tensor* in,
+                                  const treadle_tensor* out, int token_axes,
+                                  int64_t head_size) {
+  if (in == nullptr) return {};
+  const int64_t extent = in->shape[token_axes];
+  return {in->rank == token_axes + 2 ? extent : extent / head_size,
+          TokensFirst(*in, token_axes, head_size),
+          TokensFirst(*out, token_axes, head_size),
+          {}};
+}
+
+inline Heads Advanced(Heads heads, int64_t elements) {
+  if (heads) {
+    heads.data =
+        static_cast<char*>(heads.data) + elements * SizeOf(heads.dtype);
+  }
+  return heads;
+}
+
+}  // namespace rotary_internal
+
+inline RotaryProblem Lower(const RotaryEmbeddingArgs& a) {
+  using rotary_internal::Advanced;
+  using rotary_internal::TokensFirstSide;
+  const treadle_tensor& cache = *a.cos_sin_cache;
+  const int token_axes = a.positions->rank;
+  RotaryProblem p;
+  p.device = DeviceOf(*a.query);
+  p.batch = token_axes == 2 ? a.positions->shape[0] : 1;
+  p.tokens = Extent(*a.positions, -1);
+  p.head_size = a.head_size;
+  p.rotary_dim = cache.shape[1];
+  p.query = TokensFirstSide(a.query, a.query_out, token_axes, a.head_size);
+  p.key = TokensFirstSide(a.key, a.key_out, token_axes, a.head_size);
+  p.interleaved = a.interleaved != 0;
+  p.inverse = a.inverse != 0;
+  p.cos = {VectorOf(&cache), 0, rotary_internal::StrideIfUsed(cache, 0), 0};
+  if (a.pre_gathered != 0) {
+    p.cos.batch_stride = p.tokens * p.cos.token_stride;
+    if (p.interleaved) p.cos.step *= 2;
+    p.sin = Advanced(p.cos, p.batch * p.cos.batch_stride);
+  } else {
+    p.sin = Advanced(p.cos, p.rotary_dim / 2 * p.cos.step);
+    p.positions = rotary_internal::TokensFirst(*a.positions, token_axes, 0);
+    p.max_position = cache.shape[0];
+  }
+  return p;
+}
+
+inline RotaryProblem Lower(const RotaryEmbeddingBackwardArgs& a) {
+  return Lower(RotaryEmbeddingArgs{.positions = a.positions,
+                                   .query = a.grad_query_out,
+                                   .key = a.grad_key_out,
+                                   .cos_sin_cache = a.cos_sin_cache,
+                                   .query_out = a.grad_query,
+                                   .key_out = a.grad_key,
+                                   .head_size = a.head_size,
+                                   .interleaved = a.interleaved,
+                                   .pre_gathered = a.pre_gathered,
+                                   .inverse = a.inverse == 0 ? 1 : 0});
+}
+
+inline RotaryProblem Lower(const ApplyRotaryArgs& a) {
+  using rotary_internal::HeadsFirst;
+  RotaryProblem p;
+  p.device = DeviceOf(*a.query);
+  p.batch = a.query->shape[0];
+  p.tokens = a.query->shape[2];
+  p.head_size = a.query->shape[3];
+  p.rotary_dim = a.cos->shape[2];
+  p.query = {
+      a.query->shape[1], HeadsFirst(*a.query), HeadsFirst(*a.query_out), {}};
+  p.key = {a.key->shape[1], HeadsFirst(*a.key), HeadsFirst(*a.key_out), {}};
+  p.cos = rotary_internal::TokensFirst(*a.cos, 2, 0);
+  p.sin = rotary_internal::TokensFirst(*a.sin, 2, 0);
+  return p;
+}
+
+inline RotaryProblem Lower(const ApplyRotaryBackwardArgs& a) {
+  RotaryProblem p = Lower(ApplyRotaryArgs{.query = a.grad_query_out,
+                                          .key = a.grad_key_out,
+                                          .cos = a.cos,
+                                          .sin = a.sin,
+                                          .query_out = a.grad_query,
+                                          .key_out = a.grad_key});
+  p.inverse = true;
+  return p;
+}
+
+inline RotaryProblem Lower(const QkNormRotaryArgs& a) {
+  RotaryProblem p = Lower(ApplyRotaryArgs{.query = a.query,
+                                          .key = a.key,
+                                          .cos = a.cos,
+                                          .sin = a.sin,
+                                          .query_out = a.query_out,
+                                          .key_out = a.key_out});
+  p.query.weight = VectorOf(a.q_weight);
+  p.key.weight = VectorOf(a.k_weight);
+  p.normalize = true;
+  p.round_before_weight = a.round_before_weight != 0;
+  p.eps = static_cast<float>(a.eps);
+  p.weight_offset = static_cast<float>(a.weight_offset);
+  return p;
+}
+
+inline QkNormRotaryBackwardProblem Lower(const QkNormRotaryBackwardArgs& a) {
+  QkNormRotaryBackwardProblem p{
+      Lower(QkNormRotaryArgs{.query = a.grad_query_out,
+                             .key = a.grad_key_out,
+                             .q_weight = a.q_weight,
+                             .k_weight = a.k_weight,
+                             .cos = a.cos,
+                             .sin = a.sin,
+                             .query_out = a.grad_query,
+                             .key_out = a.grad_key,
+                             .eps = a.eps,
+                             .weight_offset = a.weight_offset}),
+      rotary_internal::HeadsFirst(*a.query),
+      rotary_internal::HeadsFirst(*a.key), VectorOf(a.grad_q_weight),
+      VectorOf(a.grad_k_weight)};
+  p.rotation.inverse = true;
+  return p;
+}
+
+using RotaryOps =
+    OpList<RotaryEmbeddingArgs, RotaryEmbeddingBackwardArgs, ApplyRotaryArgs,
+           ApplyRotaryBackwardArgs, QkNormRotaryArgs>;
+using QkNormRotaryBackwardOps = OpList<QkNormRotaryBackwardArgs>;
+
+}  // namespace treadle
+
+#endif  // TREADLE_OPS_ROTARY_H_
