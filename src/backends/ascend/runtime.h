@@ -1,0 +1,47 @@
+// CANN's runtime, as every Ascend provider uses it.
+#ifndef TREADLE_BACKENDS_ASCEND_RUNTIME_H_
+#define TREADLE_BACKENDS_ASCEND_RUNTIME_H_
+
+#include <cstdint>
+
+#include "backends/ascend/acl_api.h"
+#include "treadle/base.h"
+
+namespace treadle::ascend {
+
+// Null, or lasting text on what is missing: the library, a device, or a chip of
+// the generation that this module was built for. A provider's Unavailable must
+// return this text, since the rest of this file needs it to be null.
+const char* RuntimeUnavailable();
+
+const AclApi& Acl();
+
+// A function of libascendcl or of libruntime; null if there is none.
+void* FindRuntimeSymbol(const char* name);
+
+// Turns a result other than 0 into an error that quotes CANN's message.
+treadle_status CheckAcl(int result, const char* function);
+
+int32_t DeviceCount();
+
+// 0 if there is no such device.
+int32_t VectorCoreCount(int32_t device_index);
+
+// Makes a device current on this thread while it lives, if status() is OK.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int32_t device_index);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+  treadle_status status() const { return status_; }
+
+ private:
+  int32_t restore_ = -1;
+  treadle_status status_ = TREADLE_OK;
+};
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_RUNTIME_H_

@@ -1,0 +1,2 @@
+# What the device compiler needs to know of the 910B and the 910C.
+set(TREADLE_ASCEND_DEVICE_FLAGS --npu-arch=dav-2201 -DMEMORY_BASE CACHE INTERNAL "")

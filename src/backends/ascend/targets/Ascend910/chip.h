@@ -1,0 +1,23 @@
+// What sets the 910B and the 910C apart.
+#ifndef TREADLE_BACKENDS_ASCEND_CHIP_H_
+#define TREADLE_BACKENDS_ASCEND_CHIP_H_
+
+#include <string_view>
+
+namespace treadle::ascend {
+
+inline constexpr const char* kTarget = "Ascend910";
+
+// What a kernel may use of a vector core's buffer.
+inline constexpr int kVectorBufferBytes = 184 * 1024;
+
+// Takes what aclrtGetSocName gives. The first 910 (A, B, ProA and so on, with
+// no digit after the letter) is an older generation.
+constexpr bool IsOwnSoc(std::string_view soc) {
+  return soc.substr(0, 12) == "Ascend910_93" ||
+         (soc.substr(0, 10) == "Ascend910B" && soc.size() > 10);
+}
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_CHIP_H_

@@ -1,0 +1,21 @@
+// What sets the 950 apart.
+#ifndef TREADLE_BACKENDS_ASCEND_CHIP_H_
+#define TREADLE_BACKENDS_ASCEND_CHIP_H_
+
+#include <string_view>
+
+namespace treadle::ascend {
+
+inline constexpr const char* kTarget = "Ascend950";
+
+// What a kernel may use of a vector core's buffer.
+inline constexpr int kVectorBufferBytes = 248 * 1024;
+
+// Takes what aclrtGetSocName gives.
+constexpr bool IsOwnSoc(std::string_view soc) {
+  return soc.substr(0, 9) == "Ascend950";
+}
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_CHIP_H_

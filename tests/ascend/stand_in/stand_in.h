@@ -1,0 +1,55 @@
+// A strict stand-in for CANN's libraries, for tests alone. Work that is put on
+// a stream runs only when the host waits for it. Device memory is host memory
+// that is readable only while such work runs, and that starts as NaN.
+//
+// STAND_IN_SOC names the chip that it claims to be, and STAND_IN_VECTOR_CORES
+// its cores. This interface is C, so that code from another compiler can use
+// it.
+#ifndef TREADLE_TESTS_ASCEND_STAND_IN_STAND_IN_H_
+#define TREADLE_TESTS_ASCEND_STAND_IN_STAND_IN_H_
+
+#include <cstddef>
+#include <utility>
+
+#define STAND_IN_API extern "C" __attribute__((visibility("default")))
+
+// Calls run(state) once, after the stream's earlier work. The stream must be of
+// the current device, and null is its default one. Returns 0 or an error.
+STAND_IN_API int StandInEnqueue(void* stream, void (*run)(void*), void* state);
+
+// Records a fault and returns an error. The next wait fails with the fault, and
+// the process exits with a failure unless StandInTakeFaults has taken it.
+STAND_IN_API int StandInFault(const char* format, ...)
+    __attribute__((format(printf, 1, 2)));
+
+// Whether these bytes lie in one live allocation; a fault if they do not.
+STAND_IN_API bool StandInRequireLive(const void* data, size_t bytes,
+                                     const char* what);
+
+// The faults since the last call, one a line.
+STAND_IN_API const char* StandInTakeFaults();
+
+// Records a fault for each kind of object that is still alive, and for work
+// that nobody has waited for. It also runs when the process exits.
+STAND_IN_API void StandInCheckLeaks();
+
+// The tasks that have been put on a stream and have not run.
+STAND_IN_API size_t StandInPendingTasks();
+
+namespace treadle::stand_in {
+
+// The task must capture by value: it runs after its caller has returned.
+template <typename Task>
+int Enqueue(void* stream, Task task) {
+  return StandInEnqueue(
+      stream,
+      [](void* state) {
+        (*static_cast<Task*>(state))();
+        delete static_cast<Task*>(state);
+      },
+      new Task(std::move(task)));
+}
+
+}  // namespace treadle::stand_in
+
+#endif  // TREADLE_TESTS_ASCEND_STAND_IN_STAND_IN_H_
