@@ -1,6 +1,6 @@
 // One Adam or AdamW step over any number of tensors.
-#ifndef TREADLE_OPS_ADAM_H_
-#define TREADLE_OPS_ADAM_H_
+#ifndef TREADLE_OPS_ADAM_ARGS_H_
+#define TREADLE_OPS_ADAM_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -42,4 +42,4 @@ TREADLE_DECLARE_OPERATOR(multi_tensor_adam);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_ADAM_H_
+#endif  // TREADLE_OPS_ADAM_ARGS_H_

@@ -1,6 +1,6 @@
 // What decoding a token needs besides the layers' operators.
-#ifndef TREADLE_OPS_DECODE_H_
-#define TREADLE_OPS_DECODE_H_
+#ifndef TREADLE_OPS_DECODE_ARGS_H_
+#define TREADLE_OPS_DECODE_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -45,4 +45,4 @@ TREADLE_DECLARE_OPERATOR(argmax);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_DECODE_H_
+#endif  // TREADLE_OPS_DECODE_ARGS_H_

@@ -1,7 +1,7 @@
 // Gated activations. A backward call recomputes the activation, and also writes
 // the forward result where `out` is given, so that nobody has to store it.
-#ifndef TREADLE_OPS_GATED_H_
-#define TREADLE_OPS_GATED_H_
+#ifndef TREADLE_OPS_GATED_ARGS_H_
+#define TREADLE_OPS_GATED_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -99,4 +99,4 @@ TREADLE_DECLARE_OPERATOR(geglu_backward);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_GATED_H_
+#endif  // TREADLE_OPS_GATED_ARGS_H_

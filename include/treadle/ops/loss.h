@@ -1,6 +1,6 @@
 // Cross entropy of a linear layer's logits, which are never held all at once.
-#ifndef TREADLE_OPS_LOSS_H_
-#define TREADLE_OPS_LOSS_H_
+#ifndef TREADLE_OPS_LOSS_ARGS_H_
+#define TREADLE_OPS_LOSS_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -52,4 +52,4 @@ TREADLE_DECLARE_OPERATOR(linear_cross_entropy_backward);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_LOSS_H_
+#endif  // TREADLE_OPS_LOSS_ARGS_H_

@@ -1,6 +1,6 @@
 // RMS norms over the last axis, with r = 1 / sqrt(mean(x^2) + eps).
-#ifndef TREADLE_OPS_NORM_H_
-#define TREADLE_OPS_NORM_H_
+#ifndef TREADLE_OPS_NORM_ARGS_H_
+#define TREADLE_OPS_NORM_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -93,4 +93,4 @@ TREADLE_DECLARE_OPERATOR(gemma_rms_norm_backward);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_NORM_H_
+#endif  // TREADLE_OPS_NORM_ARGS_H_

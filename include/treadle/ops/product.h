@@ -1,6 +1,6 @@
 // Matrix products, with partial sums in f32.
-#ifndef TREADLE_OPS_PRODUCT_H_
-#define TREADLE_OPS_PRODUCT_H_
+#ifndef TREADLE_OPS_PRODUCT_ARGS_H_
+#define TREADLE_OPS_PRODUCT_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -71,4 +71,4 @@ TREADLE_DECLARE_OPERATOR(gemm_backward);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_PRODUCT_H_
+#endif  // TREADLE_OPS_PRODUCT_ARGS_H_

@@ -1,7 +1,7 @@
 // Operators that write float8, saturating at 448, with result = out * scale.
 // A computed scale is max(amax, 1e-10) / 448.
-#ifndef TREADLE_OPS_QUANTIZED_H_
-#define TREADLE_OPS_QUANTIZED_H_
+#ifndef TREADLE_OPS_QUANTIZED_ARGS_H_
+#define TREADLE_OPS_QUANTIZED_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -41,4 +41,4 @@ TREADLE_DECLARE_OPERATOR(silu_and_mul_fp8);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_QUANTIZED_H_
+#endif  // TREADLE_OPS_QUANTIZED_ARGS_H_

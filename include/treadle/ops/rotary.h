@@ -1,6 +1,6 @@
 // Rotary position embedding: x' = x * cos - y * sin, y' = y * cos + x * sin.
-#ifndef TREADLE_OPS_ROTARY_H_
-#define TREADLE_OPS_ROTARY_H_
+#ifndef TREADLE_OPS_ROTARY_ARGS_H_
+#define TREADLE_OPS_ROTARY_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -109,4 +109,4 @@ TREADLE_DECLARE_OPERATOR(qk_norm_rotary_backward);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_ROTARY_H_
+#endif  // TREADLE_OPS_ROTARY_ARGS_H_

@@ -1,6 +1,6 @@
 // Softmax under a causal mask that is aligned to the bottom right.
-#ifndef TREADLE_OPS_SOFTMAX_H_
-#define TREADLE_OPS_SOFTMAX_H_
+#ifndef TREADLE_OPS_SOFTMAX_ARGS_H_
+#define TREADLE_OPS_SOFTMAX_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -32,4 +32,4 @@ TREADLE_DECLARE_OPERATOR(causal_softmax_backward);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_SOFTMAX_H_
+#endif  // TREADLE_OPS_SOFTMAX_ARGS_H_

@@ -1,6 +1,6 @@
 // The yardstick of memory-bound operators: it moves bytes and does no more.
-#ifndef TREADLE_OPS_STREAM_PROBE_H_
-#define TREADLE_OPS_STREAM_PROBE_H_
+#ifndef TREADLE_OPS_STREAM_PROBE_ARGS_H_
+#define TREADLE_OPS_STREAM_PROBE_ARGS_H_
 
 #include "treadle/base.h"
 
@@ -26,4 +26,4 @@ TREADLE_DECLARE_OPERATOR(stream_probe);
 }  // extern "C"
 #endif
 
-#endif  // TREADLE_OPS_STREAM_PROBE_H_
+#endif  // TREADLE_OPS_STREAM_PROBE_ARGS_H_
