@@ -1,0 +1,33 @@
+// The rows that a rotation reads and writes for one token.
+#ifndef TREADLE_BACKENDS_CPU_HEADS_H_
+#define TREADLE_BACKENDS_CPU_HEADS_H_
+
+#include <cstdint>
+
+#include "backends/cpu/scalar.h"
+#include "ops/rotary.h"
+
+namespace treadle::cpu {
+
+struct Token {
+  int64_t batch = 0, index = 0;
+  Vector cos, sin;
+
+  Vector Head(const Heads& heads, int64_t head) const {
+    return Offset(heads, heads.Offset(batch, index, head));
+  }
+};
+
+// Tokens are numbered through the whole batch.
+inline Token TokenOf(const RotaryProblem& p, int64_t number) {
+  Token token{number / p.tokens, number % p.tokens, {}, {}};
+  Token row = token;
+  if (p.positions) row = {0, GetIndex(token.Head(p.positions, 0)), {}, {}};
+  token.cos = row.Head(p.cos, 0);
+  token.sin = row.Head(p.sin, 0);
+  return token;
+}
+
+}  // namespace treadle::cpu
+
+#endif  // TREADLE_BACKENDS_CPU_HEADS_H_

@@ -1,0 +1,19 @@
+// The instruction set that the native kernels use in this process.
+#ifndef TREADLE_BACKENDS_CPU_ISA_H_
+#define TREADLE_BACKENDS_CPU_ISA_H_
+
+namespace treadle::cpu {
+
+enum class Isa { kBaseline, kAvx2, kAvx512, kNeon };
+
+const char* NameOf(Isa isa);
+
+// The widest that the processor has and TREADLE_CPU_ISA allows.
+Isa ActiveIsa();
+
+// Null, or what is wrong with TREADLE_CPU_ISA. No provider is then available.
+const char* IsaError();
+
+}  // namespace treadle::cpu
+
+#endif  // TREADLE_BACKENDS_CPU_ISA_H_

@@ -1,0 +1,62 @@
+// Shares a call's work among the host's threads or OpenMP's.
+#ifndef TREADLE_BACKENDS_CPU_THREADS_H_
+#define TREADLE_BACKENDS_CPU_THREADS_H_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/tensor.h"
+
+namespace treadle::cpu {
+
+inline constexpr int64_t kMaxWorkers = 256;
+
+// The most tasks that a call may run at once.
+int64_t WorkerLimit(const Context& context);
+
+// Less work than this, counted in elements of a plain pass, does not repay
+// waking a thread.
+inline constexpr int64_t kWorkOfTask = 32768;
+
+// How many tasks to make of `items` that cannot be split and hold `work` in
+// all.
+inline int64_t TaskCount(const Context& context, int64_t items, int64_t work) {
+  if (items < 2 || work < 2 * kWorkOfTask) return 1;
+  return std::min({WorkerLimit(context), items, work / kWorkOfTask});
+}
+
+struct Range {
+  int64_t begin = 0, end = 0;
+};
+
+// One of `tasks` even parts of [0, items).
+inline Range Share(int64_t items, int64_t tasks, int64_t task) {
+  const int64_t size = items / tasks;
+  const int64_t larger = items % tasks;
+  const int64_t begin = task * size + std::min(task, larger);
+  return {begin, begin + size + (task < larger ? 1 : 0)};
+}
+
+// Calls task(closure, i) for each i in [0, count), and waits for them all.
+void RunTasks(const Context& context, int64_t count,
+              void (*task)(void* closure, int64_t i), void* closure);
+
+// Calls body(task, range) for each of `tasks` even parts of [0, items).
+template <typename Body>
+void ParallelFor(const Context& context, int64_t items, int64_t tasks,
+                 const Body& body) {
+  if (tasks == 1) return body(0, Range{0, items});
+  struct Closure {
+    const Body& body;
+    int64_t items, tasks;
+  } closure{body, items, tasks};
+  const auto run = [](void* erased, int64_t task) {
+    const auto& own = *static_cast<const Closure*>(erased);
+    own.body(task, Share(own.items, own.tasks, task));
+  };
+  RunTasks(context, tasks, run, &closure);
+}
+
+}  // namespace treadle::cpu
+
+#endif  // TREADLE_BACKENDS_CPU_THREADS_H_
