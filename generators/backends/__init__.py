@@ -1,0 +1,1 @@
+"""One file for each compiler, with a class Compiler that follows spec.Compiler."""

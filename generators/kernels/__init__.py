@@ -1,0 +1,1 @@
+"""One file for each generated operator, named after it, that defines KERNEL."""
