@@ -1,0 +1,146 @@
+// The gated activations. A shape is that of the forward result.
+#include <numbers>
+#include <utility>
+
+#include "selftest/formulas.h"
+
+namespace treadle::selftest {
+namespace {
+
+constexpr double kGateSize = 6;
+
+// An activation's value and derivative.
+struct Activated {
+  Approx value, slope;
+};
+
+Activated Silu(double x) {
+  const Approx sigmoid = Sigmoid(x);
+  return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+}
+
+Activated TanhGelu(double x) {
+  const Approx k = Constant(std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  const Approx cubic = Constant(0.044715) * x * x;
+  const Approx tanh = Tanh(k * x * (1 + cubic));
+  const Approx share = 0.5 * (1 + tanh);
+  return {x * share, share + 0.5 * x * (1 - tanh * tanh) * k * (1 + 3 * cubic)};
+}
+
+Activated ExactGelu(double x) {
+  const Approx z = x * Constant(1 / std::numbers::sqrt2);
+  const Approx share = 0.5 * (1 + Erf(z));
+  return {x * share,
+          share + z * Exp(-(z * z)) * Constant(std::numbers::inv_sqrtpi)};
+}
+
+// Returns the tensor that the forward result may overwrite, if there is one.
+const Array* DescribeInputs(Builder& b, Shape shape) {
+  b.SetFlag("exact");
+  if (b.Is("_and_mul")) {
+    const int64_t rank = std::ssize(shape);
+    int64_t dim = b.Has("first_dim") ? 0 : -1;
+    if (b.Has("middle_dim") && rank > 1) dim = -2;
+    b.Set("dim", static_cast<double>(dim));
+    shape[(dim + rank) % rank] *= 2;
+    b.Activation("x", shape, b.Dtype(), kGateSize);
+    return nullptr;
+  }
+  if (!b.Has("fused")) {
+    b.Activation("gate", shape, b.Dtype(), kGateSize);
+    return &b.Activation("x", shape, b.Dtype());
+  }
+  const std::vector<View> halves =
+      b.PlaceFused(b.Dtype(), Leading(shape), {shape.back(), shape.back()});
+  b.call().Add("gate", halves[0], b.Activations(halves[0], kGateSize));
+  return &b.call().Add("x", halves[1], b.Activations(halves[1], 2));
+}
+
+void DescribeForward(Builder& b) {
+  if (const Array* x = DescribeInputs(b, b.shape())) {
+    b.OutputOver("out", *x, b.Dtype("f32_out"));
+  } else {
+    b.Output("out", b.shape(), b.Dtype("f32_out"));
+  }
+}
+
+void DescribeFp8(Builder& b) {
+  DescribeInputs(b, QuantizedShape(b));
+  DescribeQuantized(b, QuantizedShape(b));
+}
+
+void DescribeBackward(Builder& b) {
+  DescribeInputs(b, b.shape());
+  const Array& grad_out =
+      b.Activation("grad_out", b.shape(), b.Dtype("f32_out"));
+  b.OutputOver("grad_x", b.call()["x"], b.Dtype());
+  if (const Array* gate = b.call().Find("gate")) {
+    b.OutputOver("grad_gate", *gate, b.Dtype());
+  }
+  if (b.Has("out")) b.OutputOver("out", grad_out, b.Dtype());
+}
+
+// The elements from a gate to its value, where both are in x.
+int64_t HalfDistance(const Call& call) {
+  const Shape& shape = call["x"].shape;
+  const int64_t rank = std::ssize(shape);
+  const int64_t dim = (static_cast<int64_t>(call.Scalar("dim")) + rank) % rank;
+  return shape[dim] / 2 * DenseStrides(shape)[dim];
+}
+
+void SolveGated(Call& call) {
+  const auto activate = call.op().starts_with('s') ? Silu
+                        : call.Flag("exact")       ? ExactGelu
+                                                   : TanhGelu;
+  const std::vector<double>& x = call["x"].values;
+  const bool halves = call.Find("gate") == nullptr;
+  const std::vector<double>& gates = halves ? x : call["gate"].values;
+  const int64_t distance = halves ? HalfDistance(call) : 0;
+  const Array* grad_out = call.Find("grad_out");
+  Values out(halves ? x.size() / 2 : x.size());
+  Values grad_x(grad_out != nullptr ? x.size() : 0);
+  Values grad_gate(halves ? 0 : grad_x.size());
+  for (int64_t i = 0; i < std::ssize(out); ++i) {
+    const int64_t gate_at = halves ? i + i / distance * distance : i;
+    const double value = x[gate_at + distance];
+    const Activated gate = activate(gates[gate_at]);
+    out[i] = gate.value * value;
+    if (grad_out == nullptr) continue;
+    const double upstream = grad_out->values[i];
+    grad_x[gate_at + distance] = upstream * gate.value;
+    (halves ? grad_x : grad_gate)[gate_at] =
+        Approx(upstream) * value * gate.slope;
+  }
+  if (call.op().ends_with("fp8")) return ExpectQuantized(call, std::move(out));
+  call.Expect("out", std::move(out));
+  call.Expect("grad_x", std::move(grad_x));
+  call.Expect("grad_gate", std::move(grad_gate));
+}
+
+}  // namespace
+
+void AddGatedFamilies(std::vector<Family>& families) {
+  families.push_back(RowFamily(
+      "silu_and_mul", "gelu_and_mul", DescribeForward, SolveGated,
+      "exact,first_dim,middle_dim exact,f32_out,any_dtypes,large,large exact,"
+      "small,nan,nan exact,infinity,subnormal"));
+  families.push_back(RowFamily(
+      "", "swiglu geglu", DescribeForward, SolveGated,
+      "exact,in_place,fused,fused in_place,f32_out,any_dtypes,large,nan,"
+      "infinity exact,subnormal"));
+  families.push_back(RowFamily(
+      "silu_and_mul_backward", "gelu_and_mul_backward", DescribeBackward,
+      SolveGated,
+      "exact,out,in_place,in_place out,first_dim out,middle_dim exact,f32_out,"
+      "any_dtypes out,large,large exact,small,nan,infinity,subnormal"));
+  families.push_back(RowFamily(
+      "", "swiglu_backward geglu_backward", DescribeBackward, SolveGated,
+      "exact,out,in_place,in_place out,fused,fused in_place,f32_out,"
+      "any_dtypes out,large,nan,infinity exact,subnormal"));
+  families.push_back(RowFamily(
+      "silu_and_mul_fp8", "", DescribeFp8, SolveGated,
+      "block128,given_scale,given_scale saturate,large,small block128,"
+      "subnormal"));
+}
+
+}  // namespace treadle::selftest
