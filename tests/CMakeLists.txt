@@ -1,0 +1,3 @@
+if(WITH_ASCEND)
+  add_subdirectory(ascend)
+endif()
