@@ -1,8 +1,6 @@
 # Chooses a generation of Ascend chips, and stages the files that exist once for
 # each. These functions also work in CMake's script mode.
 
-set(TREADLE_ASCEND_TARGETS Ascend910 Ascend950)
-
 # Sets `result` to the target of a SoC name or an alias.
 function(treadle_ascend_target_of name result)
   string(TOUPPER "${name}" chip)

@@ -20,6 +20,11 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc aclnn/*.cc ${staged}/*.cc ${staged}/acl
 treadle_add_backend(ascend ${sources})
 target_include_directories(treadle_ascend PRIVATE ${TREADLE_ASCEND_STAGED_ROOT})
 
+# Compiled together, these files take a quarter of the time.
+set_target_properties(treadle_ascend PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP host)
+
+add_subdirectory(atb)
 if(BUILD_ASCEND_CUSTOM)
   add_subdirectory(native)
 endif()

@@ -28,6 +28,15 @@ inline constexpr int kAclVectorCoreCount = 201;
 inline constexpr int kAclHugePagesFirst = 0;
 inline constexpr int kAclHostToDevice = 1;
 inline constexpr int kAclDeviceToHost = 2;
+inline constexpr int kAclPlainFormat = 2;
+
+inline constexpr int kAclUndefinedType = -1;
+inline constexpr int kAclFloat32 = 0;
+inline constexpr int kAclFloat16 = 1;
+inline constexpr int kAclInt32 = 3;
+inline constexpr int kAclInt64 = 9;
+inline constexpr int kAclBool = 12;
+inline constexpr int kAclBFloat16 = 27;
 
 template <typename Function>
 using Pointer = Function*;

@@ -82,11 +82,15 @@ void* FindRuntimeSymbol(const char* name) {
   return lower_layer->Find(name);
 }
 
+std::string DescribeAclFailure(int result, const char* function) {
+  return DescribeFailure(Acl(), result, function);
+}
+
 treadle_status CheckAcl(int result, const char* function) {
   if (result == 0) return TREADLE_OK;
   return treadle_fail(
       result == kAclOutOfMemory ? TREADLE_OUT_OF_MEMORY : TREADLE_DEVICE_ERROR,
-      "%s", DescribeFailure(Acl(), result, function).c_str());
+      "%s", DescribeAclFailure(result, function).c_str());
 }
 
 int32_t DeviceCount() {

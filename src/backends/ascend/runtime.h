@@ -3,6 +3,7 @@
 #define TREADLE_BACKENDS_ASCEND_RUNTIME_H_
 
 #include <cstdint>
+#include <string>
 
 #include "backends/ascend/acl_api.h"
 #include "treadle/base.h"
@@ -19,7 +20,10 @@ const AclApi& Acl();
 // A function of libascendcl or of libruntime; null if there is none.
 void* FindRuntimeSymbol(const char* name);
 
-// Turns a result other than 0 into an error that quotes CANN's message.
+// Quotes CANN's message on this thread's latest failure.
+std::string DescribeAclFailure(int result, const char* function);
+
+// Turns a result other than 0 into an error with that text.
 treadle_status CheckAcl(int result, const char* function);
 
 int32_t DeviceCount();

@@ -27,11 +27,18 @@ constexpr int kOutOfMemory = 207001;
 constexpr int kTaskFailed = 507015;
 constexpr size_t kArenaBytes = size_t{1} << 37;
 constexpr size_t kLargestAllocation = size_t{1} << 33;
+constexpr size_t kMostPoisonedBytes = size_t{1} << 26;
 
 struct Stream {
   int device = 0;
   std::deque<std::pair<void (*)(void*), void*>> tasks;
 };
+
+struct Allocation {
+  size_t bytes;
+  int device;
+};
+using Allocations = std::map<char*, Allocation>;
 
 struct State {
   std::recursive_mutex mutex;
@@ -44,9 +51,9 @@ struct State {
       mmap(nullptr, kArenaBytes, PROT_NONE,
            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   size_t used = 0;
-  std::map<const char*, size_t> allocations;
-  // By handle. A device's default stream has its index as its handle.
-  std::map<uintptr_t, Stream> streams{{0, {0, {}}}, {1, {1, {}}}};
+  Allocations allocations;
+  // By handle. That of a device's default stream is its index plus 1.
+  std::map<uintptr_t, Stream> streams{{1, {0, {}}}, {2, {1, {}}}};
   uintptr_t next_stream = 0x1000;
 };
 
@@ -58,17 +65,21 @@ State& TheState() {
 thread_local int current_device = -1;
 thread_local std::string recent_error;
 
-// Opens device memory to the host while it lives.
-class Access {
- public:
-  Access() { Protect(PROT_READ | PROT_WRITE); }
-  ~Access() { Protect(PROT_NONE); }
+// Opens device memory to the host, or closes it.
+void Protect(const Allocations::value_type& allocation, bool open) {
+  mprotect(allocation.first, allocation.second.bytes,
+           open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
 
- private:
-  static void Protect(int protection) {
-    mprotect(TheState().arena, TheState().used, protection);
-  }
-};
+const Allocations::value_type* FindAllocation(const void* data, size_t bytes) {
+  char* first = const_cast<char*>(static_cast<const char*>(data));
+  const Allocations& allocations = TheState().allocations;
+  auto found = allocations.upper_bound(first);
+  if (found == allocations.begin()) return nullptr;
+  --found;
+  return first + bytes <= found->first + found->second.bytes ? &*found
+                                                             : nullptr;
+}
 
 // With a page that belongs to nobody after it.
 size_t Footprint(size_t bytes) {
@@ -76,16 +87,12 @@ size_t Footprint(size_t bytes) {
   return (bytes + page - 1) / page * page + page;
 }
 
-int RequireDevice(const char* function) {
-  if (current_device >= 0) return 0;
-  return StandInFault("%s on a thread with no current device", function);
-}
-
 Stream* FindStream(void* handle, const char* function) {
   if (RequireDevice(function) != 0) return nullptr;
   auto& streams = TheState().streams;
-  const auto found = streams.find(
-      handle != nullptr ? reinterpret_cast<uintptr_t>(handle) : current_device);
+  const auto found =
+      streams.find(handle != nullptr ? reinterpret_cast<uintptr_t>(handle)
+                                     : current_device + 1);
   if (found != streams.end() && found->second.device == current_device) {
     return &found->second;
   }
@@ -95,10 +102,11 @@ Stream* FindStream(void* handle, const char* function) {
 
 void Drain(Stream& stream) {
   if (stream.tasks.empty()) return;
-  const Access access;
+  for (const auto& entry : TheState().allocations) Protect(entry, true);
   for (; !stream.tasks.empty(); stream.tasks.pop_front()) {
     stream.tasks.front().first(stream.tasks.front().second);
   }
+  for (const auto& entry : TheState().allocations) Protect(entry, false);
 }
 
 int ReportFaults() {
@@ -125,6 +133,11 @@ std::unique_lock<std::recursive_mutex> Lock() {
 std::string SocName() {
   const char* soc = std::getenv("STAND_IN_SOC");
   return soc != nullptr ? soc : "Ascend910B4";
+}
+
+int RequireDevice(const char* function) {
+  if (current_device >= 0) return 0;
+  return StandInFault("%s on a thread with no current device", function);
 }
 
 void CountLive(const char* kind, int change) {
@@ -176,15 +189,16 @@ STAND_IN_API void StandInCheckLeaks() {
 STAND_IN_API bool StandInRequireLive(const void* data, size_t bytes,
                                      const char* what) {
   const auto lock = Lock();
-  const auto* first = static_cast<const char*>(data);
-  const auto& allocations = TheState().allocations;
-  auto found = allocations.upper_bound(first);
-  if (found != allocations.begin()) {
-    --found;
-    if (first + bytes <= found->first + found->second) return true;
+  const auto* allocation = FindAllocation(data, bytes);
+  if (allocation == nullptr) {
+    StandInFault("stale address: %s is not inside live device memory", what);
+    return false;
   }
-  StandInFault("stale address: %s is not inside live device memory", what);
-  return false;
+  if (allocation->second.device != current_device) {
+    StandInFault("%s is not on the current device", what);
+    return false;
+  }
+  return true;
 }
 
 STAND_IN_API int StandInEnqueue(void* handle, void (*run)(void*), void* state) {
@@ -236,6 +250,12 @@ STAND_IN_API int aclrtSetDevice(int32_t device) {
   return 0;
 }
 
+STAND_IN_API int aclrtCtxGetCurrentDefaultStream(void** handle) {
+  if (current_device < 0) return kNoContext;
+  *handle = reinterpret_cast<void*>(static_cast<uintptr_t>(current_device) + 1);
+  return 0;
+}
+
 STAND_IN_API int aclrtCreateStream(void** handle) {
   const auto lock = Lock();
   if (const int error = RequireDevice("aclrtCreateStream")) return error;
@@ -284,10 +304,12 @@ STAND_IN_API int aclrtMalloc(void** data, size_t bytes, int /*policy*/) {
   }
   char* first = state.arena + state.used;
   state.used += Footprint(bytes);
-  state.allocations[first] = bytes;
+  const auto& entry =
+      *state.allocations.insert({first, {bytes, current_device}}).first;
   CountLive("allocation", 1);
-  const Access access;
-  std::memset(first, 0xff, std::min(bytes, size_t{1} << 26));
+  Protect(entry, true);
+  std::memset(first, 0xff, std::min(bytes, kMostPoisonedBytes));
+  Protect(entry, false);
   *data = first;
   return 0;
 }
@@ -299,7 +321,7 @@ STAND_IN_API int aclrtFree(void* data) {
   if (found == allocations.end()) {
     return StandInFault("double free: aclrtFree of no live allocation");
   }
-  madvise(data, Footprint(found->second), MADV_DONTNEED);
+  madvise(data, Footprint(found->second.bytes), MADV_DONTNEED);
   allocations.erase(found);
   CountLive("allocation", -1);
   return 0;
@@ -310,12 +332,15 @@ STAND_IN_API int aclrtMemcpy(void* to, size_t capacity, const void* from,
                              size_t bytes, int direction) {
   const auto lock = Lock();
   if (const int error = RequireDevice("aclrtMemcpy")) return error;
+  const void* device_side = direction == 1 ? to : from;
   if (bytes > capacity || (direction != 1 && direction != 2) ||
-      !StandInRequireLive(direction == 1 ? to : from, bytes, "a copy")) {
+      !StandInRequireLive(device_side, bytes, "a copy")) {
     return kInvalidParameter;
   }
-  const Access access;
+  const auto& allocation = *FindAllocation(device_side, bytes);
+  Protect(allocation, true);
   std::memcpy(to, from, bytes);
+  Protect(allocation, false);
   return 0;
 }
 

@@ -36,6 +36,15 @@ STAND_IN_API void StandInCheckLeaks();
 // The tasks that have been put on a stream and have not run.
 STAND_IN_API size_t StandInPendingTasks();
 
+// The vendor's operators launched since the last call, each followed by a
+// space. Only the first few are kept.
+STAND_IN_API const char* StandInTakeLaunches();
+
+// Makes a later planning or launch of an operator fail as CANN might: the next
+// for 1, the one after for 2, and none for 0. Returns the count that it
+// replaces.
+STAND_IN_API int StandInFailCall(int countdown);
+
 namespace treadle::stand_in {
 
 // The task must capture by value: it runs after its caller has returned.

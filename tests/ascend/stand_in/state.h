@@ -14,6 +14,9 @@ std::unique_lock<std::recursive_mutex> Lock();
 
 std::string SocName();
 
+// 0, or an error after a fault if this thread has no current device.
+int RequireDevice(const char* function);
+
 // Counts an object in (+1) or out (-1), for StandInCheckLeaks.
 void CountLive(const char* kind, int change);
 

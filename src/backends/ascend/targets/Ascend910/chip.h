@@ -11,6 +11,12 @@ inline constexpr const char* kTarget = "Ascend910";
 // What a kernel may use of a vector core's buffer.
 inline constexpr int kVectorBufferBytes = 184 * 1024;
 
+// Whether aclnnRmsNormGrad sums the weight's gradient in a fixed order.
+inline constexpr bool kNormGradIsRepeatable = false;
+
+// Why ATB's rotation cannot be used, if it cannot.
+inline constexpr const char* kAtbObstacle = nullptr;
+
 // Takes what aclrtGetSocName gives. The first 910 (A, B, ProA and so on, with
 // no digit after the letter) is an older generation.
 constexpr bool IsOwnSoc(std::string_view soc) {

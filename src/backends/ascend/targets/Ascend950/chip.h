@@ -11,6 +11,14 @@ inline constexpr const char* kTarget = "Ascend950";
 // What a kernel may use of a vector core's buffer.
 inline constexpr int kVectorBufferBytes = 248 * 1024;
 
+// Whether aclnnRmsNormGrad sums the weight's gradient in a fixed order.
+inline constexpr bool kNormGradIsRepeatable = true;
+
+// Why ATB's rotation cannot be used, if it cannot.
+inline constexpr const char* kAtbObstacle =
+    "on the 950, ATB sets up its rotation with a copy that is out of the "
+    "stream's order";
+
 // Takes what aclrtGetSocName gives.
 constexpr bool IsOwnSoc(std::string_view soc) {
   return soc.substr(0, 9) == "Ascend950";

@@ -1,0 +1,61 @@
+// Describes the arguments of one aclnn call in the vendor's terms.
+#ifndef TREADLE_BACKENDS_ASCEND_ACLNN_DESCRIPTORS_H_
+#define TREADLE_BACKENDS_ASCEND_ACLNN_DESCRIPTORS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <variant>
+#include <vector>
+
+#include "backends/ascend/aclnn/api.h"
+#include "core/tensor.h"
+
+namespace treadle::ascend {
+
+// Treadle has no type of truth values. Here, this one stands for CANN's.
+inline constexpr DataType kMask = DataType::kUint8;
+
+// CANN's kernels move memory in blocks of this size.
+inline constexpr int64_t kBlockBytes = 32;
+
+int AclTypeOf(DataType dtype);
+
+using Scalar = std::variant<float, int64_t>;
+
+// Owns what it converts, which must last until the call has been launched.
+class Descriptors {
+ public:
+  Descriptors() = default;
+  Descriptors(const Descriptors&) = delete;
+  Descriptors& operator=(const Descriptors&) = delete;
+  ~Descriptors();
+
+  template <typename Param, typename Arg>
+  Param Convert(const Arg& arg) {
+    if constexpr (std::is_null_pointer_v<Arg>) {
+      return nullptr;
+    } else if constexpr (std::is_same_v<Param, aclnn::T>) {
+      return OfTensor(arg);
+    } else if constexpr (std::is_same_v<Param, aclnn::S>) {
+      return OfScalar(arg);
+    } else if constexpr (std::is_same_v<Param, aclnn::Ints>) {
+      return OfIntegers(arg);
+    } else {
+      return static_cast<Param>(arg);
+    }
+  }
+
+ private:
+  aclnn::T OfTensor(const treadle_tensor& tensor);
+  aclnn::S OfScalar(Scalar value);
+  aclnn::Ints OfIntegers(const std::vector<int64_t>& values);
+
+  std::vector<aclnn::T> tensors_;
+  std::vector<aclnn::S> scalars_;
+  std::vector<aclnn::Ints> arrays_;
+};
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_ACLNN_DESCRIPTORS_H_

@@ -1,0 +1,34 @@
+// The norms, as each target's Gemma norm also needs them.
+#ifndef TREADLE_BACKENDS_ASCEND_ACLNN_NORM_H_
+#define TREADLE_BACKENDS_ASCEND_ACLNN_NORM_H_
+
+#include <cstdint>
+
+#include "backends/ascend/aclnn/sequence.h"
+
+namespace treadle::ascend {
+
+// offset + weight, in `dtype` if that is exact, else in f32. A null weight
+// means ones.
+Tensor NormScale(Sequence& s, const treadle_tensor* weight, double offset,
+                 int64_t width, DataType dtype);
+
+// Where a norm of these rows is to write r, as [rows, 1]. `rstd` may be null.
+Tensor RstdOutput(Sequence& s, const treadle_tensor* rstd, const Tensor& rows);
+
+// Any call of rms_norm.
+void Normalize(Sequence& s, const RmsNormArgs& a);
+
+// The same, for gemma_rms_norm.
+inline void NormalizeByOnePlusWeight(Sequence& s, const GemmaRmsNormArgs& a) {
+  Normalize(s, {.x = a.x,
+                .weight = a.weight,
+                .out = a.out,
+                .rstd_out = a.rstd_out,
+                .eps = a.eps,
+                .weight_offset = 1});
+}
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_ACLNN_NORM_H_

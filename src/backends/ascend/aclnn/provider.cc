@@ -1,0 +1,76 @@
+#include "backends/ascend/aclnn/provider.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/ascend/runtime.h"
+
+namespace treadle::ascend {
+namespace {
+
+template <typename Member>
+Member Read(const void* args, const treadle_field& field) {
+  return *reinterpret_cast<const Member*>(static_cast<const char*>(args) +
+                                          field.offset);
+}
+
+struct Operands {
+  Device device{DeviceType::kAscend, 0};
+  std::vector<const void*> inputs;
+};
+
+// Of a list, only the device is taken: its outputs are updated in place.
+Operands OperandsOf(const SequenceCall& call) {
+  Operands operands;
+  int64_t list_length = 0;
+  for (size_t i = 0;
+       const treadle_field* field = treadle_operator_field(call.op, i); ++i) {
+    const treadle_tensor* tensor = nullptr;
+    if (field->type == TREADLE_FIELD_LIST_LENGTH) {
+      list_length = Read<int64_t>(call.args, *field);
+    } else if (field->type == TREADLE_FIELD_TENSOR) {
+      tensor = Read<const treadle_tensor*>(call.args, *field);
+    } else if (field->type == TREADLE_FIELD_TENSOR_LIST && list_length > 0 &&
+               field->is_optional == 0) {
+      tensor = Read<const treadle_tensor* const*>(call.args, *field)[0];
+    }
+    if (tensor == nullptr) continue;
+    operands.device = DeviceOf(*tensor);
+    if (field->is_written == 0) operands.inputs.push_back(tensor->data);
+  }
+  return operands;
+}
+
+// Planning, too, needs a current device.
+Sequence GoThrough(const Context& context, const SequenceCall& call,
+                   Sequence::Mode mode) {
+  Operands operands = OperandsOf(call);
+  const DeviceGuard guard(operands.device.index);
+  Sequence sequence(context, mode, operands.device, std::move(operands.inputs));
+  if (guard.status() != TREADLE_OK) sequence.Refuse(treadle_last_error());
+  call.describe(sequence, call.args);
+  sequence.Finish();
+  return sequence;
+}
+
+}  // namespace
+
+Answer MeasureSequence(const Context& context, const SequenceCall& call,
+                       std::string* reason) {
+  const Sequence sequence = GoThrough(context, call, Sequence::Mode::kMeasure);
+  if (sequence.ok()) return Tuned(sequence.workspace_size());
+  *reason = sequence.failure();
+  return Refuse(reason->c_str());
+}
+
+treadle_status LaunchSequence(const Context& context,
+                              const SequenceCall& call) {
+  const Sequence sequence = GoThrough(context, call, Sequence::Mode::kLaunch);
+  if (sequence.ok()) return TREADLE_OK;
+  return treadle_fail(sequence.status(), "%s", sequence.failure().c_str());
+}
+
+}  // namespace treadle::ascend

@@ -1,0 +1,187 @@
+#include "backends/ascend/aclnn/sequence.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/ascend/runtime.h"
+
+namespace treadle::ascend {
+namespace {
+
+constexpr int64_t kTemporaryAlignment = 256;
+constexpr double kLargestTemporary = 1e15;
+
+// Where temporaries seem to be while measuring. Planning reads no memory.
+constexpr uintptr_t kPlaceholderWorkspace = uintptr_t{1} << 56;
+
+bool HasNegativeStride(const treadle_tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] < 0) return true;
+  }
+  return false;
+}
+
+// Running an executor frees it. One that will not run has to be marked as
+// repeatable before it may be destroyed, whether or not the marking succeeds.
+void Discard(AclExecutor* executor) {
+  if (Nnopbase().aclSetAclOpExecutorRepeatable(executor) != 0) {
+    Acl().aclGetRecentErrMsg();  // Clears it, lest a later error quote it.
+  }
+  Nnopbase().aclDestroyAclOpExecutor(executor);
+}
+
+}  // namespace
+
+Tensor Reshape(const treadle_tensor& dense,
+               std::initializer_list<int64_t> shape) {
+  return {dense.data, TypeOf(dense), shape, DeviceOf(dense)};
+}
+
+Tensor ReshapeLike(const treadle_tensor& dense, const treadle_tensor& like) {
+  return {dense.data, TypeOf(dense), std::span(like.shape, like.rank),
+          DeviceOf(dense)};
+}
+
+Tensor AsRows(const treadle_tensor& dense) {
+  const int64_t width = Extent(dense, -1);
+  return Reshape(dense, {ElementCount(dense) / width, width});
+}
+
+bool IsReady(const treadle_tensor& tensor, DataType dtype) {
+  return TypeOf(tensor) == dtype && IsDense(tensor) &&
+         reinterpret_cast<uintptr_t>(tensor.data) % kBlockBytes == 0;
+}
+
+DataType SharedType(std::initializer_list<const treadle_tensor*> tensors) {
+  const DataType first = TypeOf(**tensors.begin());
+  for (const treadle_tensor* tensor : tensors) {
+    if (tensor != nullptr && TypeOf(*tensor) != first) return kF32;
+  }
+  return first;
+}
+
+Sequence::Sequence(const Context& context, Mode mode, Device device,
+                   std::vector<const void*> inputs)
+    : context_(context),
+      mode_(mode),
+      device_(device),
+      inputs_(std::move(inputs)) {}
+
+void* Sequence::Scratch(size_t bytes) {
+  peak_ = std::max(peak_, used_ + bytes);
+  if (launching() && peak_ > context_.workspace_size) {
+    Fail(TREADLE_WORKSPACE_TOO_SMALL,
+         "CANN asks for more workspace than it did when measuring");
+  }
+  if (!ok()) return nullptr;
+  return launching() ? static_cast<char*>(context_.workspace) + used_
+                     : reinterpret_cast<char*>(kPlaceholderWorkspace + used_);
+}
+
+Tensor Sequence::Allocate(std::span<const int64_t> shape, DataType dtype) {
+  auto bytes = static_cast<double>(SizeOf(dtype));
+  for (const int64_t extent : shape) bytes *= static_cast<double>(extent);
+  if (bytes > kLargestTemporary) {
+    Refuse("a dense copy of an operand would be too large");
+    bytes = 0;
+  }
+  // A kernel may touch the block after its last element.
+  const size_t padded =
+      RoundUp(static_cast<int64_t>(bytes) + kBlockBytes, kTemporaryAlignment);
+  void* data = Scratch(padded);
+  used_ += padded;
+  return {data, dtype, shape, device_};
+}
+
+Tensor Sequence::Temporary(std::initializer_list<int64_t> shape,
+                           DataType dtype) {
+  return Allocate({shape.begin(), shape.size()}, dtype);
+}
+
+Tensor Sequence::TemporaryLike(const treadle_tensor& like, DataType dtype) {
+  return Allocate({like.shape, static_cast<size_t>(like.rank)}, dtype);
+}
+
+Tensor Sequence::Clone(const treadle_tensor& tensor, DataType dtype) {
+  const Tensor clone = TemporaryLike(tensor, dtype);
+  Copy(clone, tensor);
+  return clone;
+}
+
+Tensor Sequence::Input(const treadle_tensor& tensor, DataType dtype) {
+  return IsReady(tensor, dtype) ? Tensor(tensor) : Clone(tensor, dtype);
+}
+
+Tensor Sequence::Output(const treadle_tensor& tensor, DataType dtype) {
+  if (IsReady(tensor, dtype) &&
+      std::ranges::find(inputs_, tensor.data) == inputs_.end()) {
+    return Tensor(tensor);
+  }
+  const Tensor staged = TemporaryLike(tensor, dtype);
+  Deliver(tensor, staged);
+  return staged;
+}
+
+void Sequence::Deliver(const treadle_tensor& output,
+                       const treadle_tensor& values) {
+  deliveries_.emplace_back(Tensor(output), Tensor(values));
+}
+
+void Sequence::Copy(const treadle_tensor& to, const treadle_tensor& from) {
+  if (!ok() || ElementCount(to) == 0) return;
+  if (HasNegativeStride(to) || HasNegativeStride(from)) {
+    return Refuse("a tensor has a negative stride");
+  }
+  Call(aclnn::kInplaceCopy, to, from);
+}
+
+void Sequence::Fill(const treadle_tensor& dense, Scalar value) {
+  if (ElementCount(dense) > 0) Call(aclnn::kInplaceFillScalar, dense, value);
+}
+
+void Sequence::Finish() {
+  for (const auto& [output, values] : deliveries_) Copy(output, values);
+  deliveries_.clear();
+  used_ = 0;
+}
+
+bool Sequence::Has(const OperatorSymbols& op) {
+  if (op.plan() == nullptr || op.launch() == nullptr) {
+    Refuse(std::string("this version of CANN has no ") + op.name());
+  }
+  return ok();
+}
+
+void Sequence::Execute(const OperatorSymbols& op, uint64_t size,
+                       AclExecutor* executor) {
+  // The stream runs one call at a time, so later temporaries may reuse this.
+  void* scratch = Scratch(size);
+  if (!launching() || !ok()) return Discard(executor);
+  Check(op.launch()(size > 0 ? scratch : nullptr, size, executor, stream()),
+        op.name());
+}
+
+bool Sequence::Check(int result, const char* function) {
+  if (result != 0) {
+    Fail(TREADLE_DEVICE_ERROR, DescribeAclFailure(result, function));
+  }
+  return ok();
+}
+
+void Sequence::Refuse(std::string reason) {
+  Fail(TREADLE_UNSUPPORTED, std::move(reason));
+}
+
+void Sequence::Fail(treadle_status status, std::string text) {
+  if (!ok()) return;
+  status_ = status;
+  failure_ = std::move(text);
+}
+
+}  // namespace treadle::ascend
