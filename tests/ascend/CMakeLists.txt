@@ -54,6 +54,13 @@ if(BUILD_ASCEND_CUSTOM)
   list(APPEND providers native)
 endif()
 
+# With stand_in/bin as TREADLE_HIVMC_DIR, the generated kernels get binaries that
+# the stand-in can launch.
+if(WITH_NINETOOTHED AND TREADLE_HIVMC_DIR MATCHES "stand_in/bin")
+  target_compile_definitions(ascend_tests PRIVATE TREADLE_HAS_GENERATED_KERNELS)
+  list(APPEND providers ninetoothed)
+endif()
+
 set(TREADLE_TORCH_NPU_INCLUDE "" CACHE PATH "torch_npu/include, to check our declarations against")
 if(TREADLE_TORCH_NPU_INCLUDE)
   add_library(ascend_declarations OBJECT declarations.cc)
