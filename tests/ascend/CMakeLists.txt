@@ -37,6 +37,9 @@ set(stand_in_environment ASCEND_HOME_PATH=${stand_in_home} STAND_IN_SOC=${stand_
 # Builds all that the tests named ascend.* need.
 add_custom_target(ascend_checks)
 add_dependencies(ascend_checks treadle_ascend ascend_stand_in_bridge ascend_tests treadle-selftest)
+if(WITH_CPU)
+  add_dependencies(ascend_checks treadle_cpu)
+endif()
 
 find_package(GTest REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)

@@ -9,8 +9,8 @@ namespace {
 
 using Function = std::function<double(double, double)>;
 
-int Unary(Plan& p, Handle self, Handle result, const Function& function,
-          double operand) {
+int PlanUnary(Plan& p, Handle self, Handle result, const Function& function,
+              double operand) {
   const View a = p.In(self), out = p.Out(result);
   p.Require(out.Matches(a), "an output like its input");
   return p.Finish([=] {
@@ -21,8 +21,8 @@ int Unary(Plan& p, Handle self, Handle result, const Function& function,
 }
 
 // Mixed dtypes are promoted by rules that differ between the chips.
-int Binary(Plan& p, Handle self, Handle other, Handle result,
-           const Function& function, bool compares = false) {
+int PlanBinary(Plan& p, Handle self, Handle other, Handle result,
+               const Function& function, bool compares = false) {
   const View a = p.In(self), b = p.In(other), out = p.Out(result);
   p.Require(a.type == b.type && out.type == (compares ? kBool : a.type),
             "one dtype");
@@ -48,8 +48,8 @@ Shape WithMatrix(Shape shape, int64_t rows, int64_t columns) {
   return shape;
 }
 
-int Product(Plan& p, Handle self, Handle other, Handle addend, Handle result,
-            int8_t cube_math) {
+int PlanProduct(Plan& p, Handle self, Handle other, Handle addend,
+                Handle result, int8_t cube_math) {
   const View a = p.StridedIn(self), b = p.StridedIn(other), out = p.Out(result);
   const View bias = addend != nullptr ? p.In(addend) : View{};
   const int64_t m = a.extent(-2), k = a.extent(-1), n = b.extent(-1);
@@ -145,40 +145,42 @@ STAND_IN_OPERATOR(IndexSelect, Handle self, int64_t dim, Handle index,
 STAND_IN_OPERATOR(Add, Handle self, Handle other, Handle alpha, Handle out) {
   STAND_IN_PLAN(p);
   const double factor = p.Number(alpha);
-  return Binary(p, self, other, out,
-                [=](double a, double b) { return a + factor * b; });
+  return PlanBinary(p, self, other, out,
+                    [=](double a, double b) { return a + factor * b; });
 }
 
 STAND_IN_OPERATOR(Mul, Handle self, Handle other, Handle out) {
   STAND_IN_PLAN(p);
-  return Binary(p, self, other, out, std::multiplies());
+  return PlanBinary(p, self, other, out, std::multiplies());
 }
 
 STAND_IN_OPERATOR(Div, Handle self, Handle other, Handle out) {
   STAND_IN_PLAN(p);
-  return Binary(p, self, other, out, std::divides());
+  return PlanBinary(p, self, other, out, std::divides());
 }
 
 STAND_IN_OPERATOR(NeTensor, Handle self, Handle other, Handle out) {
   STAND_IN_PLAN(p);
-  return Binary(p, self, other, out, std::not_equal_to(), /*compares=*/true);
+  return PlanBinary(p, self, other, out, std::not_equal_to(),
+                    /*compares=*/true);
 }
 
 STAND_IN_OPERATOR(Adds, Handle self, Handle other, Handle alpha, Handle out) {
   STAND_IN_PLAN(p);
-  return Unary(p, self, out, std::plus(), p.Number(other) * p.Number(alpha));
+  return PlanUnary(p, self, out, std::plus(),
+                   p.Number(other) * p.Number(alpha));
 }
 
 STAND_IN_OPERATOR(Muls, Handle self, Handle other, Handle out) {
   STAND_IN_PLAN(p);
-  return Unary(p, self, out, std::multiplies(), p.Number(other));
+  return PlanUnary(p, self, out, std::multiplies(), p.Number(other));
 }
 
 STAND_IN_OPERATOR(Clamp, Handle self, Handle lowest, Handle highest,
                   Handle out) {
   STAND_IN_PLAN(p);
   const double low = p.Number(lowest);
-  return Unary(
+  return PlanUnary(
       p, self, out,
       [=](double value, double high) {
         return std::min(std::max(value, low), high);
@@ -214,7 +216,7 @@ STAND_IN_OPERATOR(ReduceSum, Handle self, Handle dims, bool keep, int type,
 STAND_IN_OPERATOR(Matmul, Handle self, Handle other, Handle out,
                   int8_t cube_math) {
   STAND_IN_PLAN(p);
-  return Product(p, self, other, nullptr, out, cube_math);
+  return PlanProduct(p, self, other, nullptr, out, cube_math);
 }
 
 STAND_IN_OPERATOR(Addmm, Handle bias, Handle a, Handle b, Handle beta,
@@ -222,7 +224,7 @@ STAND_IN_OPERATOR(Addmm, Handle bias, Handle a, Handle b, Handle beta,
   STAND_IN_PLAN(p);
   p.Require(p.Number(beta) == 1 && p.Number(alpha) == 1,
             "factors of 1, since others meet a rounded product");
-  return Product(p, a, b, bias, out, cube_math);
+  return PlanProduct(p, a, b, bias, out, cube_math);
 }
 
 }  // namespace treadle::stand_in
