@@ -1,0 +1,1 @@
+"""The parts of `treadle bench`. Only the command and its stored results are public."""

@@ -1,0 +1,101 @@
+"""Times a call, by the wall clock or by replays of a CUDA graph. Results are in microseconds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# The same call on different buffers.
+Calls = Sequence[Callable[[], Any]]
+
+_SAMPLE_SECONDS = 2e-3
+_WALL_SECONDS = 40e-3
+_GRAPH_BYTES = 5e9
+_GRAPH_MILLISECONDS = 3.0
+
+
+class CaptureError(RuntimeError):
+    """A capture broke off, which leaves PyTorch's allocator and generator unusable."""
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return max(least, min(most, math.ceil(value)))
+
+
+def _go_round(calls: Calls, rounds: int) -> None:
+    # Holding each result for a round makes a peer that allocates rotate its outputs as we do.
+    results: list[Any] = [None] * len(calls)
+    numbered = list(enumerate(calls))
+    for _ in range(rounds):
+        for index, call in numbered:
+            results[index] = None
+            results[index] = call()
+
+
+def by_wall_clock(calls: Calls, device: torch.device) -> float:
+    def seconds(rounds: int) -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        _go_round(calls, rounds)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    rounds = 1
+    while (first := seconds(rounds)) < _SAMPLE_SECONDS:
+        rounds *= 4
+    samples = [seconds(rounds) for _ in range(_clamp(_WALL_SECONDS / first, 3, 15))]
+    return statistics.median(samples) / (rounds * len(calls)) * 1e6
+
+
+class GraphTimer:
+    """For use on a side stream, on which every call has already run once."""
+
+    def __init__(self) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+        self._pool = torch.cuda.graph_pool_handle()
+        # A pool lasts as long as one of its graphs, and spares each capture its cudaMalloc.
+        self._keeper = self._capture([lambda: torch.zeros(1, device="cuda")], 1)
+
+    def _capture(self, calls: Calls, rounds: int) -> torch.cuda.CUDAGraph:
+        # torch.cuda.graph would empty the allocator's cache each time.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        graph.capture_begin(pool=self._pool)
+        try:
+            _go_round(calls, rounds)
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError as error:
+                raise CaptureError(f"cannot be captured: {error.__context__ or error}") from error
+        return graph
+
+    def _replay(self, graph: torch.cuda.CUDAGraph, count: int) -> float:
+        """The median milliseconds of replays that follow each other without a gap."""
+        events = self._events[: count + 1]
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+
+    def time(self, calls: Calls, cost_in_bytes: float) -> float:
+        """The graph holds 40 calls, or as many as move 5 GB: the same number for every column."""
+        rounds = math.ceil(_clamp(_GRAPH_BYTES / cost_in_bytes, 2, 40) / len(calls))
+        graph = self._capture(calls, rounds)
+        try:
+            first = self._replay(graph, 1)  # This one also uploads the graph.
+            count = _clamp(_GRAPH_MILLISECONDS / first, 3, len(self._events) - 1)
+            milliseconds = self._replay(graph, count if first < 2 * _GRAPH_MILLISECONDS else 1)
+        finally:
+            graph.reset()
+        return milliseconds / (rounds * len(calls)) * 1e3
