@@ -224,12 +224,15 @@ TEST_F(Vendor, AdamsWorkspaceDoesNotGrowWithTheTensorCount) {
 
 TEST_F(Vendor, RefusalsSayWhy) {
   Arena arena;
-  const Tensor x = arena.Random(kF32, {2, 4}), out = arena.EmptyLike(x);
-  const Tensor reversed =
-      Tensor(x.Slice(0, 1, 1).data, kF32, {2, 4}, DeviceOf(x))
-          .WithStrides({-4, 1});
-  ExpectFailure(arena.Try(RmsNormArgs{.x = &reversed, .out = &out}, kAclnn),
-                TREADLE_UNSUPPORTED, "negative stride");
+  const Tensor one = arena.Filled(kF32, {1, 1}, {1}),
+               out = arena.EmptyLike(one);
+  const Tensor endless =
+      Tensor(one.data, kF32, {1, int64_t{1} << 56}, DeviceOf(one))
+          .WithStrides({0, 0});
+  ExpectFailure(
+      arena.Try(LinearArgs{.x = &endless, .weight = &endless, .out = &out},
+                kAclnn),
+      TREADLE_UNSUPPORTED, "would be too large");
 
   const Rotation rotation(arena, {0, 1}, kF32);
   RotaryEmbeddingArgs args = rotation.args();

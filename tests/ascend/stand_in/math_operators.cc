@@ -95,6 +95,19 @@ STAND_IN_OPERATOR(InplaceCopy, Handle self, Handle source) {
   return p.Finish([=] { to.Store(from.LoadAs(to.shape)); });
 }
 
+STAND_IN_OPERATOR(Flip, Handle self, Handle dims, Handle result) {
+  STAND_IN_PLAN(p);
+  View reversed = p.In(self);
+  const View out = p.Out(result);
+  p.Require(out.Matches(reversed), "an output like its input");
+  for (const int64_t axis : p.Integers(dims)) {
+    int64_t& stride = reversed.strides.at(axis);
+    reversed.data += (reversed.shape[axis] - 1) * stride * BytesOf(out.type);
+    stride = -stride;
+  }
+  return p.Finish([=] { out.Store(reversed.Load()); });
+}
+
 STAND_IN_OPERATOR(InplaceFillScalar, Handle self, Handle scalar) {
   STAND_IN_PLAN(p);
   const View out = p.Out(self);

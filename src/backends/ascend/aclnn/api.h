@@ -82,6 +82,7 @@ TREADLE_ACLNN_OPERATOR(ApplyAdamWV2, T, T, T, T, T, T, float, float, float,
 TREADLE_ACLNN_OPERATOR(ApplyRotaryPosEmbV2, T, T, T, T, int64_t, const char*);
 TREADLE_ACLNN_OPERATOR(Clamp, T, S, S, T);
 TREADLE_ACLNN_OPERATOR(Div, T, T, T);
+TREADLE_ACLNN_OPERATOR(Flip, T, Ints, T);
 TREADLE_ACLNN_OPERATOR(GemmaRmsNorm, T, T, double, T, T);
 TREADLE_ACLNN_OPERATOR(IndexSelect, T, int64_t, T, T);
 TREADLE_ACLNN_OPERATOR(InplaceCopy, T, T);

@@ -20,12 +20,20 @@ constexpr double kLargestTemporary = 1e15;
 // Where temporaries seem to be while measuring. Planning reads no memory.
 constexpr uintptr_t kPlaceholderWorkspace = uintptr_t{1} << 56;
 
-bool HasNegativeStride(const treadle_tensor& tensor) {
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] > 1 && tensor.strides[axis] < 0) return true;
+// The same memory with no negative stride, and the axes that this reverses.
+struct Forwards {
+  explicit Forwards(const treadle_tensor& tensor) : view(tensor) {
+    for (int axis = 0; axis < view.rank; ++axis) {
+      if (view.shape[axis] <= 1 || view.strides[axis] >= 0) continue;
+      view.data = view.Slice(axis, view.shape[axis] - 1, 1).data;
+      view.strides[axis] = -view.strides[axis];
+      reversed.push_back(axis);
+    }
   }
-  return false;
-}
+
+  Tensor view;
+  std::vector<int64_t> reversed;
+};
 
 // Running an executor frees it. One that will not run has to be marked as
 // repeatable before it may be destroyed, whether or not the marking succeeds.
@@ -135,10 +143,26 @@ void Sequence::Deliver(const treadle_tensor& output,
 
 void Sequence::Copy(const treadle_tensor& to, const treadle_tensor& from) {
   if (!ok() || ElementCount(to) == 0) return;
-  if (HasNegativeStride(to) || HasNegativeStride(from)) {
-    return Refuse("a tensor has a negative stride");
+  // CANN takes no negative stride.
+  const auto flipped = [this](const Tensor& dense,
+                              const std::vector<int64_t>& axes) {
+    const Tensor result = TemporaryLike(dense, TypeOf(dense));
+    Call(aclnn::kFlip, dense, axes, result);
+    return result;
+  };
+  const size_t used_before = used_;
+  const Forwards source(from), target(to);
+  Tensor values = source.view;
+  if (!source.reversed.empty()) {
+    values = flipped(Input(values, TypeOf(from)), source.reversed);
   }
-  Call(aclnn::kInplaceCopy, to, from);
+  if (!target.reversed.empty()) {
+    const Tensor whole = TemporaryLike(to, TypeOf(to));
+    Call(aclnn::kInplaceCopy, whole, values);
+    values = flipped(whole, target.reversed);
+  }
+  Call(aclnn::kInplaceCopy, target.view, values);
+  used_ = used_before;
 }
 
 void Sequence::Fill(const treadle_tensor& dense, Scalar value) {
