@@ -1,0 +1,47 @@
+# The providers join the module. The kernels are a library of their own, which
+# CANN's device compiler builds and links.
+file(GLOB providers CONFIGURE_DEPENDS *.cc)
+target_sources(treadle_ascend PRIVATE ${providers})
+set_source_files_properties(${providers} TARGET_DIRECTORY treadle_ascend
+  PROPERTIES UNITY_GROUP native)
+
+set(cann_home "$ENV{ASCEND_HOME_PATH}")
+find_program(TREADLE_BISHENG bisheng
+  HINTS ${cann_home}/bin ${cann_home}/compiler/ccec_compiler/bin
+  DOC "CANN's device compiler")
+find_path(TREADLE_CANN_INCLUDE pto/pto-inst.hpp
+  HINTS ${cann_home}/include DOC "CANN's headers, with PTO's among them")
+if(NOT TREADLE_BISHENG OR NOT TREADLE_CANN_INCLUDE)
+  if(TREADLE_BUILD_TESTS)
+    message(STATUS "No device compiler: the Ascend kernels are only simulated")
+    return()
+  endif()
+  message(FATAL_ERROR "Treadle's Ascend kernels need bisheng and the PTO headers of "
+    "CANN 8.5 or later. Source CANN's set_env.sh, or set BUILD_ASCEND_CUSTOM=OFF to "
+    "build the vendor's providers alone.")
+endif()
+
+# Beside the module it would hide the simulated library from the tests.
+set(folder ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+if(TREADLE_BUILD_TESTS)
+  set(folder ${CMAKE_CURRENT_BINARY_DIR})
+endif()
+set(library ${folder}/libtreadle_ascend_kernels.so)
+
+file(GLOB kernel_files CONFIGURE_DEPENDS kernels/*)
+add_custom_command(OUTPUT ${library}
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${folder}
+  COMMAND ${TREADLE_BISHENG} -xcce -std=c++17 -O2 -fPIC -shared
+    ${TREADLE_ASCEND_DEVICE_FLAGS} -Wno-ignored-attributes -Wno-macro-redefined
+    -mllvm -cce-aicore-stack-size=0x8000 -mllvm -cce-aicore-function-stack-size=0x8000
+    -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+    -I${TREADLE_CANN_INCLUDE} -I${cann_home}/pkg_inc -I${cann_home}/pkg_inc/runtime
+    -I${cann_home}/pkg_inc/profiling
+    ${CMAKE_CURRENT_SOURCE_DIR}/kernels/entry.cc -o ${library}
+    -L${cann_home}/lib64 -lruntime
+  DEPENDS ${kernel_files} ${PROJECT_SOURCE_DIR}/include/treadle/base.h
+  COMMENT "Building the Ascend kernels (BUILD_ASCEND_CUSTOM=OFF leaves them out)"
+  VERBATIM)
+add_custom_target(treadle_ascend_kernels ALL DEPENDS ${library})
+add_dependencies(treadle_ascend treadle_ascend_kernels)
+install(PROGRAMS ${library} DESTINATION lib)

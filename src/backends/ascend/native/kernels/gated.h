@@ -1,0 +1,138 @@
+// The gated activations and their gradients.
+#ifndef TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_GATED_H_
+#define TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_GATED_H_
+
+#include "backends/ascend/native/kernels/core.h"
+
+namespace treadle::ascend::native {
+
+class GatedKernel {
+ public:
+  AICORE GatedKernel(Core& core, const GatedArgs& args)
+      : core_(core),
+        a_(args),
+        gate_(core.AllocateTile()),
+        active_(core.AllocateTile()),
+        slope_(core.AllocateTile()),
+        t_(core.AllocateTile()),
+        u_(core.AllocateTile()),
+        backward_(IsGiven(args.grad_out)) {}
+
+  // Every input is read before an output, which may replace it, is written.
+  AICORE void Run(const Place& place) {
+    const Region tile = place.region();
+    core_.Read(tile, gate_, place.In(a_.gate, a_.axes));
+    if (a_.activation == Gate::kSilu) Sigmoid(tile, gate_);
+    if (a_.activation == Gate::kGeluTanh) GeluTanh(tile);
+    if (a_.activation == Gate::kGeluErf) GeluErf(tile);
+
+    const Buffer value = t_, dy = u_;
+    core_.Read(tile, value, place.In(a_.value, a_.axes));
+    if (backward_) {
+      core_.Read(tile, dy, place.In(a_.grad_out, a_.axes));
+      tile.Mul(slope_, slope_, value);
+      tile.Mul(slope_, slope_, dy);
+      core_.Write(tile, place.In(a_.grad_gate, a_.axes), slope_);
+      tile.Mul(dy, dy, active_);
+      core_.Write(tile, place.In(a_.grad_value, a_.axes), dy);
+    }
+    if (IsGiven(a_.out)) {
+      tile.Mul(value, value, active_);
+      core_.Write(tile, place.In(a_.out, a_.axes), value);
+    }
+  }
+
+ private:
+  // Beyond this either GELU is 0 or the identity, and powers could overflow.
+  AICORE void ClampGate(const Region& tile, Buffer out) const {
+    tile.AtLeast(out, gate_, -30);
+    tile.AtMost(out, out, 30);
+  }
+
+  // gate * p for p = sigmoid(z). Its slope is p + gate * p * (1 - p) * z',
+  // where z' is 1 for SiLU and otherwise comes in u_.
+  AICORE void Sigmoid(const Region& tile, Buffer z) const {
+    tile.Scale(t_, z, -1);
+    tile.Exp(t_, t_);
+    tile.Shift(t_, t_, 1);
+    tile.Div(active_, gate_, t_);
+    if (!backward_) return;
+    tile.Invert(slope_, t_);
+    tile.Affine(t_, slope_, -1, 1);
+    tile.Mul(t_, t_, active_);
+    if (a_.activation != Gate::kSilu) tile.Mul(t_, t_, u_);
+    tile.Add(slope_, slope_, t_);
+  }
+
+  // (1 + tanh(y)) / 2 is sigmoid(2y), which does not cancel for negative y.
+  AICORE void GeluTanh(const Region& tile) const {
+    constexpr float kLinear = 1.5957691216F;  // 2 * sqrt(2 / pi).
+    constexpr float kCubic = 0.0713548163F;   // That times 0.044715.
+    ClampGate(tile, active_);
+    tile.Mul(t_, active_, active_);
+    if (backward_) tile.Affine(u_, t_, 3 * kCubic, kLinear);
+    tile.Affine(t_, t_, kCubic, kLinear);
+    tile.Mul(t_, t_, active_);
+    Sigmoid(tile, t_);
+  }
+
+  AICORE void HornerStep(const Region& tile, float coefficient) const {
+    tile.Shift(active_, active_, coefficient);
+    tile.Mul(active_, active_, t_);
+  }
+
+  // The normal distribution's tail beyond |g| is exp(-g^2 / 2) times a
+  // polynomial in t = 1 / (1 + 5|g| / 16), fitted to a relative error
+  // of 2.2e-7.
+  AICORE void GeluErf(const Region& tile) const {
+    ClampGate(tile, u_);
+    tile.Abs(active_, u_);
+    tile.Affine(active_, active_, 0.3125F, 1);
+    tile.Invert(t_, active_);
+    tile.Scale(active_, t_, -0.00728384266F);
+    HornerStep(tile, 0.0694184974F);
+    HornerStep(tile, -0.203214407F);
+    HornerStep(tile, 0.213651061F);
+    HornerStep(tile, -0.0522585101F);
+    HornerStep(tile, 0.124396347F);
+    HornerStep(tile, 0.105180226F);
+    HornerStep(tile, 0.125478834F);
+    HornerStep(tile, 0.12463183F);
+    tile.Mul(slope_, u_, u_);
+    tile.Scale(slope_, slope_, -0.5F);
+    tile.Exp(slope_, slope_);
+    tile.Mul(active_, active_, slope_);
+    if (backward_) {
+      tile.Mul(slope_, slope_, gate_);
+      tile.Scale(slope_, slope_, 0.3989422804F);  // 1 / sqrt(2 * pi).
+    }
+    // The distribution is the tail, plus 1 - 2 * tail where g is positive. The
+    // step is a steep ramp, on which that term vanishes.
+    tile.Scale(t_, u_, 1e30F);
+    tile.AtLeast(t_, t_, 0);
+    tile.AtMost(t_, t_, 1);
+    tile.Affine(u_, active_, -2, 1);
+    tile.Mul(t_, t_, u_);
+    tile.Add(active_, active_, t_);
+    if (backward_) tile.Add(slope_, slope_, active_);
+    tile.Mul(active_, active_, gate_);
+  }
+
+  Core& core_;
+  const GatedArgs& a_;
+  Buffer gate_, active_, slope_, t_, u_;
+  bool backward_;
+};
+
+AICORE inline void Run(Core& core, const GatedArgs& args) {
+  const Tiling& tiling = args.tiling;
+  GatedKernel kernel(core, args);
+  for (int64_t i = core.index(); i < tiling.tiles * tiling.chunks;
+       i += core.count()) {
+    kernel.Run(Place(tiling, i / tiling.chunks, i % tiling.chunks));
+  }
+}
+
+}  // namespace treadle::ascend::native
+
+#endif  // TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_GATED_H_
