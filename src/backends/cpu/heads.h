@@ -18,9 +18,8 @@ struct Token {
   }
 };
 
-// Tokens are numbered through the whole batch.
-inline Token TokenOf(const RotaryProblem& p, int64_t number) {
-  Token token{number / p.tokens, number % p.tokens, {}, {}};
+inline Token TokenOf(const RotaryProblem& p, int64_t batch, int64_t index) {
+  Token token{batch, index, {}, {}};
   Token row = token;
   if (p.positions) row = {0, GetIndex(token.Head(p.positions, 0)), {}, {}};
   token.cos = row.Head(p.cos, 0);

@@ -67,4 +67,22 @@ const char* IsaError() {
   return Chosen().error[0] != '\0' ? Chosen().error : nullptr;
 }
 
+bool MultipliesBFloat16() {
+#if defined(__x86_64__)
+  return ActiveIsa() == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+bool BypassesCache([[maybe_unused]] int64_t bytes) {
+#if defined(__x86_64__)
+  // On Skylake's servers, prefetching and ordinary stores are a fifth faster.
+  return bytes >= (int64_t{16} << 20) && !__builtin_cpu_is("skylake-avx512") &&
+         !__builtin_cpu_is("cascadelake") && !__builtin_cpu_is("cooperlake");
+#else
+  return false;
+#endif
+}
+
 }  // namespace treadle::cpu

@@ -2,6 +2,8 @@
 #ifndef TREADLE_BACKENDS_CPU_ISA_H_
 #define TREADLE_BACKENDS_CPU_ISA_H_
 
+#include <cstdint>
+
 namespace treadle::cpu {
 
 enum class Isa { kBaseline, kAvx2, kAvx512, kNeon };
@@ -13,6 +15,12 @@ Isa ActiveIsa();
 
 // Null, or what is wrong with TREADLE_CPU_ISA. No provider is then available.
 const char* IsaError();
+
+// Whether the processor has bf16 dot products, which only oneDNN uses.
+bool MultipliesBFloat16();
+
+// Whether an output of this size is best written around the cache.
+bool BypassesCache(int64_t bytes);
 
 }  // namespace treadle::cpu
 

@@ -41,11 +41,21 @@ inline Range Share(int64_t items, int64_t tasks, int64_t task) {
 void RunTasks(const Context& context, int64_t count,
               void (*task)(void* closure, int64_t i), void* closure);
 
+// Stores that went around the cache are otherwise not seen in order.
+inline void OrderStores() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
+}
+
 // Calls body(task, range) for each of `tasks` even parts of [0, items).
 template <typename Body>
 void ParallelFor(const Context& context, int64_t items, int64_t tasks,
                  const Body& body) {
-  if (tasks == 1) return body(0, Range{0, items});
+  if (tasks == 1) {
+    body(0, Range{0, items});
+    return OrderStores();
+  }
   struct Closure {
     const Body& body;
     int64_t items, tasks;
@@ -53,6 +63,7 @@ void ParallelFor(const Context& context, int64_t items, int64_t tasks,
   const auto run = [](void* erased, int64_t task) {
     const auto& own = *static_cast<const Closure*>(erased);
     own.body(task, Share(own.items, own.tasks, task));
+    OrderStores();
   };
   RunTasks(context, tasks, run, &closure);
 }

@@ -41,7 +41,7 @@ struct Rotary : Provider {
   static treadle_status Run(const Context& /*context*/,
                             const RotaryProblem& p) {
     for (int64_t number = 0; number < p.batch * p.tokens; ++number) {
-      const Token token = TokenOf(p, number);
+      const Token token = TokenOf(p, number / p.tokens, number % p.tokens);
       for (const RotarySide* side : {&p.query, &p.key}) {
         for (int64_t head = 0; head < side->heads; ++head) {
           RunHead(p, *side, token, head);
@@ -64,7 +64,7 @@ struct QkNormRotaryBackward : Provider {
       return Gain(side.weight, p.weight_offset, i);
     };
     for (int64_t number = 0; number < p.batch * p.tokens; ++number) {
-      const Token token = TokenOf(p, number);
+      const Token token = TokenOf(p, number / p.tokens, number % p.tokens);
       for (int64_t head = 0; head < side.heads; ++head) {
         const Vector x = token.Head(inputs, head);
         const Vector upstream = token.Head(side.in, head);

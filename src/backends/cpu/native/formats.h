@@ -1,0 +1,200 @@
+// How packs are read from memory and written to it.
+#ifndef TREADLE_BACKENDS_CPU_NATIVE_FORMATS_H_
+#define TREADLE_BACKENDS_CPU_NATIVE_FORMATS_H_
+
+#include <cstdint>
+#include <cstring>
+
+#include "backends/cpu/native/pack.h"
+
+namespace treadle::cpu::TREADLE_ISA {
+TREADLE_BEGIN_KERNELS
+
+// A kernel is compiled for operands that all have one dtype and unit step, and
+// once more for any mix and any step.
+//
+// Under kBFloat16 a pack holds the even elements in `a` and the odd ones in
+// `b`, which needs no shuffle. Under the others it holds them in order.
+enum class Format { kFloat32, kFloat16, kBFloat16, kAny };
+
+inline Format FormatOf(const Vector& row) {
+  if (row.step != 1) return Format::kAny;
+  if (row.dtype == DataType::kFloat32) return Format::kFloat32;
+  return row.dtype == DataType::kFloat16 ? Format::kFloat16 : Format::kBFloat16;
+}
+
+// The format of all those that are present.
+template <typename... Others>
+Format FormatOf(const Vector& first, const Others&... others) {
+  const bool same =
+      ((!others || (others.dtype == first.dtype && others.step == 1)) && ...);
+  return same ? FormatOf(first) : Format::kAny;
+}
+
+// The baseline set is a last resort, so it gets only the general kernel.
+constexpr Format Compiled(Format format) {
+  return kIsa == Isa::kBaseline ? Format::kAny : format;
+}
+
+// The instance of a function template that serves a format.
+#define TREADLE_INSTANCE(kernel, format)                                 \
+  ((format) == Format::kBFloat16  ? &kernel<Compiled(Format::kBFloat16)> \
+   : (format) == Format::kFloat32 ? &kernel<Compiled(Format::kFloat32)>  \
+   : (format) == Format::kFloat16 ? &kernel<Compiled(Format::kFloat16)>  \
+                                  : &kernel<Format::kAny>)
+
+// Between elements in order and a format's arrangement.
+template <Format F>
+Pack Arranged(Pack in_order) {
+  return F == Format::kBFloat16 ? Unzip(in_order) : in_order;
+}
+template <Format F>
+Pack InOrder(Pack arranged) {
+  return F == Format::kBFloat16 ? Zip(arranged) : arranged;
+}
+
+// Each lane's column within its pack.
+template <Format F>
+Pack Columns() {
+  Vec lanes = {};
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) lanes[i] = static_cast<float>(i);
+  return Arranged<F>({lanes, lanes + static_cast<float>(kLanes)});
+}
+
+inline Pack SplitBFloat16(Bits pairs) {
+  return {As<Vec>(pairs << 16), As<Vec>(pairs & 0xffff0000)};
+}
+
+// For values that may have been copied, and so be signalling NaNs.
+inline Bits ToBFloat16InOrder(Pack x) {
+  const Pack split = Unzip(IfNan(x, __builtin_nanf(""), x));
+  return ToBFloat16(split.a, split.b);
+}
+
+// Reads a pack stored as kStored into the arrangement of F.
+template <Format kStored, Format F = kStored>
+Pack Widen(const char* address) {
+  if constexpr (kStored == Format::kFloat32) {
+    return {Read<Vec>(address), Read<Vec>(address + sizeof(Vec))};
+  } else if constexpr (F == Format::kBFloat16) {
+    return SplitBFloat16(Read<Bits>(address));
+  } else {
+    const auto first = Read<Halves>(address);
+    const auto second = Read<Halves>(address + sizeof(Halves));
+    if (kStored == Format::kFloat16) {
+      return {FromFloat16(first), FromFloat16(second)};
+    }
+    return {FromBFloat16(first), FromBFloat16(second)};
+  }
+}
+
+template <Format kStored, Format F = kStored>
+void Narrow(char* address, Pack x, bool streams) {
+  if constexpr (kStored == Format::kFloat16) {
+    const Halves first = ToFloat16(x.a);
+    const Halves second = ToFloat16(x.b);
+    if (streams) return Stream(address, Join(first, second));
+    Write(address, first);
+    Write(address + sizeof(Halves), second);
+  } else if constexpr (kStored == Format::kBFloat16) {
+    const Vec pairs =
+        As<Vec>(F == kStored ? ToBFloat16(x.a, x.b) : ToBFloat16InOrder(x));
+    streams ? Stream(address, pairs) : Write(address, pairs);
+  } else if (streams) {
+    Stream(address, x.a);
+    Stream(address + sizeof(Vec), x.b);
+  } else {
+    Write(address, x.a);
+    Write(address + sizeof(Vec), x.b);
+  }
+}
+
+// The values as a tensor of this dtype would hold them, in any arrangement.
+inline Pack RoundTo(DataType dtype, Pack x) {
+  if (dtype == DataType::kFloat32) return x;
+  if (dtype == DataType::kBFloat16) return SplitBFloat16(ToBFloat16(x.a, x.b));
+  return {FromFloat16(ToFloat16(x.a)), FromFloat16(ToFloat16(x.b))};
+}
+
+#ifdef TREADLE_ISA_AVX512
+inline uint64_t FirstBytes(int64_t count) {
+  if (count >= 64) return ~uint64_t{0};
+  return count > 0 ? (uint64_t{1} << count) - 1 : 0;
+}
+#endif
+
+// Copies up to a pack's bytes to a buffer, whose rest becomes 0.
+inline void CopyIn(char* buffer, const char* from, int64_t bytes) {
+#ifdef TREADLE_ISA_AVX512
+  Write(buffer, _mm512_maskz_loadu_epi8(FirstBytes(bytes), from));
+  Write(buffer + 64,
+        _mm512_maskz_loadu_epi8(FirstBytes(bytes - 64), from + 64));
+#else
+  std::memset(buffer, 0, sizeof(Pack));
+  std::memcpy(buffer, from, bytes);
+#endif
+}
+
+inline void CopyOut(char* to, const char* buffer, int64_t bytes) {
+#ifdef TREADLE_ISA_AVX512
+  _mm512_mask_storeu_epi8(to, FirstBytes(bytes), Read<Raw>(buffer));
+  if (bytes > 64) {
+    _mm512_mask_storeu_epi8(to + 64, FirstBytes(bytes - 64),
+                            Read<Raw>(buffer + 64));
+  }
+#else
+  std::memcpy(to, buffer, bytes);
+#endif
+}
+
+template <typename T>
+void CopyElements(char* to, int64_t to_step, const char* from,
+                  int64_t from_step, int64_t count) {
+  constexpr int64_t kSize = sizeof(T);
+  for (int64_t i = 0; i < count; ++i) {
+    Write(to + i * to_step * kSize, Read<T>(from + i * from_step * kSize));
+  }
+}
+
+// Up to a pack of elements of any dtype and step, in order.
+[[gnu::noinline]] inline Pack Gather(const char* address, DataType dtype,
+                                     int64_t step, int64_t count) {
+  alignas(64) char buffer[sizeof(Pack)] = {};
+  if (step == 1) {
+    CopyIn(buffer, address, count * SizeOf(dtype));
+  } else if (dtype == DataType::kFloat32) {
+    CopyElements<float>(buffer, 1, address, step, count);
+  } else {
+    CopyElements<uint16_t>(buffer, 1, address, step, count);
+  }
+  if (dtype == DataType::kFloat32) return Widen<Format::kFloat32>(buffer);
+  if (dtype == DataType::kFloat16) return Widen<Format::kFloat16>(buffer);
+  return Widen<Format::kBFloat16, Format::kAny>(buffer);
+}
+
+[[gnu::noinline]] inline void Scatter(char* address, DataType dtype,
+                                      int64_t step, int64_t count, Vec first,
+                                      Vec second) {
+  alignas(64) char buffer[sizeof(Pack)] = {};
+  const Pack x(first, second);
+  if (dtype == DataType::kFloat32) {
+    Narrow<Format::kFloat32>(buffer, x, false);
+  } else if (dtype == DataType::kFloat16) {
+    Narrow<Format::kFloat16>(buffer, x, false);
+  } else {
+    Narrow<Format::kBFloat16, Format::kAny>(buffer, x, false);
+  }
+  if (step == 1) {
+    CopyOut(address, buffer, count * SizeOf(dtype));
+  } else if (dtype == DataType::kFloat32) {
+    CopyElements<float>(address, step, buffer, 1, count);
+  } else {
+    CopyElements<uint16_t>(address, step, buffer, 1, count);
+  }
+}
+
+TREADLE_END_KERNELS
+}  // namespace treadle::cpu::TREADLE_ISA
+
+#endif  // TREADLE_BACKENDS_CPU_NATIVE_FORMATS_H_

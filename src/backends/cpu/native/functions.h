@@ -1,0 +1,78 @@
+// The transcendental functions, to about an ulp of f32.
+#ifndef TREADLE_BACKENDS_CPU_NATIVE_FUNCTIONS_H_
+#define TREADLE_BACKENDS_CPU_NATIVE_FUNCTIONS_H_
+
+#include <numbers>
+
+#include "backends/cpu/native/pack.h"
+
+namespace treadle::cpu::TREADLE_ISA {
+TREADLE_BEGIN_KERNELS
+
+// Evaluates a polynomial whose coefficients start with the highest.
+template <typename... Rest>
+Pack Polynomial(Pack x, Pack sum, Rest... rest) {
+  ((sum = Fma(sum, x, rest)), ...);
+  return sum;
+}
+
+// exp(x) = power * (1 + rest * slope), for x in [-88, 89]. At those two ends
+// the power is 0 and infinity.
+struct ExpParts {
+  Pack power, rest, slope;
+};
+
+inline ExpParts SplitExp(Pack x) {
+  // Adding this leaves the biased exponent in the lowest bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr float kLn2Low = std::numbers::ln2 - kLn2High;
+  const Pack biased = Fma(x, std::numbers::log2e_v<float>, kRounder);
+  const Pack n = biased - kRounder;
+  const Pack rest = Fma(n, -kLn2Low, Fma(n, -kLn2High, x));
+  return {
+      {As<Vec>(As<Bits>(biased.a) << 23), As<Vec>(As<Bits>(biased.b) << 23)},
+      rest,
+      Polynomial(rest, 0.00138146023F, 0.00836871564F, 0.041668389F,
+                 0.166665211F, 0.49999994F, 1.0F)};
+}
+
+// For x up to 89. Results too small for a normal f32 may be 0.
+inline Pack ExpOfBounded(Pack x) {
+  const ExpParts parts = SplitExp(Max(-88.0F, x));
+  return parts.power * Fma(parts.rest, parts.slope, 1.0F);
+}
+
+inline Pack Exp(Pack x) { return ExpOfBounded(Min(89.0F, x)); }
+
+inline Pack Tanh(Pack x) {
+  const ExpParts parts = SplitExp(Min(20.0F, Max(-20.0F, x + x)));
+  const Pack expm1 =
+      Fma(parts.power, parts.rest * parts.slope, parts.power - 1.0F);
+  return expm1 / (expm1 + 2.0F);
+}
+
+// A true division, which keeps it within an ulp or two of PyTorch's.
+inline Pack Silu(Pack x) { return x / (Exp(-x) + 1.0F); }
+
+// The standard normal distribution at x.
+struct Normal {
+  Pack below, density;
+};
+
+inline Normal NormalAt(Pack x) {
+  constexpr float kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+  const Pack bell = ExpOfBounded(x * x * -0.5F);
+  // A minimax fit of tail / (bell * t), with a relative error of 1.2e-7.
+  const Pack t = 1.0F / Fma(Abs(x), 0.3F, 1.0F);
+  const Pack tail =
+      bell * t *
+      Polynomial(t, 0.0360358804F, -0.158711806F, 0.208961383F, -0.0560928546F,
+                 0.129841775F, 0.0995235741F, 0.120816804F, 0.119625174F);
+  return {IfLess(x, 0.0F, tail, 1.0F - tail), bell * kPeak};
+}
+
+TREADLE_END_KERNELS
+}  // namespace treadle::cpu::TREADLE_ISA
+
+#endif  // TREADLE_BACKENDS_CPU_NATIVE_FUNCTIONS_H_

@@ -1,0 +1,81 @@
+// Two vectors of f32: as many elements as one vector of 16-bit values holds.
+#ifndef TREADLE_BACKENDS_CPU_NATIVE_PACK_H_
+#define TREADLE_BACKENDS_CPU_NATIVE_PACK_H_
+
+#include "backends/cpu/native/simd.h"
+
+namespace treadle::cpu::TREADLE_ISA {
+TREADLE_BEGIN_KERNELS
+
+inline constexpr int kPack = 2 * kLanes;
+
+struct Pack {
+  Vec a, b;
+
+  Pack() = default;
+  Pack(Vec first, Vec second) : a(first), b(second) {}
+  // NOLINTNEXTLINE(google-explicit-constructor): formulas mix in scalars.
+  Pack(float value) : a(Splat(value)), b(a) {}
+};
+
+inline Pack operator+(Pack x, Pack y) { return {x.a + y.a, x.b + y.b}; }
+inline Pack operator-(Pack x, Pack y) { return {x.a - y.a, x.b - y.b}; }
+inline Pack operator*(Pack x, Pack y) { return {x.a * y.a, x.b * y.b}; }
+inline Pack operator/(Pack x, Pack y) { return {x.a / y.a, x.b / y.b}; }
+inline Pack operator-(Pack x) { return {-x.a, -x.b}; }
+inline Pack Min(Pack x, Pack y) { return {Min(x.a, y.a), Min(x.b, y.b)}; }
+inline Pack Max(Pack x, Pack y) { return {Max(x.a, y.a), Max(x.b, y.b)}; }
+inline Pack Abs(Pack x) { return {Abs(x.a), Abs(x.b)}; }
+inline Pack Sqrt(Pack x) { return {Sqrt(x.a), Sqrt(x.b)}; }
+inline Pack Fma(Pack x, Pack y, Pack addend) {
+  return {Fma(x.a, y.a, addend.a), Fma(x.b, y.b, addend.b)};
+}
+inline Pack IfLess(Pack x, Pack y, Pack then, Pack otherwise) {
+  return {IfLess(x.a, y.a, then.a, otherwise.a),
+          IfLess(x.b, y.b, then.b, otherwise.b)};
+}
+inline Pack IfNan(Pack x, Pack then, Pack otherwise) {
+  return {IfNan(x.a, then.a, otherwise.a), IfNan(x.b, then.b, otherwise.b)};
+}
+inline float SumOf(Pack x) { return SumLanes(x.a + x.b)[0]; }
+inline float MaxOf(Pack x) { return MaxLanes(Max(x.a, x.b))[0]; }
+
+// Puts the even elements in `a` and the odd ones in `b`; Zip undoes it.
+inline Pack Unzip(Pack x) {
+  return {Shuffle<Pattern::kEvens>(x.a, x.b),
+          Shuffle<Pattern::kOdds>(x.a, x.b)};
+}
+inline Pack Zip(Pack x) {
+  return {Shuffle<Pattern::kZip, 0>(x.a, x.b),
+          Shuffle<Pattern::kZip, kLanes / 2>(x.a, x.b)};
+}
+
+inline Pack ReadPack(const float* address) {
+  return {Read<Vec>(address), Read<Vec>(address + kLanes)};
+}
+inline void WritePack(float* address, Pack x) {
+  Write(address, x.a);
+  Write(address + kLanes, x.b);
+}
+
+// A sum of products. It alternates between two packs, so that an addition need
+// not wait for the one before.
+class Dot {
+ public:
+  Dot() : older_(0.0F), newer_(0.0F) {}
+
+  void Add(Pack x, Pack y) {
+    const Pack sum = Fma(x, y, older_);
+    older_ = newer_;
+    newer_ = sum;
+  }
+  float Total() const { return SumOf(older_ + newer_); }
+
+ private:
+  Pack older_, newer_;
+};
+
+TREADLE_END_KERNELS
+}  // namespace treadle::cpu::TREADLE_ISA
+
+#endif  // TREADLE_BACKENDS_CPU_NATIVE_PACK_H_

@@ -1,0 +1,158 @@
+// linear and gemm.
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cpu/native/packed.h"
+#include "backends/cpu/product_vendor.h"
+
+namespace treadle::cpu::TREADLE_ISA {
+namespace {
+TREADLE_BEGIN_KERNELS
+
+// Up to this many rows, reading b once is faster than packing it.
+constexpr int64_t kMostStreamedRows = kRegisters == 32 ? 16 : 8;
+constexpr int64_t kStreamedSums = 4096;
+
+// Columns of the result, with b's columns contiguous, as a linear layer's are.
+template <Format F>
+void StreamDots(const Product& p, Range columns, float* scratch) {
+  constexpr int64_t kStretch = kStreamedSums / kMostStreamedRows;
+  const Floats x{scratch + kStreamedSums, RoundUp(p.k, kPack) + kLanes};
+  for (int64_t i = 0; i < p.m; ++i) WidenRow<F>(p.a.At(i, 0), p.k, x[i]);
+  const Matrix b = p.b.Transposed();
+  const Rows<F> w(b.first, b.stride, p.k);
+  const Floats sums{scratch, kStretch};
+  for (int64_t j = columns.begin; j < columns.end; j += kStretch) {
+    const int64_t left = columns.end - j;
+    const int64_t width = std::min(kStretch, left);
+    DotRows(x, p.m, w[j], width, left, p.k, sums);
+    Finish(p, {0, p.m}, {j, j + width}, sums);
+  }
+}
+
+// Likewise with b's rows contiguous.
+template <Format F>
+void StreamSums(const Product& p, Range columns, float* scratch) {
+  const Floats x{scratch + kStreamedSums, RoundUp(p.k, kPack) + kLanes};
+  for (int64_t i = 0; i < p.m; ++i) {
+    WidenRow<Format::kAny>(p.a.At(i, 0), p.k, x[i]);
+  }
+  const int64_t stretch = kStreamedSums / p.m / kPack * kPack;
+  for (int64_t j = columns.begin; j < columns.end; j += stretch) {
+    const int64_t width = std::min(stretch, columns.end - j);
+    const Floats sums{scratch, RoundUp(width, kPack)};
+    std::fill(sums[0], sums[p.m], 0.0F);
+    AddRows(x, p.m, Rows<F>(p.b.At(0, j), p.b.stride, width), p.k, p.k, width,
+            sums);
+    for (float* pack = sums[0]; pack < sums[p.m]; pack += kPack) {
+      WritePack(pack, InOrder<F>(ReadPack(pack)));
+    }
+    Finish(p, {0, p.m}, {j, j + width}, sums);
+  }
+}
+
+// The choices that Accepts and Run must make alike.
+class ProductPlan {
+ public:
+  ProductPlan(const Context& context, const GemmProblem& problem)
+      : problem_(problem) {
+    const Product p = ProductOf(problem, 0);
+    if (p.m == 0 || p.n == 0 || problem.batch.count == 0) return;
+    const bool wide_streams = CanStream(p);
+    const bool tall_streams = CanStream(p.Transposed());
+    streams_ = wide_streams || tall_streams;
+    transposes_ = streams_ ? tall_streams && (!wide_streams || p.n < p.m)
+                           : p.out.first.step != 1 && p.out.stride == 1;
+    const Product first = Entry(0);
+    // Memory gives an element of b in about the time of four multiplications.
+    const double work = static_cast<double>(problem.batch.count) * first.n *
+                        (first.k + 16) * (first.m + 4) / 12;
+    const auto capped = static_cast<int64_t>(std::min(work, 1e15));
+    if (streams_) {
+      parts_ = CeilDiv(first.n, kPack);
+      floats_ = kStreamedSums + first.m * (RoundUp(first.k, kPack) + kLanes);
+    } else {
+      workers_ = TaskCount(context, kMaxWorkers, capped);
+      const PackedPlan packed(first, problem.batch.count, workers_);
+      parts_ = packed.blocks();
+      floats_ = packed.ScratchFloats();
+    }
+    tasks_ = TaskCount(context, problem.batch.count * parts_, capped);
+  }
+
+  size_t WorkspaceSize() const {
+    return Scratch::WorkspaceSize(tasks_, floats_);
+  }
+
+  void Run(const Context& context) const {
+    ParallelFor(context, problem_.batch.count * parts_, tasks_,
+                [&](int64_t task, Range share) {
+                  const Scratch scratch(context, task, floats_);
+                  while (share.begin < share.end) {
+                    const int64_t first = share.begin % parts_;
+                    const int64_t count =
+                        std::min(parts_ - first, share.end - share.begin);
+                    RunParts(Entry(share.begin / parts_),
+                             {first, first + count}, scratch.data());
+                    share.begin += count;
+                  }
+                });
+  }
+
+ private:
+  static bool CanStream(const Product& p) {
+    return p.m <= kMostStreamedRows && p.k > 0 &&
+           (p.b.stride == 1 || p.b.first.step == 1);
+  }
+
+  Product Entry(int64_t entry) const {
+    const Product p = ProductOf(problem_, entry);
+    return transposes_ ? p.Transposed() : p;
+  }
+
+  void RunParts(const Product& p, Range parts, float* scratch) const {
+    if (!streams_) {
+      const PackedPlan packed(p, problem_.batch.count, workers_);
+      for (int64_t i = parts.begin; i < parts.end; ++i) {
+        packed.Multiply(p, i, scratch);
+      }
+      return;
+    }
+    const bool dots = p.b.stride == 1 && (p.b.first.step != 1 || p.k > p.n);
+    const Format format = FormatOf(dots ? p.b.Transposed().first : p.b.first);
+    const auto kernel = dots ? TREADLE_INSTANCE(StreamDots, format)
+                             : TREADLE_INSTANCE(StreamSums, format);
+    kernel(p, {parts.begin * kPack, std::min(parts.end * kPack, p.n)}, scratch);
+  }
+
+  const GemmProblem& problem_;
+  bool streams_ = false;
+  bool transposes_ = false;
+  int64_t parts_ = 0;  // Of each product: packs of columns, or packed blocks.
+  int64_t floats_ = 0;
+  int64_t workers_ = 1;  // For which the packed blocks are cut.
+  int64_t tasks_ = 1;
+};
+
+struct Products : Provider {
+  static Answer Accepts(const Context& context, const GemmProblem& p) {
+    const size_t workspace = ProductPlan(context, p).WorkspaceSize();
+    if (VendorIsFaster(p)) {
+      return Slow("a vendor library does better at this size and dtype",
+                  workspace);
+    }
+    return Tuned(workspace);
+  }
+
+  static treadle_status Run(const Context& context, const GemmProblem& p) {
+    ProductPlan(context, p).Run(context);
+    return TREADLE_OK;
+  }
+};
+
+TREADLE_END_KERNELS
+
+const IsaRegistration<Products, GemmOps> kProducts;
+
+}  // namespace
+}  // namespace treadle::cpu::TREADLE_ISA

@@ -1,0 +1,291 @@
+// Vectors of f32, and the few operations that differ between instruction sets.
+#ifndef TREADLE_BACKENDS_CPU_NATIVE_SIMD_H_
+#define TREADLE_BACKENDS_CPU_NATIVE_SIMD_H_
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "backends/cpu/native/target.h"
+#include "backends/cpu/scalar.h"
+
+#if defined(TREADLE_AVX)
+// GCC 12 warns of the operands that its own header leaves undefined.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(TREADLE_ISA_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace treadle::cpu::TREADLE_ISA {
+TREADLE_BEGIN_KERNELS
+
+inline constexpr int kLanes = kIsa == Isa::kAvx512 ? 16
+                              : kIsa == Isa::kAvx2 ? 8
+                                                   : 4;
+inline constexpr int kRegisters =
+    kIsa == Isa::kAvx512 || kIsa == Isa::kNeon ? 32 : 16;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+// What intrinsics take for any vector of integers.
+// NOLINTNEXTLINE(google-runtime-int)
+using Raw = long long __attribute__((vector_size(4 * kLanes)));
+
+template <typename To, typename From>
+To As(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+inline Vec Splat(float value) { return value - Vec{}; }
+
+template <typename T>
+T Read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof(T));
+  return value;
+}
+
+template <typename T>
+void Write(void* address, T value) {
+  std::memcpy(address, &value, sizeof(T));
+}
+
+// Writes an aligned vector around the cache. ParallelFor orders such stores.
+inline void Stream(void* address, Vec value) {
+#ifdef TREADLE_AVX
+  TREADLE_AVX(stream_ps)(static_cast<float*>(address), value);
+#else
+  Write(address, value);
+#endif
+}
+
+inline Vec Fma(Vec x, Vec y, Vec addend) {
+#if defined(TREADLE_AVX)
+  return TREADLE_AVX(fmadd_ps)(x, y, addend);
+#elif defined(TREADLE_ISA_NEON)
+  return vfmaq_f32(addend, x, y);
+#else
+  return x * y + addend;
+#endif
+}
+
+// Where either is NaN, Min and Max give the second.
+inline Vec Min(Vec x, Vec y) {
+#ifdef TREADLE_AVX
+  return TREADLE_AVX(min_ps)(x, y);
+#else
+  return x < y ? x : y;
+#endif
+}
+
+inline Vec Max(Vec x, Vec y) {
+#ifdef TREADLE_AVX
+  return TREADLE_AVX(max_ps)(x, y);
+#else
+  return x > y ? x : y;
+#endif
+}
+
+inline Vec Sqrt(Vec x) {
+#if defined(TREADLE_AVX)
+  return TREADLE_AVX(sqrt_ps)(x);
+#elif defined(TREADLE_ISA_NEON)
+  return vsqrtq_f32(x);
+#else
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
+inline Vec Abs(Vec x) { return As<Vec>(As<Bits>(x) & 0x7fffffff); }
+
+inline Vec IfLess(Vec x, Vec y, Vec then, Vec otherwise) {
+  return x < y ? then : otherwise;
+}
+
+inline Vec IfNan(Vec x, Vec then, Vec otherwise) {
+  return x != x ? then : otherwise;  // NOLINT(misc-redundant-expression)
+}
+
+// The lanes of two vectors are numbered on from the first to the second.
+enum class Pattern { kEvens, kOdds, kZip, kSwap, kLows, kHighs };
+
+constexpr int SourceLane(Pattern pattern, int size, int lane) {
+  const bool high = (lane & size) != 0;
+  switch (pattern) {
+    case Pattern::kEvens:
+      return 2 * lane;
+    case Pattern::kOdds:
+      return 2 * lane + 1;
+    case Pattern::kZip:  // Alternates between the two, from lane `size` on.
+      return size + lane / 2 + lane % 2 * kLanes;
+    case Pattern::kSwap:  // Exchanges neighbouring blocks of `size`.
+      return lane ^ size;
+    case Pattern::kLows:  // The lower block of each pair, from each in turn.
+      return high ? kLanes + lane - size : lane;
+    default:
+      return high ? kLanes + lane : lane + size;
+  }
+}
+
+template <Pattern kPattern, int kSize, int... kLane>
+Vec Shuffle(Vec x, Vec y, std::integer_sequence<int, kLane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, y, SourceLane(kPattern, kSize, kLane)...);
+#else
+  constexpr Bits kSources{SourceLane(kPattern, kSize, kLane)...};
+  return __builtin_shuffle(x, y, kSources);
+#endif
+}
+
+template <Pattern kPattern, int kSize = 0>
+Vec Shuffle(Vec x, Vec y) {
+  return Shuffle<kPattern, kSize>(x, y,
+                                  std::make_integer_sequence<int, kLanes>());
+}
+
+// Adds the lanes whose numbers are equal modulo kSize.
+template <int kSize = 1>
+Vec SumLanes(Vec x) {
+  if constexpr (kSize < kLanes) {
+    x = SumLanes<2 * kSize>(x);
+    x += Shuffle<Pattern::kSwap, kSize>(x, x);
+  }
+  return x;
+}
+
+template <int kSize = 1>
+Vec MaxLanes(Vec x) {
+  if constexpr (kSize < kLanes) {
+    x = MaxLanes<2 * kSize>(x);
+    x = Max(x, Shuffle<Pattern::kSwap, kSize>(x, x));
+  }
+  return x;
+}
+
+template <int kSize>
+Vec AddBlocks(Vec x, Vec y) {
+  return Shuffle<Pattern::kLows, kSize>(x, y) +
+         Shuffle<Pattern::kHighs, kSize>(x, y);
+}
+
+// The first four lanes become the sums of four vectors.
+inline Vec SumEach(Vec first, Vec second, Vec third, Vec fourth) {
+  return SumLanes<4>(
+      AddBlocks<2>(AddBlocks<1>(first, second), AddBlocks<1>(third, fourth)));
+}
+
+template <int kSize = 1>
+void Transpose(Vec (&rows)[kLanes]) {
+  if constexpr (kSize < kLanes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      if ((i & kSize) != 0) continue;
+      const Vec first = rows[i];
+      const Vec second = rows[i | kSize];
+      rows[i] = Shuffle<Pattern::kLows, kSize>(first, second);
+      rows[i | kSize] = Shuffle<Pattern::kHighs, kSize>(first, second);
+    }
+    Transpose<2 * kSize>(rows);
+  }
+}
+
+inline Vec Join(Halves low, Halves high) {
+#if defined(TREADLE_ISA_AVX512)
+  return As<Vec>(_mm512_inserti64x4(_mm512_castsi256_si512(As<__m256i>(low)),
+                                    As<__m256i>(high), 1));
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Vec>(_mm256_set_m128i(As<__m128i>(high), As<__m128i>(low)));
+#else
+  const Halves both[2] = {low, high};
+  return Read<Vec>(both);
+#endif
+}
+
+inline Vec FromFloat16(Halves x) {
+#if defined(TREADLE_ISA_AVX512)
+  return _mm512_cvtph_ps(As<__m256i>(x));
+#elif defined(TREADLE_ISA_AVX2)
+  return _mm256_cvtph_ps(As<__m128i>(x));
+#elif defined(TREADLE_ISA_NEON)
+  return vcvt_f32_f16(vreinterpret_f16_u16(x));
+#else
+  uint16_t lanes[kLanes];
+  Write(lanes, x);
+  const Vector row{lanes, DataType::kFloat16};
+  return Vec{Get(row, 0), Get(row, 1), Get(row, 2), Get(row, 3)};
+#endif
+}
+
+inline Halves ToFloat16(Vec x) {
+#if defined(TREADLE_ISA_AVX512)
+  return As<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, 0));
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Halves>(_mm256_cvtps_ph(x, 0));
+#elif defined(TREADLE_ISA_NEON)
+  return vreinterpret_u16_f16(vcvt_f16_f32(x));
+#else
+  uint16_t lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) Set({lanes, DataType::kFloat16}, i, x[i]);
+  return Read<Halves>(lanes);
+#endif
+}
+
+inline Vec FromBFloat16(Halves x) {
+#if defined(TREADLE_ISA_AVX512)
+  return As<Vec>(As<Bits>(_mm512_cvtepu16_epi32(As<__m256i>(x))) << 16);
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Vec>(As<Bits>(_mm256_cvtepu16_epi32(As<__m128i>(x))) << 16);
+#else
+  return As<Vec>(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
+
+// Rounds to nearest even, and interleaves. A quiet NaN stays a NaN: the carry
+// saturates, and the maximum undoes a wrap to zero.
+inline Bits ToBFloat16(Vec evens, Vec odds) {
+#if defined(TREADLE_ISA_AVX512)
+  const Raw even = As<Raw>(evens);
+  const Raw odd = As<Raw>(odds);
+  const Raw swap =
+      _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+  const Raw one = _mm512_set1_epi16(1);
+  const Raw kept =
+      _mm512_mask_shuffle_epi8(odd, 0x3333333333333333, even, swap);
+  const Raw rest =
+      _mm512_mask_shuffle_epi8(even, 0xcccccccccccccccc, odd, swap);
+  const __mmask32 up =
+      _mm512_cmpgt_epu16_mask(_mm512_ternarylogic_epi32(rest, kept, one, 0xf8),
+                              _mm512_set1_epi16(INT16_MIN));
+  return As<Bits>(
+      _mm512_mask_max_epu16(kept, up, kept, _mm512_adds_epi16(kept, one)));
+#elif defined(TREADLE_ISA_AVX2)
+  const Raw even = As<Raw>(evens);
+  const Raw odd = As<Raw>(odds);
+  const Raw kept = _mm256_blend_epi16(_mm256_srli_si256(even, 2), odd, 0xaa);
+  const Raw rest = _mm256_blend_epi16(even, _mm256_slli_si256(odd, 2), 0xaa);
+  const Raw up =
+      _mm256_srli_epi16(_mm256_avg_epu16(rest | (kept & _mm256_set1_epi16(1)),
+                                         _mm256_set1_epi16(0x7ffe)),
+                        15);
+  return As<Bits>(_mm256_max_epu16(kept, _mm256_adds_epi16(kept, up)));
+#else
+  const auto round = [](Vec x) {
+    const Bits bits = As<Bits>(x);
+    return As<Bits>(IfNan(x, x, As<Vec>(bits + 0x7fff + (bits >> 16 & 1))));
+  };
+  return round(evens) >> 16 | (round(odds) & 0xffff0000);
+#endif
+}
+
+TREADLE_END_KERNELS
+}  // namespace treadle::cpu::TREADLE_ISA
+
+#endif  // TREADLE_BACKENDS_CPU_NATIVE_SIMD_H_
