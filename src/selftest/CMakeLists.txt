@@ -1,11 +1,11 @@
 # The shared case list, its oracle and its runner. They use only the public API.
-file(GLOB family_sources CONFIGURE_DEPENDS families/*.cc)
-add_library(treadle_cases STATIC
-  builder.cc call.cc cases.cc execution.cc formulas.cc runner.cc ${family_sources})
+file(GLOB sources CONFIGURE_DEPENDS *.cc families/*.cc)
+list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+add_library(treadle_cases STATIC ${sources})
 target_link_libraries(treadle_cases PUBLIC treadle treadle_internal)
-# Most of this code only describes cases, and is not worth a longer build.
-target_compile_options(treadle_cases PRIVATE -O1)
-set_source_files_properties(call.cc execution.cc formulas.cc PROPERTIES COMPILE_OPTIONS -O2)
+# Most of each file's build time is the standard library's, so build them as one.
+set_target_properties(treadle_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(treadle_cases PRIVATE $<IF:$<BOOL:${TREADLE_SANITIZE}>,-O1,-O2>)
 
 add_executable(treadle-selftest main.cc)
 target_link_libraries(treadle-selftest PRIVATE treadle_cases)

@@ -173,9 +173,9 @@ Array& Builder::Output(std::string_view field, const Shape& shape,
 }
 
 Array& Builder::OutputOver(std::string_view field, const View& input,
-                           DataType dtype) {
-  return Has("in_place") ? call_->Add(field, input)
-                         : Output(field, input.shape, dtype);
+                           DataType dtype, const View* other) {
+  if (!Has("in_place")) return Output(field, input.shape, dtype);
+  return call_->Add(field, Has("crossed") && other != nullptr ? *other : input);
 }
 
 Family RowFamily(std::string_view main_ops, std::string_view other_ops,
@@ -191,6 +191,7 @@ Family RowFamily(std::string_view main_ops, std::string_view other_ops,
       {{64},
        {0, 256},
        {2, 0, 8},
+       {3, 0},
        {2, 3, 2, 32},
        {2, 1, 3, 2, 16},
        {2, 2, 1, 2, 2, 24},

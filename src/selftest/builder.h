@@ -14,7 +14,7 @@ namespace treadle::selftest {
 
 // Understands these options itself:
 //   any_dtypes             each tensor has a random float dtype
-//   in_place               see OutputOver
+//   in_place, crossed      see OutputOver
 //   large, small           activations of about 300 and 0.001
 //   nan, infinity          in some rows of the activations
 //   subnormal              activations about the dtype's smallest normal
@@ -54,8 +54,10 @@ class Builder {
   // A weight, which is f32 with the option f32_weight.
   Array& Weight(std::string_view field, const Shape& shape, double size = 2);
   Array& Output(std::string_view field, const Shape& shape, DataType dtype);
-  // An output of the input's shape; with in_place, the input itself.
-  Array& OutputOver(std::string_view field, const View& input, DataType dtype);
+  // An output of the input's shape. With in_place it is the input itself; with
+  // crossed too, it is the less usual input `other`, if there is one.
+  Array& OutputOver(std::string_view field, const View& input, DataType dtype,
+                    const View* other = nullptr);
   void Set(std::string_view field, double value) { call_->Set(field, value); }
   // Sets the flag that has the option's name.
   void SetFlag(std::string_view option) { Set(option, Has(option) ? 1 : 0); }

@@ -38,6 +38,17 @@ std::string ToString(const Shape& shape) {
   return text + ']';
 }
 
+std::vector<double> ReadElements(const std::byte* buffer, const View& view) {
+  std::vector<double> values(view.count());
+  WithDtype(view.dtype, [&](auto dtype) {
+    ForEachElement(view, [buffer, dtype, to = values.data()](int64_t index,
+                                                             int64_t offset) {
+      to[index] = Load(buffer + offset, dtype);
+    });
+  });
+  return values;
+}
+
 Call::Call(std::string op) : op_(std::move(op)) {}
 Call::Call(Call&&) noexcept = default;
 Call::~Call() = default;
@@ -83,14 +94,13 @@ void Call::Materialize() {
   for (const auto& array : arrays_) {
     if (!array->fill) continue;
     std::byte* const buffer = image + BufferStart(*array);
-    const DataType dtype = array->dtype;
-    ForEachElement(*array, [&](int64_t index, int64_t offset) {
-      Store(array->fill(index), dtype, buffer + offset);
+    WithDtype(array->dtype, [&](auto dtype) {
+      ForEachElement(*array, [buffer, dtype, &fill = array->fill](
+                                 int64_t index, int64_t offset) {
+        Store(fill(index), dtype, buffer + offset);
+      });
     });
-    array->values.resize(array->count());
-    ForEachElement(*array, [&](int64_t index, int64_t offset) {
-      array->values[index] = Load(buffer + offset, dtype);
-    });
+    array->values = ReadElements(buffer, *array);
   }
 }
 

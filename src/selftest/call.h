@@ -72,6 +72,9 @@ void ForEachElement(const View& view, Visit visit) {
   }
 }
 
+// A view's values in row-major order.
+std::vector<double> ReadElements(const std::byte* buffer, const View& view);
+
 class Call {
  public:
   // The untouchable bytes before and after each buffer.

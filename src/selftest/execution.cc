@@ -10,7 +10,9 @@ namespace {
 // Vendors ask for tens of megabytes that they seldom use.
 constexpr size_t kMostPoison = size_t{4} << 20;
 
-bool IsRight(double got, Approx expected, DataType dtype, bool has_infinities) {
+[[gnu::always_inline]] inline bool IsRight(double got, Approx expected,
+                                           DataType dtype,
+                                           bool has_infinities) {
   if (!std::isfinite(expected.value)) {
     if (has_infinities && expected.error != 0) return !std::isfinite(got);
     return std::isnan(expected.value) ? std::isnan(got) : got == expected.value;
@@ -121,18 +123,26 @@ Status Execution::ReadBack() {
   return memory_.Download(0, image_.data(), image_.size());
 }
 
-Status Execution::Run(Context context) {
+Status Execution::Run(Context context,
+                      const std::function<void()>& just_before) {
   if (Status restored = Restore(); !restored.ok()) return restored;
   size_t size = 0;
   Status status(treadle_workspace_size(op_, &context, args_.data(), &size));
   if (status.code() == TREADLE_UNSUPPORTED) return status;
-  status = size > 0 ? RunWithWorkspace(context, size)
-                    : Status(treadle_call(op_, &context, args_.data()));
+  status = size > 0 ? RunWithWorkspace(context, size, just_before)
+                    : Launch(context, just_before);
   Status read = ReadBack();
   return status.ok() ? read : status;
 }
 
-Status Execution::RunWithWorkspace(Context context, size_t size) {
+Status Execution::Launch(const Context& context,
+                         const std::function<void()>& just_before) {
+  if (just_before) just_before();
+  return Status(treadle_call(op_, &context, args_.data()));
+}
+
+Status Execution::RunWithWorkspace(Context context, size_t size,
+                                   const std::function<void()>& just_before) {
   // An odd address, since a workspace may have any alignment.
   constexpr size_t kBefore = Call::kGuardBytes + 1;
   static const std::vector<std::byte> poison(kMostPoison, std::byte{0xff});
@@ -147,7 +157,7 @@ Status Execution::RunWithWorkspace(Context context, size_t size) {
   if (!status.ok()) return status;
   context.workspace = workspace.data() + kBefore;
   context.workspace_size = size;
-  status = Status(treadle_call(op_, &context, args_.data()));
+  status = Launch(context, just_before);
   if (status.ok()) status = workspace.Download(0, before.data(), kBefore);
   if (status.ok()) {
     status = workspace.Download(kBefore + size, after.data(), after.size());
@@ -158,25 +168,21 @@ Status Execution::RunWithWorkspace(Context context, size_t size) {
 }
 
 std::vector<double> Execution::Read(const View& view) const {
-  const std::byte* const buffer = image_.data() + call_.BufferStart(view);
-  std::vector<double> values(view.count());
-  ForEachElement(view, [&](int64_t index, int64_t offset) {
-    values[index] = Load(buffer + offset, view.dtype);
-  });
-  return values;
+  return ReadElements(image_.data() + call_.BufferStart(view), view);
 }
 
 std::string Execution::FindWrongElement(const Array& array) const {
   const std::vector<double> got = Read(array);
   size_t first = 0;
   size_t wrong = 0;
-  for (size_t i = got.size(); i-- > 0;) {
-    if (!IsRight(got[i], array.expected[i], array.dtype,
-                 call_.has_infinities)) {
-      first = i;
-      ++wrong;
+  WithDtype(array.dtype, [&](auto dtype) {
+    for (size_t i = got.size(); i-- > 0;) {
+      if (!IsRight(got[i], array.expected[i], dtype, call_.has_infinities)) {
+        first = i;
+        ++wrong;
+      }
     }
-  }
+  });
   if (wrong == 0) return "";
   char text[200];
   std::snprintf(text, sizeof(text),

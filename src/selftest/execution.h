@@ -3,6 +3,7 @@
 #define TREADLE_SELFTEST_EXECUTION_H_
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,6 +37,7 @@ class Execution {
   Execution(const Call& call, Device device);
 
   const treadle_operator* op() const { return op_; }
+  const DeviceMemory& memory() const { return memory_; }
   // The operator's struct and its tensors, which tests may spoil.
   std::vector<uint64_t>& args() { return args_; }
   std::vector<Tensor>& tensors() { return tensors_; }
@@ -43,20 +45,27 @@ class Execution {
 
   // Restores the memory, runs with a guarded workspace full of NaN, and reads
   // the memory back. A write outside the workspace is an internal error.
-  Status Run(Context context = {});
+  // `just_before` may queue work on the device with nothing between it and the
+  // call.
+  Status Run(Context context = {},
+             const std::function<void()>& just_before = nullptr);
   // The two copies alone, for a test that makes the call itself.
   Status Restore();
   Status ReadBack();
 
   // The memory as it was last read back.
   const std::vector<std::byte>& image() const { return image_; }
+  std::vector<std::byte>& image() { return image_; }
   std::vector<double> Read(const View& view) const;
   // Describes the first wrong element or changed byte; empty if there is none.
   std::string FindFault() const;
 
  private:
   void BindField(const treadle_field& field);
-  Status RunWithWorkspace(Context context, size_t size);
+  Status Launch(const Context& context,
+                const std::function<void()>& just_before);
+  Status RunWithWorkspace(Context context, size_t size,
+                          const std::function<void()>& just_before);
   std::string FindWrongElement(const Array& array) const;
   std::string FindStrayWrite() const;
 

@@ -33,8 +33,9 @@ Approx Rstd(Row x, double eps) {
   Sum squares;
   for (const double value : x) squares.Add(Computed(value * value, 0));
   if (std::isinf(squares.Total().value)) return 0;
-  return 1 /
-         Sqrt(squares.Total() / static_cast<double>(x.size()) + Constant(eps));
+  return 1 / Sqrt(squares.Total() /
+                      static_cast<double>(std::max<size_t>(x.size(), 1)) +
+                  Constant(eps));
 }
 
 Values NormScale(const Array* weight, double offset, int64_t width) {
@@ -139,7 +140,9 @@ void ExpectQuantized(Call& call, Values y) {
   const int64_t block =
       call.Flag("scale_block") ? kScaleBlock : call["out"].width();
   Values scales;
-  for (int64_t i = 0; i * block < std::ssize(y); ++i) {
+  const int64_t blocks =
+      call.Flag("scale_block") ? std::ssize(y) / block : call["out"].rows();
+  for (int64_t i = 0; i < blocks; ++i) {
     const std::span<Approx> values = RowOf(y, i, block);
     scales.push_back(given != nullptr ? given->values[0]
                                       : LargestMagnitude(values) / 448);

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #include "treadle/treadle.hpp"
 
@@ -44,12 +45,12 @@ constexpr bool IsInteger(DataType dtype) {
   return dtype == kI32 || dtype == kI64;
 }
 
-inline double PowerOfTwo(int exponent) {
+[[gnu::always_inline]] inline double PowerOfTwo(int exponent) {
   return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
 }
 
 // The nearest value of the dtype, ties to even.
-inline double Round(double value, DataType dtype) {
+[[gnu::always_inline]] inline double Round(double value, DataType dtype) {
   if (IsInteger(dtype) || std::isnan(value)) return value;
   const Format format = FormatOf(dtype);
   const double size = std::min(std::abs(value), 0x1p200);
@@ -84,7 +85,8 @@ inline double Magnitude(uint32_t bits, const Format& format) {
                                   format.min_exponent - format.fraction_bits);
 }
 
-inline double Load(const std::byte* address, DataType dtype) {
+[[gnu::always_inline]] inline double Load(const std::byte* address,
+                                          DataType dtype) {
   if (dtype == kF32) return LoadAs<float>(address);
   if (dtype == kBF16) {
     return std::bit_cast<float>(uint32_t{LoadAs<uint16_t>(address)} << 16);
@@ -107,7 +109,8 @@ inline double Load(const std::byte* address, DataType dtype) {
 }
 
 // Rounds to the dtype, which is not fp8: no operator reads that.
-inline void Store(double value, DataType dtype, std::byte* address) {
+[[gnu::always_inline]] inline void Store(double value, DataType dtype,
+                                         std::byte* address) {
   if (dtype == kI32) return StoreAs(static_cast<int32_t>(value), address);
   if (dtype == kI64) return StoreAs(static_cast<int64_t>(value), address);
   if (dtype == kF32) return StoreAs(static_cast<float>(value), address);
@@ -119,6 +122,14 @@ inline void Store(double value, DataType dtype, std::byte* address) {
   if (size < 0x1p-14) half = static_cast<uint32_t>(size * 0x1p24);
   if (!std::isfinite(size)) half = std::isnan(size) ? 0x7e00 : 0x7c00;
   StoreAs<uint16_t>(half | ((bits >> 16) & 0x8000), address);
+}
+
+// Calls body(dtype), the common dtypes as constants, which speeds up its loops.
+template <typename Body>
+void WithDtype(DataType dtype, Body body) {
+  if (dtype == kF32) return body(std::integral_constant<DataType, kF32>());
+  if (dtype == kBF16) return body(std::integral_constant<DataType, kBF16>());
+  body(dtype);
 }
 
 // Mixes two numbers into 64 evenly spread bits.

@@ -1,6 +1,7 @@
 // decode_attention, whose shape is [batch, key heads, queries of each,
 // capacity, head size]; embedding, whose shape is the result's; and argmax,
 // whose is x's.
+#include <algorithm>
 #include <utility>
 
 #include "selftest/formulas.h"
@@ -27,7 +28,7 @@ void DescribeNewToken(Builder& b) {
     }
     b.call().Add(fields[i], view, b.Activations(view, 2));
   }
-  b.Output("out", {s[0], heads[0], size}, b.Dtype("f32_out"));
+  b.OutputOver("out", b.call()["query"], b.Dtype("f32_out"));
 }
 
 void DescribeAttention(Builder& b) {
@@ -139,7 +140,9 @@ void SolveEmbedding(Call& call) {
 }
 
 void DescribeArgmax(Builder& b) {
-  Array& x = b.Activation("x", b.shape(), b.Dtype());
+  const Shape shape =
+      Join(Leading(b.shape()), {std::max<int64_t>(b.shape().back(), 1)});
+  Array& x = b.Activation("x", shape, b.Dtype());
   if (b.Has("negative")) x.fill = b.Uniform(-9, -1);
   if (b.Has("zeros"))
     x.fill = [](int64_t i) { return i % 3 == 2 ? 0.0 : -0.0; };
@@ -172,7 +175,7 @@ void AddDecodeFamilies(std::vector<Family>& families) {
        "",
        DescribeAttention,
        SolveAttention,
-       "scale,sharp,first_token,fused,f32_out,f32_cache,any_dtypes,"
+       "in_place,scale,sharp,first_token,fused,f32_out,f32_cache,any_dtypes,"
        "out_of_range,small,nan",
        {{3, 2, 2, 9, 64}, {3, 1, 3, 5, 10}, {2, 2, 2, 70, 128}},
        {{0, 2, 2, 4, 64},
@@ -187,7 +190,7 @@ void AddDecodeFamilies(std::vector<Family>& families) {
         {1, 1, 17, 31, 32},
         {1, 1, 2, 20, 576},
         {2, 1, 2, 1030, 64}},
-       {{1, 2, 2, 3100, 128}, {1, 8, 2, 520, 128}, {300, 2, 2, 6, 64}},
+       {{1, 1, 2, 3100, 128}, {1, 8, 2, 260, 128}, {300, 2, 2, 6, 64}},
        RandomAttention});
   families.push_back(RowFamily(
       "", "embedding", DescribeEmbedding, SolveEmbedding,

@@ -56,28 +56,30 @@ const Array* DescribeInputs(Builder& b, Shape shape) {
   return &b.call().Add("x", halves[1], b.Activations(halves[1], 2));
 }
 
-void DescribeForward(Builder& b) {
+void DescribeGated(Builder& b) {
   if (const Array* x = DescribeInputs(b, b.shape())) {
-    b.OutputOver("out", *x, b.Dtype("f32_out"));
+    b.OutputOver("out", *x, b.Dtype("f32_out"), b.call().Find("gate"));
   } else {
     b.Output("out", b.shape(), b.Dtype("f32_out"));
   }
 }
 
-void DescribeFp8(Builder& b) {
+void DescribeGatedFp8(Builder& b) {
   DescribeInputs(b, QuantizedShape(b));
   DescribeQuantized(b, QuantizedShape(b));
 }
 
-void DescribeBackward(Builder& b) {
+void DescribeGatedBackward(Builder& b) {
   DescribeInputs(b, b.shape());
   const Array& grad_out =
       b.Activation("grad_out", b.shape(), b.Dtype("f32_out"));
-  b.OutputOver("grad_x", b.call()["x"], b.Dtype());
-  if (const Array* gate = b.call().Find("gate")) {
-    b.OutputOver("grad_gate", *gate, b.Dtype());
+  const Array& x = b.call()["x"];
+  const Array* gate = b.call().Find("gate");
+  b.OutputOver("grad_x", x, b.Dtype(), gate);
+  if (gate != nullptr) b.OutputOver("grad_gate", *gate, b.Dtype(), &grad_out);
+  if (b.Has("out")) {
+    b.OutputOver("out", grad_out, b.Dtype(), gate != nullptr ? &x : nullptr);
   }
-  if (b.Has("out")) b.OutputOver("out", grad_out, b.Dtype());
 }
 
 // The elements from a gate to its value, where both are in x.
@@ -121,24 +123,25 @@ void SolveGated(Call& call) {
 
 void AddGatedFamilies(std::vector<Family>& families) {
   families.push_back(RowFamily(
-      "silu_and_mul", "gelu_and_mul", DescribeForward, SolveGated,
+      "silu_and_mul", "gelu_and_mul", DescribeGated, SolveGated,
       "exact,first_dim,middle_dim exact,f32_out,any_dtypes,large,large exact,"
       "small,nan,nan exact,infinity,subnormal"));
+  families.push_back(RowFamily("", "swiglu geglu", DescribeGated, SolveGated,
+                               "exact,in_place,in_place crossed,fused,fused "
+                               "in_place,f32_out,any_dtypes,large,nan,"
+                               "infinity exact,subnormal"));
   families.push_back(RowFamily(
-      "", "swiglu geglu", DescribeForward, SolveGated,
-      "exact,in_place,fused,fused in_place,f32_out,any_dtypes,large,nan,"
-      "infinity exact,subnormal"));
-  families.push_back(RowFamily(
-      "silu_and_mul_backward", "gelu_and_mul_backward", DescribeBackward,
+      "silu_and_mul_backward", "gelu_and_mul_backward", DescribeGatedBackward,
       SolveGated,
       "exact,out,in_place,in_place out,first_dim out,middle_dim exact,f32_out,"
       "any_dtypes out,large,large exact,small,nan,infinity,subnormal"));
   families.push_back(RowFamily(
-      "", "swiglu_backward geglu_backward", DescribeBackward, SolveGated,
-      "exact,out,in_place,in_place out,fused,fused in_place,f32_out,"
+      "", "swiglu_backward geglu_backward", DescribeGatedBackward, SolveGated,
+      "exact,out,in_place,in_place out,in_place crossed out,fused,fused "
+      "in_place,f32_out,"
       "any_dtypes out,large,nan,infinity exact,subnormal"));
   families.push_back(RowFamily(
-      "silu_and_mul_fp8", "", DescribeFp8, SolveGated,
+      "silu_and_mul_fp8", "", DescribeGatedFp8, SolveGated,
       "block128,given_scale,given_scale saturate,large,small block128,"
       "subnormal"));
 }

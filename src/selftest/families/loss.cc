@@ -50,11 +50,14 @@ void DescribeLoss(Builder& b) {
                             ? b.Has("frozen_weight")
                             : b.Has("frozen_hidden") && !b.Has("frozen_weight");
     if (frozen) continue;
-    if (backward) b.Output("grad_" + name, shape, b.Dtype("f32_out"));
+
     if (b.Has("raw") && !each && !b.Has("out_of_range")) {
       const View view = b.PlaceDense(kF32, shape);
       b.call().Add("raw_grad_" + name, view,
                    backward ? b.Uniform(-2, 2) : Fill());
+      if (backward) b.OutputOver("grad_" + name, view, b.Dtype("f32_out"));
+    } else if (backward) {
+      b.Output("grad_" + name, shape, b.Dtype("f32_out"));
     }
   }
 }
@@ -149,7 +152,7 @@ double Divisor(const Call& call) {
       std::ranges::count(targets, call.Scalar("ignore_index")));
 }
 
-void SolveForward(Call& call) {
+void SolveLoss(Call& call) {
   TokenTerms terms =
       SolveTokens(call, std::vector<double>(call["target"].count(), 1));
   ExpectGradients(call, "raw_grad_", terms.grad_logits);
@@ -161,7 +164,7 @@ void SolveForward(Call& call) {
   call.Expect("loss", {sum.Total() / Divisor(call)});
 }
 
-void SolveBackward(Call& call) {
+void SolveLossBackward(Call& call) {
   const std::vector<double>& upstream = call["grad_loss"].values;
   const double divisor = std::max(Divisor(call), 1.0);
   bool scaled_raw = false;
@@ -211,14 +214,15 @@ Family LossFamily(std::string_view op, void (*solve)(Call&),
 
 void AddLossFamilies(std::vector<Family>& families) {
   families.push_back(LossFamily(
-      "linear_cross_entropy", SolveForward,
+      "linear_cross_entropy", SolveLoss,
       "raw,raw sum,raw softcap,none,none softcap int32,raw ignore_zero,"
       "raw frozen_weight,raw frozen_hidden,raw all_ignored,raw confident,"
       "raw f32_weight,raw any_dtypes,sum,out_of_range,none out_of_range "
       "int32"));
   families.push_back(LossFamily(
-      "linear_cross_entropy_backward", SolveBackward,
-      "raw,raw sum,raw frozen_weight,raw f32_out,raw scaled,sum,none,"
+      "linear_cross_entropy_backward", SolveLossBackward,
+      "raw,raw sum,raw in_place,raw frozen_weight,raw f32_out,raw "
+      "scaled,sum,none,"
       "none softcap int32,none scaled,softcap,ignore_zero,frozen_weight,"
       "frozen_hidden,all_ignored,confident,scaled f32_out,f32_weight,"
       "any_dtypes"));

@@ -19,22 +19,25 @@ void DescribeScale(Builder& b, int64_t width) {
   b.Set("eps", b.Has("eps") ? 0.25 : 1e-6);
 }
 
-void DescribeForward(Builder& b) {
+void DescribeNorm(Builder& b) {
   const Array& x = b.Activation("x", b.shape(), b.Dtype());
   DescribeScale(b, x.width());
-  b.OutputOver("out", x, b.Dtype("f32_out"));
+  const View* other = x.shape.size() == 1 ? b.call().Find("weight") : nullptr;
   if (b.Is("add_")) {
     const Array& residual =
         b.Activation("residual", x.shape, b.Dtype("f32_residual"));
-    b.OutputOver("residual_out", residual, residual.dtype);
+    other = residual.dtype == x.dtype ? &residual : nullptr;
+    b.OutputOver("residual_out", residual, residual.dtype,
+                 other != nullptr ? &x : nullptr);
   }
+  b.OutputOver("out", x, b.Dtype("f32_out"), other);
   if (b.Has("rstd") || b.Is("gemma")) {
     b.Output("rstd_out", Join(Leading(x.shape), {1}), kF32);
   }
   b.SetFlag("round_before_weight");
 }
 
-void DescribeFp8(Builder& b) {
+void DescribeNormFp8(Builder& b) {
   const Array& x = b.Activation("x", QuantizedShape(b), b.Dtype());
   DescribeScale(b, x.width());
   if (b.Has("residual")) {
@@ -44,7 +47,7 @@ void DescribeFp8(Builder& b) {
   DescribeQuantized(b, x.shape);
 }
 
-void SolveForward(Call& call) {
+void SolveNorm(Call& call) {
   const Array& x = call["x"];
   const bool is_fp8 = call.op().ends_with("fp8");
   std::vector<double> sum = x.values;
@@ -72,7 +75,7 @@ void SolveForward(Call& call) {
   call.Expect("rstd_out", std::move(rstd));
 }
 
-void DescribeBackward(Builder& b) {
+void DescribeNormBackward(Builder& b) {
   const bool adds = b.Is("add_");
   const Shape& shape = b.shape();
   const Array& grad_out = b.Activation("grad_out", shape, b.Dtype("f32_out"));
@@ -82,21 +85,22 @@ void DescribeBackward(Builder& b) {
                [&x, eps = b.call().Scalar("eps")](int64_t row) {
                  return Rstd(RowOf(x.values, row, x.width()), eps).value;
                });
-  b.OutputOver("grad_x", grad_out, b.Dtype());
+  b.OutputOver("grad_x", grad_out, b.Dtype(), &x);
   const Array* weight = b.call().Find("weight");
   if (weight != nullptr && !b.Has("frozen_weight")) {
-    b.Output("grad_weight", weight->shape, weight->dtype);
+    b.OutputOver("grad_weight", *weight, weight->dtype);
   }
   if (!adds) return;
   const Array* grad_sum = b.Has("no_grad_sum")
                               ? nullptr
                               : &b.Activation("grad_sum", shape, x.dtype);
   if (b.Has("f32_residual")) {
-    b.OutputOver("grad_residual", grad_sum != nullptr ? *grad_sum : x, x.dtype);
+    b.OutputOver("grad_residual", grad_sum != nullptr ? *grad_sum : x, x.dtype,
+                 &grad_out);
   }
 }
 
-void SolveBackward(Call& call) {
+void SolveNormBackward(Call& call) {
   Array& x = call[call.op().starts_with("add_") ? "sum" : "x"];
   const std::vector<double>& rstd = call["rstd"].values;
   const Values scale = ScaleOf(call, x.width());
@@ -120,20 +124,22 @@ void SolveBackward(Call& call) {
 
 void AddNormFamilies(std::vector<Family>& families) {
   families.push_back(RowFamily(
-      "rms_norm add_rms_norm", "gemma_rms_norm", DescribeForward, SolveForward,
-      "in_place,rstd,no_weight,offset,eps,round_before_weight,f32_weight,"
+      "rms_norm add_rms_norm", "gemma_rms_norm", DescribeNorm, SolveNorm,
+      "in_place,in_place "
+      "crossed,rstd,no_weight,offset,eps,round_before_weight,f32_weight,"
       "f32_out,f32_residual f32_weight f32_out rstd,no_weight offset,"
       "round_before_weight offset f32_weight,round_before_weight f32_residual,"
       "in_place f32_residual rstd,any_dtypes,large,small,nan,infinity,"
       "subnormal"));
   families.push_back(RowFamily(
       "rms_norm_backward add_rms_norm_backward", "gemma_rms_norm_backward",
-      DescribeBackward, SolveBackward,
-      "in_place,no_weight,frozen_weight,offset eps,no_grad_sum,f32_weight,"
+      DescribeNormBackward, SolveNormBackward,
+      "in_place,in_place crossed f32_residual,no_weight,frozen_weight,offset "
+      "eps,no_grad_sum,f32_weight,"
       "f32_residual f32_weight,f32_residual f32_weight f32_out,"
       "in_place f32_residual,any_dtypes,large,small,nan,infinity,subnormal"));
   families.push_back(RowFamily(
-      "rms_norm_fp8", "", DescribeFp8, SolveForward,
+      "rms_norm_fp8", "", DescribeNormFp8, SolveNorm,
       "residual,block128,given_scale,given_scale saturate,no_weight,offset eps,"
       "residual block128,residual f32_residual f32_weight,any_dtypes,large,"
       "subnormal"));

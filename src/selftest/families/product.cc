@@ -152,7 +152,7 @@ struct Problem {
   double term_error;
 };
 
-void SolveForward(Call& call) {
+void SolveProduct(Call& call) {
   const Shape& shape = call["out"].shape;
   const Problem p(call, shape);
   const Array* c = p.beta.value != 0 ? call.Find("c") : nullptr;
@@ -196,7 +196,7 @@ void ExpectReduced(const Call& call, std::string_view field, Approx factor) {
   ExpectScaled(call, field, factor, sums);
 }
 
-void SolveBackward(Call& call) {
+void SolveProductBackward(Call& call) {
   Array& grad_out = call["grad_out"];
   const Problem p(call, grad_out.shape);
   const int64_t m = p.a.rows;
@@ -238,7 +238,7 @@ Family ProductFamily(std::string_view op, void (*describe)(Builder&),
   return {backward ? "" : op,
           backward ? op : "",
           describe,
-          backward ? SolveBackward : SolveForward,
+          backward ? SolveProductBackward : SolveProduct,
           option_sets,
           {{2, 3, 16, 32}, {5, 7, 13}, {2, 2, 17, 24, 40}, {1, 40, 264}},
           {{0, 8, 8},      {3, 0, 8},         {3, 8, 0},

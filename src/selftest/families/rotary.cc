@@ -71,7 +71,11 @@ std::array<View, 2> PlaceHeads(Builder& b, const Shape& tokens,
 
 void AddSide(Builder& b, const Side& side, const View& view) {
   b.call().Add(side.in, view, b.Activations(view, 2));
-  b.OutputOver(side.out, view, b.Dtype("f32_out"));
+  const Array* forward_in =
+      b.Is("norm") && b.Is("backward")
+          ? &b.Activation(side.forward_in, view.shape, b.Dtype())
+          : nullptr;
+  b.OutputOver(side.out, view, b.Dtype("f32_out"), forward_in);
 }
 
 void DescribeByPosition(Builder& b) {
@@ -114,9 +118,7 @@ void DescribeByToken(Builder& b) {
   for (size_t i = 0; i < sides.size(); ++i) {
     AddSide(b, sides[i], views[i]);
     if (!b.Is("norm")) continue;
-    if (b.Is("backward")) {
-      b.Activation(sides[i].forward_in, views[i].shape, b.Dtype());
-    }
+
     if (b.Has("no_weight") || (i == 1 && b.Has("no_k_weight"))) continue;
     const Array& weight = b.Weight(sides[i].weight, {b.shape()[4]});
     if (b.Is("backward") && !b.Has("frozen_weight")) {
@@ -282,7 +284,8 @@ void AddRotaryFamilies(std::vector<Family>& families) {
   families.push_back(RotaryFamily(
       "qk_norm_rotary qk_norm_rotary_backward", "", DescribeByToken,
       SolveByToken,
-      "in_place,partial,shared_table,fused,fused in_place,no_weight,"
+      "in_place,in_place crossed,partial,shared_table,fused,fused "
+      "in_place,no_weight,"
       "no_k_weight,frozen_weight,offset eps,round_before_weight,"
       "round_before_weight fused shared_table,f32_table,f32_weight,"
       "f32_table f32_weight f32_out round_before_weight,any_dtypes,large,small,"

@@ -17,7 +17,8 @@ int64_t Visible(const Shape& shape, int64_t row) {
 Array& AddMasked(Builder& b, std::string_view field, const View& view,
                  const Fill& fill) {
   return b.call().Add(field, view, [shape = view.shape, fill](int64_t i) {
-    return i % shape.back() < Visible(shape, i / shape.back()) ? fill(i) : kNaN;
+    const int64_t row = i / shape.back();
+    return i - row * shape.back() < Visible(shape, row) ? fill(i) : kNaN;
   });
 }
 
@@ -38,12 +39,13 @@ void DescribeSoftmax(Builder& b) {
     return;
   }
   AddMasked(b, "grad_out", view, scores);
-  AddMasked(b, "out", b.Place(b.Dtype("f32_out"), shape),
-            b.Uniform(0, 2.0 / static_cast<double>(shape.back())));
-  b.OutputOver("grad_x", view, b.Dtype());
+  const Array& out =
+      AddMasked(b, "out", b.Place(b.Dtype("f32_out"), shape),
+                b.Uniform(0, 2.0 / static_cast<double>(shape.back() + 1)));
+  b.OutputOver("grad_x", view, b.Dtype(), &out);
 }
 
-void SolveForward(Call& call) {
+void SolveSoftmax(Call& call) {
   Array& x = call["x"];
   const Approx scale = Constant(call.Scalar("scale"));
   Values out(x.values.size());
@@ -56,7 +58,7 @@ void SolveForward(Call& call) {
   call.Expect("out", std::move(out));
 }
 
-void SolveBackward(Call& call) {
+void SolveSoftmaxBackward(Call& call) {
   const Array& out = call["out"];
   const std::vector<double>& upstream = call["grad_out"].values;
   const Approx scale = Constant(call.Scalar("scale"));
@@ -88,12 +90,13 @@ Family WithSquares(Family family) {
 
 void AddSoftmaxFamilies(std::vector<Family>& families) {
   families.push_back(WithSquares(RowFamily(
-      "causal_softmax", "", DescribeSoftmax, SolveForward,
+      "causal_softmax", "", DescribeSoftmax, SolveSoftmax,
       "in_place,scale,negative_scale,minus_infinity,f32_out,any_dtypes,large,"
       "large negative_scale,nan,infinity,subnormal")));
   families.push_back(WithSquares(RowFamily(
-      "causal_softmax_backward", "", DescribeSoftmax, SolveBackward,
-      "in_place,scale,negative_scale,f32_out,any_dtypes,large,nan,infinity,"
+      "causal_softmax_backward", "", DescribeSoftmax, SolveSoftmaxBackward,
+      "in_place,in_place "
+      "crossed,scale,negative_scale,f32_out,any_dtypes,large,nan,infinity,"
       "subnormal")));
 }
 
