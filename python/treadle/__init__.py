@@ -1,0 +1,103 @@
+"""Fast operators for language models, on torch tensors and NumPy and CuPy arrays."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from treadle import _native
+from treadle._native import UnsupportedError
+from treadle._ops.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
+from treadle._ops.norm import add_rms_norm, gemma_rms_norm, rms_norm
+from treadle._ops.product import gemm, linear, linear_cross_entropy
+from treadle._ops.rotary import apply_rotary, qk_norm_rotary, rotary_embedding
+from treadle._ops.serving import (
+    argmax,
+    decode_attention,
+    embedding,
+    rms_norm_fp8,
+    silu_and_mul_fp8,
+)
+from treadle._ops.softmax import causal_softmax
+from treadle._policy import policy, set_policy
+from treadle._providers import (
+    Explanation,
+    ProviderReport,
+    call_counts,
+    explain,
+    load_plugin,
+    providers,
+    reset_call_counts,
+)
+
+if TYPE_CHECKING:
+    from treadle import nn as nn
+    from treadle import optim as optim
+
+__version__: str = _native.version
+
+__all__ = [
+    "Explanation",
+    "ProviderReport",
+    "UnsupportedError",
+    "add_rms_norm",
+    "apply_rotary",
+    "argmax",
+    "call_counts",
+    "causal_softmax",
+    "decode_attention",
+    "embedding",
+    "explain",
+    "geglu",
+    "gelu_and_mul",
+    "gemm",
+    "gemma_rms_norm",
+    "linear",
+    "linear_cross_entropy",
+    "load_plugin",
+    "patch",
+    "policy",
+    "providers",
+    "qk_norm_rotary",
+    "register_torch_ops",
+    "reset_call_counts",
+    "rms_norm",
+    "rms_norm_fp8",
+    "rotary_embedding",
+    "set_policy",
+    "silu_and_mul",
+    "silu_and_mul_fp8",
+    "swiglu",
+    "unpatch",
+]
+
+_Model = TypeVar("_Model")
+
+
+def patch(model: _Model, *, fused_loss: bool | None = None) -> _Model:
+    """Makes this one torch model run on Treadle's operators, in place, and returns it.
+
+    By default the loss is fused, and `logits` is None, only with labels, in training mode and
+    with gradients on. `fused_loss=False` keeps the logits.
+    """
+    return _import_module("treadle._patch").patch(model, fused_loss=fused_loss)
+
+
+def unpatch(model: _Model) -> _Model:
+    """Undoes `patch`, and returns the model."""
+    return _import_module("treadle._patch").unpatch(model)
+
+
+def register_torch_ops() -> None:
+    """Defines `torch.ops.treadle.*` now, as loading an exported program needs.
+
+    Otherwise the first call that needs them defines them.
+    """
+    _import_module("treadle._torch")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # These import torch.
+        if name in ("nn", "optim"):
+            return _import_module(f"treadle.{name}")
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")

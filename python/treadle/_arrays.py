@@ -1,0 +1,137 @@
+"""What differs between torch, NumPy and CuPy. None of them is imported here.
+
+The allocators return None for any other object, and the operator then names the argument.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+# A torch tensor, or a NumPy or CuPy array.
+Array: TypeAlias = Any
+# A dtype of the array's own framework.
+DType: TypeAlias = Any
+
+# NCHW, NHWC, ND and NCDHW: the formats of torch_npu whose strides tell the truth.
+_PLAIN_NPU_FORMATS = (0, 1, 2, 30)
+
+
+def _framework(array: Array, name: str, class_name: str) -> Any:
+    module = sys.modules.get(name)
+    if module is not None and isinstance(array, getattr(module, class_name)):
+        return module
+    return None
+
+
+def shape_of(array: Array) -> tuple[int, ...]:
+    return getattr(array, "shape", ())
+
+
+def empty_like(like: Array, dtype: DType = None) -> Array:
+    """A dense array with the shape of `like`, and its order of axes in memory."""
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor):
+        return torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
+    if numpy := _framework(like, "numpy", "ndarray"):
+        # NumPy would put a broadcast axis innermost.
+        return numpy.empty_like(like, dtype, order="C" if 0 in like.strides else "K", subok=False)
+    if cupy := _framework(like, "cupy", "ndarray"):
+        with like.device:
+            return cupy.empty_like(like, dtype, order="C" if 0 in like.strides else "K")
+    return None
+
+
+def empty(like: Array, shape: Sequence[int], dtype: DType | str = None) -> Array:
+    """A row-major array on the device of `like`, and by default of its dtype.
+
+    A dtype may be given by its name, which is the same in every framework.
+    """
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor):
+        if dtype is None:
+            return like.new_empty(shape)
+        return like.new_empty(
+            shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        )
+    numpy = _framework(like, "numpy", "ndarray")
+    cupy = _framework(like, "cupy", "ndarray")
+    if not numpy and not cupy:
+        return None
+    if dtype == "float8_e4m3fn":
+        raise TypeError(f"a {type(like).__name__} cannot hold float8; expected torch tensors")
+    if numpy:
+        return numpy.empty(shape, dtype or like.dtype)
+    with like.device:
+        return cupy.empty(shape, dtype or like.dtype)
+
+
+def check_out_dtype(op: str, out: Array, out_dtype: DType) -> None:
+    if getattr(out, "dtype", out_dtype) != out_dtype:
+        raise TypeError(f"{op}: out has dtype {out.dtype}; expected out_dtype, {out_dtype}")
+
+
+# The extension calls the rest.
+
+
+def export(array: Array) -> object:
+    """A DLPack capsule, made without waiting for the stream on which the operator will run."""
+    if torch := _framework(array, "torch", "Tensor"):
+        return torch.utils.dlpack.to_dlpack(array)
+    options = {"stream": -1} if _framework(array, "cupy", "ndarray") else {}
+    try:
+        return array.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:
+        return array.__dlpack__(**options)
+
+
+def cuda_stream(array: Array) -> int:
+    if torch := _framework(array, "torch", "Tensor"):
+        return torch.cuda.current_stream(array.device).cuda_stream
+    if cupy := _framework(array, "cupy", "ndarray"):
+        return cupy.cuda.get_current_stream(array.device.id).ptr
+    # Exporting it has ordered its producer's work before the default stream's.
+    return 0
+
+
+def npu_stream(op: str, tensors: Sequence[Array]) -> int:
+    """Checks the tensors' formats, then reads the stream, which drains torch_npu's queue."""
+    torch_npu: Any = sys.modules.get("torch_npu")
+    for tensor in tensors:
+        device = getattr(tensor, "device", "unknown")
+        if torch_npu is None or getattr(device, "type", None) != "npu":
+            raise ValueError(
+                f"{op}: a tensor is on device {device}; expected all on cpu, cuda or npu"
+            )
+        layout = int(torch_npu.get_npu_format(tensor))
+        if layout not in _PLAIN_NPU_FORMATS:
+            raise ValueError(
+                f"{op}: a tensor of shape {tuple(tensor.shape)} has the private NPU format "
+                f"{layout}; expected a plain one, as from torch_npu.npu_format_cast(tensor, 2)"
+            )
+    return torch_npu.npu.current_stream(tensors[0].device).npu_stream
+
+
+def _on_stream(op: str, like: Array, stream: int) -> AbstractContextManager[object]:
+    if cupy := _framework(like, "cupy", "ndarray"):
+        return cupy.cuda.ExternalStream(stream, like.device.id)
+    torch = _framework(like, "torch", "Tensor")
+    if torch and like.is_cuda:
+        if stream == 0:
+            return torch.cuda.stream(torch.cuda.default_stream(like.device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, like.device))
+    if torch and not like.is_cpu and stream != npu_stream(op, [like]):
+        raise ValueError(f"{op}: stream is {stream:#x}; with a workspace, expected the current one")
+    return nullcontext()
+
+
+def workspace(op: str, like: Array, size: int, stream: int | None) -> Array:
+    """Scratch memory, which the framework will reuse only in the order of the call's stream."""
+    with nullcontext() if stream is None else _on_stream(op, like, stream):
+        memory = empty(like, (size,), "uint8")
+    if memory is None:
+        raise TypeError(
+            f"{op}: cannot allocate a workspace beside a {type(like).__name__}; "
+            "expected a torch, NumPy or CuPy array"
+        )
+    return memory

@@ -1,0 +1,1 @@
+"""The public functions. Each allocates its results and calls one operator."""

@@ -1,0 +1,117 @@
+"""Orders the providers, for the process or for one thread."""
+
+import json
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from typing import TypeAlias
+
+from treadle import _native
+
+Names: TypeAlias = str | Iterable[str]
+PerOp: TypeAlias = str | Mapping[str, Names]
+
+
+class _Thread(threading.local):
+    # The options of the innermost `policy` block. They travel as text, which a compiled graph
+    # can hold, to the thread that runs the backward.
+    policy: str | None = None
+
+
+thread = _Thread()
+
+
+def _word(argument: str, word: object, reserved: str) -> str:
+    if not isinstance(word, str):
+        raise TypeError(f"policy: {argument} holds {word!r}; expected a string")
+    if any(character in word for character in reserved):
+        raise ValueError(f"policy: {argument} holds {word!r}; expected none of {reserved!r} in it")
+    return word
+
+
+def _joined(argument: str, names: Names | None, separator: str) -> str:
+    if names is None:
+        return ""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return _word(argument, names, ";=")
+    return separator.join(_word(argument, name, ";=") for name in names)
+
+
+def _encode(
+    prefer: str | None,
+    per_op: PerOp | None,
+    allow_vendors: Names | None,
+    deny_vendors: Names | None,
+    strict: bool,
+) -> str:
+    if isinstance(per_op, Mapping):
+        per_op = ";".join(
+            f"{_word('per_op', op, ';=')}={_joined('per_op', tokens, '|')}"
+            for op, tokens in per_op.items()
+        )
+    return json.dumps(
+        [
+            "" if prefer is None else _word("prefer", prefer, ""),
+            "" if per_op is None else _word("per_op", per_op, ""),
+            _joined("allow_vendors", allow_vendors, ","),
+            _joined("deny_vendors", deny_vendors, ","),
+            bool(strict),
+        ]
+    )
+
+
+@lru_cache(maxsize=256)
+def _handle(options: str) -> int:
+    return _native.get_policy(*json.loads(options))
+
+
+@contextmanager
+def applied(options: str) -> Iterator[None]:
+    """Makes encoded options this thread's policy."""
+    outer_handle = _native.set_thread_policy(_handle(options))
+    outer_options, thread.policy = thread.policy, options
+    try:
+        yield
+    finally:
+        thread.policy = outer_options
+        _native.set_thread_policy(outer_handle)
+
+
+def set_policy(
+    prefer: str | None = None,
+    per_op: PerOp | None = None,
+    allow_vendors: Names | None = None,
+    deny_vendors: Names | None = None,
+    strict: bool = False,
+) -> None:
+    """Replaces the process's policy. With no arguments, returns to the environment's.
+
+    A token is a kind ("native", "vendor", "generated", "reference"), a provider or "vendor:NAME".
+
+    Args:
+        prefer: A token that moves to the front of every operator's order.
+        per_op: Orders that replace the default, as {"rms_norm": ["generated", "native"]} or
+            "rms_norm=generated|native;linear=vendor:nvidia|reference".
+        allow_vendors: The only vendors whose providers may run.
+        deny_vendors: Vendors whose providers may not run. Deny beats allow.
+        strict: Makes a refusal by the first choice an error.
+    """
+    options = (prefer, per_op, allow_vendors, deny_vendors)
+    if not strict and all(option is None for option in options):
+        _native.set_policy(0)
+    else:
+        _native.set_policy(_handle(_encode(*options, strict)))
+
+
+def policy(
+    prefer: str | None = None,
+    per_op: PerOp | None = None,
+    allow_vendors: Names | None = None,
+    deny_vendors: Names | None = None,
+    strict: bool = False,
+) -> AbstractContextManager[None]:
+    """Like `set_policy`, for this thread's calls in a `with` block and for their backward."""
+    options = _encode(prefer, per_op, allow_vendors, deny_vendors, strict)
+    _handle(options)  # A mistake is reported here, not on entering the block.
+    return applied(options)

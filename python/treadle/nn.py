@@ -1,0 +1,187 @@
+"""Modules for people who write their own torch models."""
+
+import torch
+from torch import Tensor
+
+from treadle import _torch
+from treadle._ops.gated import geglu, swiglu
+from treadle._ops.norm import add_rms_norm, rms_norm
+from treadle._ops.product import linear_cross_entropy
+from treadle._torch.gated import ACTIVATIONS
+from treadle._torch.tensors import is_autocast
+
+__all__ = ["GatedMLP", "LinearCrossEntropyLoss", "RMSNorm", "gated_projection"]
+
+
+def _check_activation(owner: str, activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(
+            f"{owner}: activation is {activation!r}; expected 'silu', 'gelu_tanh' or 'gelu'"
+        )
+
+
+def _check_projection(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    tensors = {"gate": gate, "up": up, "weight": weight} | ({} if bias is None else {"bias": bias})
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"gated_projection: {name} is of type {type(tensor).__name__}; expected a tensor"
+            )
+        if tensor.device != gate.device:
+            raise ValueError(
+                f"gated_projection: {name} is on {tensor.device}; expected {gate.device}"
+            )
+        if tensor.dtype != gate.dtype and not is_autocast(tensor):
+            raise TypeError(
+                f"gated_projection: {name} has dtype {tensor.dtype}; expected {gate.dtype}"
+            )
+    if (
+        up.shape != gate.shape
+        or weight.dim() != 2
+        or weight.shape[1:] != gate.shape[-1:]
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
+        raise ValueError(
+            f"gated_projection: the shapes are {shapes}; "
+            "expected gate and up [..., K], weight [N, K] and bias [N]"
+        )
+
+
+def gated_projection(
+    gate: Tensor,
+    up: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    provider: str | None = None,
+) -> Tensor:
+    """Returns `F.linear(activation(gate) * up, weight, bias)`.
+
+    The product is not kept for the backward, which computes it again in the pass that takes the
+    activation's gradient. `activation` is "silu", "gelu_tanh" or "gelu". The matrix products are
+    torch's own, so `provider` applies to the activation.
+    """
+    _check_activation("gated_projection", activation)
+    _check_projection(gate, up, weight, bias)
+    return _torch.gated_projection(gate, up, *_torch.autocast(weight, bias), activation, provider)
+
+
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    """Whether using its weight is the same as calling it."""
+    shared = torch.nn.modules.module
+    return (
+        type(module) is torch.nn.Linear
+        and "forward" not in module.__dict__
+        and type(module.weight) in (torch.nn.Parameter, Tensor)
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (shared._global_forward_hooks or shared._global_forward_pre_hooks)
+        and not (shared._global_backward_hooks or shared._global_backward_pre_hooks)
+    )
+
+
+class RMSNorm(torch.nn.Module):
+    """An RMS norm over the last axis, which can also add a residual first.
+
+    The scale is `weight_offset + weight`, and starts as ones. `weight_offset=1` is Gemma's form,
+    and `round_before_weight=True` gives the bits of transformers' Llama.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-6,
+        *,
+        elementwise_affine: bool = True,
+        weight_offset: float = 0.0,
+        round_before_weight: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.eps = eps
+        self.weight_offset = weight_offset if elementwise_affine else 0.0
+        self.round_before_weight = round_before_weight
+        weight = torch.nn.Parameter(torch.empty(width, device=device, dtype=dtype))
+        self.register_parameter("weight", weight if elementwise_affine else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns the norm of x, or with a residual, the norm of their sum and that sum."""
+        if self.weight is None and x.shape[-1:] != (self.width,):
+            raise ValueError(f"RMSNorm: x has shape {list(x.shape)}; expected [..., {self.width}]")
+        offset, rounds = self.weight_offset, self.round_before_weight
+        if residual is None:
+            return rms_norm(
+                x, self.weight, self.eps, weight_offset=offset, round_before_weight=rounds
+            )
+        return add_rms_norm(
+            x, residual, self.weight, self.eps, weight_offset=offset, round_before_weight=rounds
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, eps={self.eps}, weight_offset={self.weight_offset}"
+
+
+class GatedMLP(torch.nn.Module):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, with transformers' parameter names."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: str = "silu",
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_activation("GatedMLP", activation)
+        self.activation = activation
+        self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.up_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
+        if _is_plain_linear(down):
+            return gated_projection(gate, up, down.weight, down.bias, activation=self.activation)
+        if self.activation == "silu":
+            return down(swiglu(up, gate))
+        return down(geglu(up, gate, approximate="none" if self.activation == "gelu" else "tanh"))
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """`linear_cross_entropy` with its options fixed. The weight is given, since it may be tied."""
+
+    def __init__(
+        self, *, ignore_index: int = -100, reduction: str = "mean", softcap: float | None = None
+    ) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.softcap = softcap
+
+    def forward(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return linear_cross_entropy(
+            hidden,
+            weight,
+            target,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            softcap=self.softcap,
+        )
+
+    def extra_repr(self) -> str:
+        return f"ignore_index={self.ignore_index}, reduction={self.reduction!r}, softcap={self.softcap}"
