@@ -1,0 +1,115 @@
+// The functions of treadle/device.h, passed on to the back ends.
+#include <iterator>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/registry.h"
+
+namespace treadle {
+namespace {
+
+constexpr const char* kDeviceNames[kDeviceTypes] = {"cpu", "cuda", "ascend"};
+
+template <typename Body>
+treadle_status WithDevice(const char* function, int32_t device_type,
+                          int32_t index, Body body) {
+  return Guarded([&] {
+    TREADLE_RETURN_IF_ERROR(CheckDeviceType(function, device_type));
+    Registry& registry = Registry::Get();
+    std::unique_lock lock(registry.mutex);
+    const Backend& backend = registry.BackendOf(device_type);
+    lock.unlock();  // A back end never changes once it has been tried.
+    if (!backend.problem.empty())
+      return treadle_fail(TREADLE_UNSUPPORTED, "%s", backend.problem.c_str());
+    if (index < 0 || index >= backend.device_count) {
+      return treadle_fail(TREADLE_INVALID_ARGUMENT,
+                          "%s: the %s device's index is %d, expected 0 to %d",
+                          function, kDeviceNames[device_type], index,
+                          backend.device_count - 1);
+    }
+    return body(backend);
+  });
+}
+
+}  // namespace
+
+treadle_status CheckDeviceType(const char* function, int32_t device_type) {
+  if (treadle_device_type_name(device_type) != nullptr) return TREADLE_OK;
+  return treadle_fail(
+      TREADLE_INVALID_ARGUMENT,
+      "%s: the type of device is %d, expected 0 (cpu), 1 (cuda) or 2 (ascend)",
+      function, device_type);
+}
+
+}  // namespace treadle
+
+using treadle::Backend;
+using treadle::FailForNull;
+using treadle::WithDevice;
+
+const char* treadle_device_type_name(int32_t device_type) {
+  return device_type >= 0 && device_type < treadle::kDeviceTypes
+             ? treadle::kDeviceNames[device_type]
+             : nullptr;
+}
+
+treadle_status treadle_device_count(int32_t device_type, int32_t* count) {
+  if (count == nullptr) return FailForNull(__func__, "count");
+  *count = 0;
+  return WithDevice(__func__, device_type, 0, [&](const Backend& backend) {
+    *count = backend.device_count;
+    return TREADLE_OK;
+  });
+}
+
+treadle_status treadle_device_describe(int32_t device_type, int32_t index,
+                                       char* text, size_t capacity) {
+  if (text == nullptr) return FailForNull(__func__, "text");
+  return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
+    return backend.api->describe(index, text, capacity);
+  });
+}
+
+treadle_status treadle_device_allocate(int32_t device_type, int32_t index,
+                                       size_t bytes, void** data) {
+  if (data == nullptr) return FailForNull(__func__, "data");
+  *data = nullptr;
+  return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
+    return bytes == 0 ? TREADLE_OK : backend.api->allocate(index, bytes, data);
+  });
+}
+
+treadle_status treadle_device_free(int32_t device_type, int32_t index,
+                                   void* data) {
+  return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
+    return data == nullptr ? TREADLE_OK : backend.api->release(index, data);
+  });
+}
+
+treadle_status treadle_device_upload(int32_t device_type, int32_t index,
+                                     void* device, const void* host,
+                                     size_t bytes) {
+  if (bytes > 0 && (device == nullptr || host == nullptr))
+    return FailForNull(__func__, "an address");
+  return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
+    return bytes == 0 ? TREADLE_OK
+                      : backend.api->upload(index, device, host, bytes);
+  });
+}
+
+treadle_status treadle_device_download(int32_t device_type, int32_t index,
+                                       void* host, const void* device,
+                                       size_t bytes) {
+  if (bytes > 0 && (device == nullptr || host == nullptr))
+    return FailForNull(__func__, "an address");
+  return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
+    return bytes == 0 ? TREADLE_OK
+                      : backend.api->download(index, host, device, bytes);
+  });
+}
+
+treadle_status treadle_device_synchronize(int32_t device_type, int32_t index) {
+  return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
+    return backend.api->synchronize(index);
+  });
+}
