@@ -1,0 +1,174 @@
+// Shows that the self-test covers the API, and that it fails when it should.
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <set>
+
+#include "cpp/providers/support.h"
+
+namespace treadle::selftest {
+namespace {
+
+TEST(SelftestTest, CasesUseEveryMemberOfEveryOperator) {
+  std::set<std::string> unused;
+  for (const std::string& op : AllOperators()) {
+    for (size_t i = 0; const treadle_field* field = treadle_operator_field(
+                           treadle_operator_find(op.c_str()), i);
+         ++i) {
+      unused.insert(op + "." + field->name);
+    }
+  }
+  for (const Case& c : ListedCases()) {
+    if (!c.quick) continue;
+    const Call call = Describe(c);
+    for (size_t i = 0; const treadle_field* field = treadle_operator_field(
+                           treadle_operator_find(c.op.c_str()), i);
+         ++i) {
+      if (call.Find(field->name) != nullptr || call.Flag(field->name)) {
+        unused.erase(c.op + "." + field->name);
+      }
+    }
+  }
+  EXPECT_THAT(unused, ::testing::IsEmpty());
+}
+
+TEST(SelftestTest, OracleExpectsEveryElementOfEveryOutput) {
+  for (const std::string& op : AllOperators()) {
+    for (const Case& c : CasesOfEveryTensor(op)) {
+      const Call call = Solved(c);
+      for (const auto& array : call.arrays()) {
+        EXPECT_EQ(array->expected.size(),
+                  IsWritten(call, *array) ? array->count() : 0)
+            << c.Name() << ": " << array->field;
+      }
+    }
+  }
+}
+
+TEST(SelftestTest, SixteenBitValuesRoundTripAndTiesGoToEven) {
+  const auto value = [](uint16_t bits, DataType dtype) {
+    return Load(reinterpret_cast<const std::byte*>(&bits), dtype);
+  };
+  EXPECT_EQ(value(0x3c00, kF16), 1);
+  EXPECT_EQ(value(0x8001, kF16), -0x1p-24);
+  EXPECT_EQ(Round(65520, kF16), kInfinity);
+  for (const DataType dtype : {kF16, kBF16}) {
+    for (uint16_t bits = 0; std::isfinite(value(bits + 1, dtype)); ++bits) {
+      const double low = value(bits, dtype);
+      const double high = value(bits + 1, dtype);
+      uint16_t stored = 0;
+      Store(-(low + high) / 2, dtype, reinterpret_cast<std::byte*>(&stored));
+      ASSERT_EQ(stored, 0x8000 + bits + bits % 2);
+      ASSERT_EQ(Round(low + (high - low) * 0.49, dtype), low);
+    }
+  }
+}
+
+enum class Flaw {
+  kAbsent,
+  kNone,
+  kTruncates,
+  kSumsInSixteenBits,
+  kForgetsEps,
+  kSkipsAnElement,
+  kOverrunsARow,
+  kChangesItsInput,
+  kVariesByRun,
+  kReadsItsWorkspace,
+  kOverrunsItsWorkspace,
+  kRefuses,
+};
+Flaw flaw = Flaw::kAbsent;
+
+// rms_norm of dense bf16 rows with no weight, in f32.
+treadle_status RunFlawedNorm(const Context* context, const void* args) {
+  const auto& a = *static_cast<const RmsNormArgs*>(args);
+  const int64_t width = a.x->shape[1];
+  auto* const x = static_cast<std::byte*>(a.x->data);
+  auto* const out = static_cast<std::byte*>(a.out->data);
+  float sum = flaw == Flaw::kReadsItsWorkspace
+                  ? *static_cast<float*>(context->workspace) * 0
+                  : 0;
+  for (int64_t i = 0; i < width; ++i) {
+    sum += static_cast<float>(std::pow(Load(x + 2 * i, kBF16), 2));
+    if (flaw == Flaw::kSumsInSixteenBits)
+      sum = static_cast<float>(Round(sum, kF16));
+  }
+  const auto eps = static_cast<float>(flaw == Flaw::kForgetsEps ? 0 : a.eps);
+  const float r = 1 / std::sqrt(sum / static_cast<float>(width) + eps);
+  for (int64_t i = flaw == Flaw::kSkipsAnElement ? 1 : 0; i < width; ++i) {
+    const float y = static_cast<float>(Load(x + 2 * i, kBF16)) * r;
+    const uint32_t kept = flaw == Flaw::kTruncates ? 0xffff0000 : 0xffffffff;
+    Store(std::bit_cast<float>(std::bit_cast<uint32_t>(y) & kept), kBF16,
+          out + 2 * i);
+  }
+  // One ulp of rstd is within the bound, so only a second run shows it.
+  static int runs = 0;
+  *static_cast<float*>(a.rstd_out->data) =
+      flaw == Flaw::kVariesByRun && ++runs % 2 == 0 ? std::nextafter(r, 0.0F)
+                                                    : r;
+  if (flaw == Flaw::kOverrunsARow) Store(0, kBF16, out + 2 * width);
+  if (flaw == Flaw::kChangesItsInput) Store(0, kBF16, x);
+  if (flaw == Flaw::kOverrunsItsWorkspace)
+    static_cast<char*>(context->workspace)[300] = 0;
+  return TREADLE_OK;
+}
+
+// What the runner prints of a provider with a flaw.
+std::string VerdictOn(Flaw chosen) {
+  static const treadle_provider provider{
+      .op = "rms_norm",
+      .name = "flawed",
+      .kind = TREADLE_KIND_REFERENCE,
+      .args_size = sizeof(RmsNormArgs),
+      .accepts =
+          [](const Context*, const void*, treadle_acceptance* answer) {
+            const bool serves = flaw != Flaw::kAbsent && flaw != Flaw::kRefuses;
+            *answer = {.fit = serves ? TREADLE_FIT_SLOW : TREADLE_FIT_NO,
+                       .workspace_size = 4};
+          },
+      .run = RunFlawedNorm};
+  static const treadle_provider* const providers[] = {&provider};
+  static const treadle_plugin plugin{.provider_count = 1,
+                                     .providers = providers};
+  EXPECT_EQ(treadle_add_plugin(&plugin), TREADLE_OK);
+  char text[1024] = "";
+  std::FILE* log = fmemopen(text, sizeof(text) - 1, "w");
+  Runner runner({.device = {}, .providers = {"flawed"}, .log = log});
+  flaw = chosen;
+  runner.Run({"rms_norm",
+              {1, 512},
+              kBF16,
+              Layout::kDense,
+              chosen == Flaw::kForgetsEps ? "no_weight rstd small"
+                                          : "no_weight rstd"});
+  runner.RequireService();
+  flaw = Flaw::kAbsent;
+  std::fclose(log);
+  EXPECT_EQ(runner.Total().failed, chosen == Flaw::kNone ? 0 : 1);
+  return text;
+}
+
+TEST(SelftestTest, CatchesEachKindOfFlaw) {
+  EXPECT_EQ(VerdictOn(Flaw::kNone), "");
+  for (const Flaw wrong :
+       {Flaw::kTruncates, Flaw::kSumsInSixteenBits, Flaw::kForgetsEps}) {
+    EXPECT_THAT(VerdictOn(wrong), HasSubstr("not the bf16 rounding"));
+  }
+  EXPECT_THAT(VerdictOn(Flaw::kSkipsAnElement), HasSubstr("out[0,0] is nan"));
+  EXPECT_THAT(VerdictOn(Flaw::kReadsItsWorkspace),
+              HasSubstr("512 of 512 wrong"));
+  EXPECT_THAT(VerdictOn(Flaw::kOverrunsARow),
+              HasSubstr("byte 1024 of the buffer of out"));
+  EXPECT_THAT(VerdictOn(Flaw::kChangesItsInput),
+              HasSubstr("of the buffer of x"));
+  EXPECT_THAT(VerdictOn(Flaw::kVariesByRun),
+              HasSubstr("a second run gave other bits"));
+  EXPECT_THAT(VerdictOn(Flaw::kOverrunsItsWorkspace),
+              HasSubstr("outside its workspace"));
+  EXPECT_THAT(VerdictOn(Flaw::kRefuses), HasSubstr("refused every one"));
+}
+
+}  // namespace
+}  // namespace treadle::selftest

@@ -1,0 +1,200 @@
+// What a call must not take from earlier calls, other threads or the process.
+#include <dlfcn.h>
+#include <malloc.h>
+
+#include <cstdlib>
+#include <deque>
+#include <new>
+#include <thread>
+
+#include "cpp/providers/support.h"
+
+namespace {
+
+thread_local int64_t allocations = 0;
+
+}  // namespace
+
+// AddressSanitizer has its own, which check more.
+#ifndef __SANITIZE_ADDRESS__
+void* operator new(size_t size) {
+  ++allocations;
+  if (void* memory = std::malloc(size)) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*size*/) noexcept {
+  std::free(memory);
+}
+#endif
+
+namespace treadle::selftest {
+namespace {
+
+bool SeesAllocations() {
+  const int64_t before = allocations;
+  ::operator delete(::operator new(1));
+  return allocations > before;
+}
+
+TEST_P(ProviderTest, NewContentsAtOldAddressesGiveNewResults) {
+  for (const std::string& op : Implemented()) {
+    const Call call = Solved(SmallCase(op));
+    // The same layout, with each float tensor's values in reverse order.
+    std::vector<std::byte> earlier = call.image();
+    for (const auto& array : call.arrays()) {
+      if (IsInteger(array->dtype) || array->values.empty()) continue;
+      ForEachElement(*array, [&](int64_t i, int64_t offset) {
+        Store(array->values.rbegin()[i], array->dtype,
+              &earlier[call.BufferStart(*array) + offset]);
+      });
+    }
+    Execution execution(call, device());
+    const auto use_earlier = [&] {
+      EXPECT_TRUE(
+          execution.memory().Upload(0, earlier.data(), earlier.size()).ok());
+    };
+    if (Served(execution.Run(context(), use_earlier)) &&
+        Served(execution.Run(context()))) {
+      EXPECT_EQ(execution.FindFault(), "") << op;
+    }
+  }
+}
+
+// A GPU kernel may start before the one ahead of it has ended, and must wait
+// before it reads anything. Here that one writes all of its inputs.
+TEST_P(ProviderTest, SeesWhatTheKernelJustBeforeWrote) {
+  const int64_t delay_bytes = OnCpu() ? 16 : 1 << 27;
+  const DeviceMemory delay(device(), 2 * delay_bytes);
+  const auto copy = [&](std::byte* from, std::byte* to, int64_t bytes) {
+    const Tensor source(from, DataType::kUint8, {bytes}, device());
+    const Tensor destination(to, DataType::kUint8, {bytes}, device());
+    EXPECT_EQ(
+        StreamProbe({}, {.source0 = &source, .destination0 = &destination})
+            .message(),
+        "");
+  };
+  for (const std::string& op : Implemented()) {
+    for (const Case& c : CasesOfEveryTensor(op)) {
+      const Call call = Solved(c);
+      const int64_t bytes = std::ssize(call.image());
+      const std::vector<std::byte> zeros(bytes);
+      const DeviceMemory staged(device(), bytes);
+      ASSERT_TRUE(staged.Upload(0, call.image().data(), bytes).ok());
+      Execution execution(call, device());
+      // A first call may load its kernels, which waits for the device.
+      if (!Served(execution.Run(context()))) continue;
+      Served(execution.Run(context(), [&] {
+        EXPECT_TRUE(execution.memory().Upload(0, zeros.data(), bytes).ok());
+        copy(delay.data(), delay.data() + delay_bytes, delay_bytes);
+        copy(staged.data(), execution.memory().data(), bytes);
+      }));
+      EXPECT_EQ(execution.FindFault(), "") << c.Name();
+    }
+  }
+}
+
+TEST_P(ProviderTest, ManyThreadsGiveOneThreadsBits) {
+  std::deque<Call> calls;
+  std::vector<std::vector<std::byte>> alone;
+  for (const std::string& op : Implemented()) {
+    Execution execution(calls.emplace_back(Solved(SmallCase(op))), device());
+    alone.push_back(Served(execution.Run(context()))
+                        ? execution.image()
+                        : std::vector<std::byte>());
+  }
+  std::vector<std::jthread> threads(6);
+  for (size_t thread = 0; thread < threads.size(); ++thread) {
+    threads[thread] = std::jthread([&, thread, where = device(),
+                                    how = context()] {
+      for (size_t turn = 0; turn < 3 * calls.size(); ++turn) {
+        const size_t i = (turn + thread / 2) % calls.size();
+        if (alone[i].empty()) continue;
+        Execution execution(calls[i], where);
+        EXPECT_TRUE(execution.Run(how).ok() && execution.image() == alone[i])
+            << calls[i].op();
+      }
+    });
+  }
+}
+
+TEST_P(ProviderTest, RunsOnTheTensorsDeviceAndLeavesTheCurrentOne) {
+  int32_t count = 0;
+  treadle_device_count(static_cast<int32_t>(device().type), &count);
+  if (count < 2) GTEST_SKIP() << "needs two GPUs";
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  ASSERT_NE(driver, nullptr);
+  auto* current_device =
+      reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuCtxGetDevice"));
+  for (const std::string& op : Implemented()) {
+    ExpectRight(SmallCase(op));
+    ExpectRight(SmallCase(op), {device().type, 1});
+    int current = -1;
+    EXPECT_TRUE(current_device(&current) == 0 && current == 0) << op;
+  }
+}
+
+TEST_P(DeviceTest, CheckAndDispatchAllocateNothing) {
+  if (!SeesAllocations()) GTEST_SKIP() << "the sanitizer owns operator new";
+  for (const std::string& op : AllOperators()) {
+    // It sorts its lists by address to find overlaps.
+    if (op == "multi_tensor_adam") continue;
+    const Call call = Solved(SmallCase(op));
+    Execution execution(call, device());
+    if (!Served(execution.Run())) continue;
+    size_t size = 0;
+    const int64_t before = allocations;
+    // This checks and chooses as the call does.
+    treadle_workspace_size(execution.op(), nullptr, execution.args().data(),
+                           &size);
+    if (size == 0)
+      treadle_call(execution.op(), nullptr, execution.args().data());
+    const int64_t made = allocations - before;
+    EXPECT_EQ(made, 0) << op;
+  }
+}
+
+TEST_P(DeviceTest, MillionCallsOfChangingShapesLeaveMemoryFlat) {
+  if (!SeesAllocations()) GTEST_SKIP() << "the sanitizer owns the heap";
+  constexpr int64_t kPart = 1 << 16;
+  constexpr size_t kWorkspace = 1 << 26;
+  const DeviceMemory memory(device(), 3 * kPart + kWorkspace);
+  const std::vector<std::byte> zeros(3 * kPart);
+  ASSERT_TRUE(Served(memory.Upload(0, zeros.data(), zeros.size())));
+  const Context context{.workspace = memory.data() + 3 * kPart,
+                        .workspace_size = kWorkspace};
+  const auto matrix = [&, where = device()](int part, int64_t rows,
+                                            int64_t columns) {
+    return Tensor(memory.data() + part * kPart, kBF16, {rows, columns}, where);
+  };
+  const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  Random random(0);
+  size_t warm = 0;
+  for (int i = 0; i < 1'000'000; ++i) {
+    if (i == 250'000) warm = in_use();
+    // The shapes keep growing in number, as a cache without a bound would.
+    const int64_t rows = random.Between(1, 4);
+    const int64_t width = random.Between(4, 8 + i / 4000);
+    const Tensor x = matrix(0, rows, width);
+    treadle_status status = TREADLE_OK;
+    if (i % 32 == 0) {
+      const int64_t m = random.Between(1, 16);
+      const int64_t n = random.Between(1, 32);
+      const Tensor a = matrix(0, m, width);
+      const Tensor weight = matrix(1, n, width);
+      const Tensor out = matrix(2, m, n);
+      status =
+          Linear(context, {.x = &a, .weight = &weight, .out = &out}).code();
+    } else if (i % 4 == 0) {
+      status = Swiglu(context, {.x = &x, .gate = &x, .out = &x}).code();
+    } else {
+      const RmsNormArgs args{.x = &x, .out = &x};
+      status = treadle_rms_norm(&context, &args);
+    }
+    if (status != TREADLE_OK) FAIL() << treadle_last_error();
+  }
+  EXPECT_LT(in_use(), warm + (1 << 20));
+}
+
+}  // namespace
+}  // namespace treadle::selftest
