@@ -9,7 +9,8 @@ file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS *.py)
 file(GLOB operators CONFIGURE_DEPENDS RELATIVE ${here}/kernels kernels/[a-z]*.py)
 list(TRANSFORM operators REPLACE "\\.py$" "")
 
-function(treadle_generate_kernels device backend platforms)
+# Further arguments go to the generator.
+function(treadle_generate_kernels device backend)
   string(TOUPPER TREADLE_NINETOOTHED_${backend}_PYTHON variable)
   set(requirements ${here}/requirements-${backend}.txt)
   set(${variable} "" CACHE FILEPATH
@@ -35,8 +36,7 @@ function(treadle_generate_kernels device backend platforms)
 
   list(TRANSFORM operators REPLACE "(.+)" "${output}/\\1.cc" OUTPUT_VARIABLE tables)
   add_custom_command(OUTPUT ${tables}
-    COMMAND ${python} -B -E -m generators --backend ${backend} --output ${output}
-      --platform ${platforms}
+    COMMAND ${python} -B -E -m generators --backend ${backend} --output ${output} ${ARGN}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     DEPENDS ${generator_sources} ${installed}
     COMMENT "Generating kernels for ${backend}" VERBATIM)
@@ -65,9 +65,15 @@ if(WITH_NVIDIA)
     message(FATAL_ERROR "WITH_NINETOOTHED needs an architecture of 80 or more in "
       "CMAKE_CUDA_ARCHITECTURES, which is '${CMAKE_CUDA_ARCHITECTURES}'")
   endif()
-  treadle_generate_kernels(cuda nvidia "${architectures}")
+  treadle_generate_kernels(cuda nvidia --platform ${architectures})
   target_include_directories(treadle_cuda_ninetoothed SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 if(WITH_ASCEND)
-  treadle_generate_kernels(ascend ascend ${TREADLE_ASCEND_CHOSEN_TARGET})
+  find_path(TREADLE_HIVMC_DIR NAMES hivmc hivmc-a5 PATHS ENV PATH NO_DEFAULT_PATH
+    DOC "The folder of CANN's hivmc, without which the kernels are only lowered")
+  set(tools)
+  if(TREADLE_HIVMC_DIR)
+    set(tools --tools ${TREADLE_HIVMC_DIR})
+  endif()
+  treadle_generate_kernels(ascend ascend --platform ${TREADLE_ASCEND_CHOSEN_TARGET} ${tools})
 endif()

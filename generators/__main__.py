@@ -16,6 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", required=True, choices=names)
     parser.add_argument("--platform", required=True, nargs="+", help="such as 90 or Ascend910")
     parser.add_argument("--output", required=True, type=Path)
+    parser.add_argument("--tools", type=Path, help="a folder to search before the PATH")
     return parser.parse_args()
 
 
@@ -27,7 +28,9 @@ def main() -> int:
     # NineToothed and Triton write below the home folder, the first as it is imported.
     os.environ.update(HOME=str(output), TRITON_DISABLE_LINE_INFO="1")
     os.environ.pop("TRITON_INTERPRET", None)
-    from generators.build import build
+    if arguments.tools is not None:
+        os.environ["PATH"] = f"{arguments.tools.resolve()}:{os.environ.get('PATH', os.defpath)}"
+    from generators.build import build, workers
     from generators.spec import find_kernels
     from generators.table import render
 
@@ -37,9 +40,11 @@ def main() -> int:
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    for op, kernel in find_kernels().items():
-        entries = build(op, kernel, compilers, sources)
-        (output / f"{op}.cc").write_text(render(op, kernel, entries))
+    kernels = find_kernels()
+    with workers() as pool:
+        built = {op: build(op, kernel, compilers, sources, pool) for op, kernel in kernels.items()}
+    for op, entries in built.items():
+        (output / f"{op}.cc").write_text(render(op, kernels[op], entries))
         failures = [entry.binary.failure for entry in entries if entry.binary.failure]
         print(f"{op}: {len(entries) - len(failures)} of {len(entries)} variants have a binary")
         for failure in dict.fromkeys(failures):

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
 from generators.source import Source
@@ -17,7 +17,7 @@ def programs(op: str, kernel: Kernel, compiler: Compiler, folder: Path) -> Itera
         for rank in kernel.ranks
         for block in kernel.blocks
     }
-    for variant in variants(kernel, aligned=compiler.uses_alignment):
+    for variant in variants(kernel, extra=compiler.makes_extra_variants):
         yield sources[variant.rank, variant.block].specialise(variant)
 
 
@@ -25,15 +25,18 @@ def _compile(compiler: Compiler, program: Program) -> Entry:
     return Entry(program, compiler.architecture, compiler.compile(program))
 
 
-def build(op: str, kernel: Kernel, compilers: Sequence[Compiler], folder: Path) -> list[Entry]:
+def workers() -> Executor:
+    count = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0)))
+    # A fork is safe only while this process compiles nothing: MLIR starts threads.
+    return ProcessPoolExecutor(min(count, 8), multiprocessing.get_context("fork"))
+
+
+def build(
+    op: str, kernel: Kernel, compilers: Sequence[Compiler], folder: Path, pool: Executor
+) -> list[Entry]:
     """The compilers are one back end's, for different platforms."""
     every = list(programs(op, kernel, compilers[0], folder))
     # A device takes the first variant that it can run, so the newest chip comes first.
     ordered = sorted(compilers, key=lambda compiler: -compiler.architecture)
-    jobs = [(compiler, program) for compiler in ordered for program in every]
-    # Triton sets itself up in its first compilation; the forked workers inherit that.
-    entries = [_compile(*jobs[0])]
-    workers = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0)))
-    with ProcessPoolExecutor(min(workers, 8), multiprocessing.get_context("fork")) as pool:
-        entries += pool.map(_compile, *zip(*jobs[1:], strict=True))
-    return entries
+    jobs = [pool.submit(_compile, compiler, program) for compiler in ordered for program in every]
+    return [job.result() for job in jobs]

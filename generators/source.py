@@ -96,7 +96,9 @@ class Source:
         types, constants, divisors = {}, {}, {}
         for parameter in self._parameters:
             name, role, dtype = parameter.name, parameter.role, variant.dtypes[0]
-            if role == "Step" and (variant.is_aligned or not operands[parameter.member].is_vector):
+            if role == "Step" and not (
+                variant.has_vector_steps and operands[parameter.member].is_vector
+            ):
                 constants[name] = 1
             elif role == "Real":
                 types[parameter] = "fp32"

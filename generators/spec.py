@@ -52,6 +52,8 @@ class Variant:
     block: int
     # Every row starts and ends at a multiple of VECTOR_BYTES.
     is_aligned: bool = False
+    # A vector may have any stride; the other tensors' last stride is always 1.
+    has_vector_steps: bool = False
     # Wider rows go to a larger block.
     max_width: int | None = None
 
@@ -99,8 +101,8 @@ class Binary:
 
 
 class Compiler(Protocol):
-    # Whether knowing the alignment gives better code.
-    uses_alignment: bool
+    # Those for aligned rows, for strided vectors and for mixed dtypes.
+    makes_extra_variants: bool
     # What the launcher compares with the device.
     architecture: int
 
@@ -115,16 +117,18 @@ def find_kernels() -> dict[str, Kernel]:
     return {name: importlib.import_module(f"{kernels.__name__}.{name}").KERNEL for name in names}
 
 
-def variants(kernel: Kernel, *, aligned: bool) -> Iterator[Variant]:
+def variants(kernel: Kernel, *, extra: bool) -> Iterator[Variant]:
     """Yields the variants in the order in which the launcher tries them."""
     count = len(kernel.tensors)
     blocks = sorted(kernel.blocks)
     for is_aligned, dtype, rank, block in itertools.product(
-        (True, False) if aligned else (False,), ITEM_SIZES, sorted(kernel.ranks), blocks
+        (True, False) if extra else (False,), ITEM_SIZES, sorted(kernel.ranks), blocks
     ):
         max_width = None if block == blocks[-1] else block
-        yield Variant((dtype,) * count, rank, block, is_aligned, max_width)
+        yield Variant(
+            (dtype,) * count, rank, block, is_aligned, extra and not is_aligned, max_width
+        )
     # A variant serves every lower rank too, so rare mixtures need only one each.
     for dtypes in itertools.product(ITEM_SIZES, repeat=count):
-        if len(set(dtypes)) > 1:
-            yield Variant(dtypes, max(kernel.ranks), blocks[-1])
+        if extra and len(set(dtypes)) > 1:
+            yield Variant(dtypes, max(kernel.ranks), blocks[-1], has_vector_steps=True)

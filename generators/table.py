@@ -44,6 +44,7 @@ def _variant(index: int, entry: Entry) -> str:
         "rank": variant.rank,
         "max_width": variant.max_width or "INT64_MAX",
         "is_aligned": int(variant.is_aligned),
+        "has_vector_steps": int(variant.has_vector_steps),
         "architecture": entry.architecture,
         "parameters": f"kParameters{index}",
         "count_programs": f"[](const int64_t* extents) -> int64_t {{ return {grid}; }}",

@@ -11,7 +11,7 @@ WARP = 32
 
 
 class Compiler:
-    uses_alignment = True
+    makes_extra_variants = True
 
     def __init__(self, platform: str) -> None:
         if not platform.isdecimal() or int(platform) < 80:

@@ -21,7 +21,7 @@ LEFT_OUT = "swiglu_fp16_bf16_fp32_r4_b1024"
 
 
 class Compiler:
-    uses_alignment = True
+    makes_extra_variants = True
 
     def rewrite(self, source):
         return source

@@ -48,7 +48,7 @@ class Call {
         {shaped[3], &operands_[3]}};
     if (kernel.is_elementwise) {
       width_ = BindElements(first_, bindings, &rows_);
-      if (HasUnitSteps()) return;
+      if (HasUnitSteps(/*but_vectors=*/true)) return;
       std::fill_n(operands_, kMaxTensors, Operand{});
     }
     width_ = Extent(first_, -1);
@@ -59,21 +59,20 @@ class Call {
 
   // Returns null, and sets `reason`, if no variant serves the call.
   const Variant* Choose(const char** reason) const {
-    if (!HasUnitSteps()) {
-      *reason = "the generated code needs a last stride of 1";
-      return nullptr;
-    }
     const bool is_aligned = IsAligned();
     // Each reason comes of a closer match than those after it.
     const char* failure = nullptr;
     const char* other_chip = nullptr;
     const char* low_rank = nullptr;
+    const char* strided = nullptr;
     for (const Variant& variant : kernel_.variants) {
       if (width_ > variant.max_width || (variant.is_aligned && !is_aligned) ||
           !HasDtypesOf(variant)) {
         continue;
       }
-      if (variant.rank <= rows_.rank) {
+      if (!HasUnitSteps(variant.has_vector_steps)) {
+        strided = "the generated code needs a last stride of 1";
+      } else if (variant.rank <= rows_.rank) {
         low_rank =
             "too many of its axes do not merge: no variant has that rank";
       } else if (!RunsOn(variant.architecture, device_index())) {
@@ -85,7 +84,7 @@ class Call {
       }
     }
     *reason = "no variant was generated for these dtypes";
-    for (const char* closer : {low_rank, other_chip, failure}) {
+    for (const char* closer : {strided, low_rank, other_chip, failure}) {
       if (closer != nullptr) *reason = closer;
     }
     return nullptr;
@@ -129,9 +128,10 @@ class Call {
     return axis - (variant.rank - 1 - rows_.rank);
   }
 
-  bool HasUnitSteps() const {
+  bool HasUnitSteps(bool but_vectors) const {
     for (size_t i = 0; i < kernel_.tensors.size(); ++i) {
-      if (!kernel_.tensors[i].is_vector && operands_[i].step != 1) return false;
+      if (but_vectors && kernel_.tensors[i].is_vector) continue;
+      if (operands_[i].step != 1) return false;
     }
     return true;
   }
@@ -150,8 +150,7 @@ class Call {
       for (int axis = 0; axis < rows_.rank; ++axis) {
         elements |= operand.strides[axis];
       }
-      if (operand.step != 1 ||
-          reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes != 0 ||
+      if (reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes != 0 ||
           elements % (kVectorBytes / SizeOf(operand.dtype)) != 0) {
         return false;
       }

@@ -38,6 +38,8 @@ struct Variant {
   int64_t max_width;
   // Every row starts and ends at a multiple of 16 bytes.
   bool is_aligned;
+  // A vector may have any stride. Every other last stride is 1.
+  bool has_vector_steps;
   int architecture;
   std::span<const Parameter> parameters;
   int64_t (*count_programs)(const int64_t* extents);
