@@ -1,0 +1,97 @@
+"""A typical call of each operator, on tensors that have a shape but take no memory."""
+
+from typing import Any
+
+import treadle
+from treadle import _native
+from treadle._providers import device_type_of
+
+Shape = tuple[int, ...]
+
+# The values of treadle_dtype.
+FLOATS = {"f32": 10, "f16": 8, "bf16": 9}
+_INT32, _INT64, _FLOAT32, _FLOAT8 = 2, 3, 10, 12
+
+_CONTEXT_LENGTH = 4096
+_DEFAULT_SHAPES = {
+    "apply_rotary": (1, 8, 128, 128),
+    "qk_norm_rotary": (1, 8, 128, 128),
+    "rotary_embedding": (128, 8, 128),
+    "decode_attention": (1, 8, 128),
+}
+_SCALARS = {"dim": -1, "eps": 1e-6, "alpha": 1.0, "scale": 1.0, "step": 1, "ignore_index": -100}
+_DTYPES = {
+    **dict.fromkeys(("rstd", "rstd_out", "scale_out", "loss", "grad_loss"), _FLOAT32),
+    **dict.fromkeys(("exp_avgs", "exp_avg_sqs"), _FLOAT32),
+    **dict.fromkeys(("positions", "target", "ids"), _INT64),
+    "lengths": _INT32,
+}
+_OUT_DTYPES = {"argmax": _INT64, "rms_norm_fp8": _FLOAT8, "silu_and_mul_fp8": _FLOAT8}
+
+
+def default_shape(op: str) -> Shape:
+    return _DEFAULT_SHAPES.get(op.removesuffix("_backward"), (128, 1024))
+
+
+def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
+    """Of the optional tensors that the call gives, and of any whose shape is not the main one."""
+    rows, width = shape[:-1], shape[-1]
+    half, result = (*rows, width // 2), (*rows, features)
+    norm = {"weight": (width,), "rstd": (*rows, 1)}
+    table = (1, *shape[-2:])
+    cache = (*shape[:2], _CONTEXT_LENGTH, width)
+    by_operator: dict[str, dict[str, Shape]] = {
+        "rms_norm": norm,
+        "add_rms_norm": norm,
+        "gemma_rms_norm": {**norm, "rstd_out": (*rows, 1)},
+        "silu_and_mul": {"out": half},
+        "gelu_and_mul": {"out": half},
+        "rotary_embedding": {
+            **dict.fromkeys(("key", "key_out"), shape),
+            "positions": shape[:-2],
+            "cos_sin_cache": (_CONTEXT_LENGTH, width),
+        },
+        "apply_rotary": {"cos": table, "sin": table},
+        "qk_norm_rotary": {"cos": table, "sin": table, "q_weight": (width,), "k_weight": (width,)},
+        "linear": {"x": shape, "weight": (features, width), "out": result},
+        "gemm": {"a": shape, "b": (width, features), "out": result},
+        "linear_cross_entropy": {
+            "hidden": shape,
+            "weight": (features, width),
+            "target": rows,
+            "loss": (),
+        },
+        "rms_norm_fp8": {**norm, "scale_out": (*rows, 1)},
+        "silu_and_mul_fp8": {"out": half, "scale_out": (*rows, 1)},
+        "decode_attention": {"key_cache": cache, "value_cache": cache, "lengths": shape[:1]},
+        "embedding": {"ids": rows, "table": (features, width)},
+        "argmax": {"out": rows},
+        "stream_probe": {"destination0": shape},
+    }
+    shapes = by_operator.get(op.removesuffix("_backward"), {})
+    return shapes | {f"grad_{name}": own for name, own in shapes.items()}
+
+
+def explain_example(
+    op: str,
+    shape: Shape,
+    dtype: str,
+    device: str,
+    features: int | None = None,
+    provider: str | None = None,
+) -> treadle.Explanation:
+    operator, device_type = _native.Operator(op), device_type_of(device)
+    shapes = _shapes(op, shape, shape[-1] if features is None else features)
+    scalars = {**_SCALARS, "head_size": shape[-1]}
+    dtypes = {**_DTYPES, "out": _OUT_DTYPES.get(op, FLOATS[dtype])}
+    members: list[Any] = []
+    for name, kind, is_optional, _ in operator.members:
+        if kind not in ("tensor", "list"):
+            members.append(scalars.get(name, 0))
+        elif is_optional and (name not in shapes or name == "out"):
+            members.append(None)
+        else:
+            own_dtype = dtypes.get(name, FLOATS[dtype])
+            outline = _native.Outline(shapes.get(name, shape), own_dtype, device_type)
+            members.append(outline if kind == "tensor" else [outline])
+    return treadle.explain(operator, *members, provider)
