@@ -46,11 +46,11 @@
         },                                                                   \
         {__VA_ARGS__});                                                      \
   }();                                                                       \
-  extern "C" treadle_status treadle_##op(const treadle_context* context,     \
-                                         const treadle_##op##_args* args) {  \
+  extern "C" TREADLE_API treadle_status treadle_##op(                        \
+      const treadle_context* context, const treadle_##op##_args* args) {     \
     return treadle_call(op##_operator, context, args);                       \
   }                                                                          \
-  extern "C" treadle_status treadle_##op##_workspace_size(                   \
+  extern "C" TREADLE_API treadle_status treadle_##op##_workspace_size(       \
       const treadle_context* context, const treadle_##op##_args* args,       \
       size_t* size) {                                                        \
     return treadle_workspace_size(op##_operator, context, args, size);       \
