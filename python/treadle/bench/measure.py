@@ -146,10 +146,13 @@ class Session:
             row.microseconds[column] = self._time(work, calls)
 
         def probe(column: str) -> None:
-            memory.rewind()
-            calls = [limit.probe(each, memory) for each in works]
-            calls[0]()
-            row.microseconds[column] = self._time(work, calls)
+            times = []
+            for split in limit.splits(work.read, work.written)[: 2 if row.cold else 1]:
+                memory.rewind()
+                calls = [limit.probe(split, memory, work.in_place) for _ in works]
+                calls[0]()
+                times.append(self._time(work, calls))
+            row.microseconds[column] = min(times)
 
         served = treadle.providers("rms_norm" if case.family is CALL else case.op, self._device)
         # The peers come first and the probe last, since those that follow may overwrite.
