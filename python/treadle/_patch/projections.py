@@ -1,0 +1,115 @@
+"""Linear layers, which are ours only where that is faster than PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+
+import treadle
+from treadle._patch.kernels import Kernels, autocast_dtype, can_bypass, is_plain_tensor
+from treadle._torch.tensors import autocast
+
+# Up to here a product is bound by reading the weight, which our streaming kernels do faster.
+_FEW_CPU_ROWS = 16
+_FEW_CUDA_ROWS = 8
+
+
+def _emulated_cpu_dtypes() -> tuple[torch.dtype, ...]:
+    """The 16-bit dtypes for whose products this processor has no instructions."""
+    features = torch.cpu.get_capabilities()
+    instructions = {
+        torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
+        torch.float16: ("amx_fp16", "avx512_fp16"),
+    }
+    return tuple(
+        dtype for dtype, names in instructions.items() if not any(map(features.get, names))
+    )
+
+
+_EMULATED_CPU_DTYPES = _emulated_cpu_dtypes()
+
+
+def takes_over(x: Tensor) -> bool:
+    """Whether our product of x, on the CPU or CUDA, with a weight beats PyTorch's."""
+    cast_to = autocast_dtype(x)
+    is_cpu = x.is_cpu
+    has_few_rows = x.numel() <= (_FEW_CPU_ROWS if is_cpu else _FEW_CUDA_ROWS) * x.shape[-1]
+    if is_cpu and (cast_to or x.dtype) in _EMULATED_CPU_DTYPES:
+        # Autocast keeps its copy of a weight between calls. Making ours pays only for many rows.
+        return cast_to is None or not has_few_rows
+    return has_few_rows and cast_to is None and not torch.is_grad_enabled()
+
+
+def fusable_parameters(linear: Module, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of a linear layer that need not be called to be applied to x."""
+    if type(linear) is not Linear or not can_bypass(linear):
+        return None
+    parameters = linear._parameters
+    if "weight" not in parameters or "bias" not in parameters:
+        return None
+    weight, bias = parameters["weight"], parameters["bias"]
+    if not is_plain_tensor(weight) or not (bias is None or is_plain_tensor(bias)):
+        return None
+    return (weight, bias) if weight.dtype == x.dtype or autocast_dtype(x) is not None else None
+
+
+def project(kernels: Kernels | None, x: Tensor, linears: Sequence[Module]) -> Sequence[Tensor]:
+    """Applies each layer to x."""
+    if kernels is not None and kernels.is_complete:
+        if takes_over(x):
+            return [_project_with_ours(linear, x) for linear in linears]
+        if len(linears) > 1 and x.requires_grad and not torch.compiler.is_compiling():
+            outputs = _project_together(x, linears)
+            if outputs is not None:
+                return outputs
+    return [linear(x) for linear in linears]
+
+
+def _project_with_ours(linear: Module, x: Tensor) -> Tensor:
+    parameters = fusable_parameters(linear, x)
+    return linear(x) if parameters is None else treadle.linear(x, *parameters)
+
+
+def _project_together(x: Tensor, linears: Sequence[Module]) -> Sequence[Tensor] | None:
+    tensors: list[Tensor | None] = [x]
+    for linear in linears:
+        parameters = fusable_parameters(linear, x)
+        if parameters is None:
+            return None
+        tensors += parameters
+    return _SharedInputProjections.apply(*autocast(*tensors))
+
+
+class _SharedInputProjections(torch.autograd.Function):
+    """Products of one input, whose gradients the GEMMs add up instead of separate kernels.
+
+    The arguments are the input, then a weight and a bias for each product.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+        weights, biases = parameters[::2], parameters[1::2]
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+        outputs = []
+        for weight, bias in zip(weights, biases, strict=True):
+            outputs.append(torch.nn.functional.linear(x, weight, bias))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        rows = None if x is None else x.reshape(-1, x.shape[-1])
+        grad_x = None
+        grad_parameters = []
+        for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+            grad = grad.reshape(-1, grad.shape[-1])
+            grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
+            needs_weight, needs_bias = ctx.needs_input_grad[1 + 2 * index : 3 + 2 * index]
+            grad_parameters.append(grad.t().mm(rows) if needs_weight else None)
+            grad_parameters.append(grad.sum(0) if needs_bias else None)
+        assert grad_x is not None
+        return grad_x.view(*grads[0].shape[:-1], grad_x.shape[-1]), *grad_parameters
