@@ -52,7 +52,18 @@ compile_with_pto(enqueue.o enqueue.cc -I${TREADLE_ASCEND_STAGED_ROOT})
 compile_with_pto(simulated.o checked_kernels.cc ${simulator_flags})
 link_kernels(simulated.o ${stand_in_home})
 
-# These two do not depend on the target, so the 910's build alone has them.
+target_sources(ascend_stand_in PRIVATE last_error.cc)
+target_sources(ascend_tests PRIVATE native_test.cc)
+
+# The device has no double.
+add_test(NAME ascend.cxx17 COMMAND ${compiler} -std=c++17 -pedantic-errors -fsyntax-only
+  -Wall -Wextra -Wdouble-promotion -Werror -D__DAV_VEC__
+  $<$<STREQUAL:${TREADLE_ASCEND_CHOSEN_TARGET},Ascend950>:-DPTO_NPU_ARCH_A5>
+  -isystem ${CMAKE_CURRENT_SOURCE_DIR}/cxx17
+  -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+  ${PROJECT_SOURCE_DIR}/src/backends/ascend/native/kernels/entry.cc COMMAND_EXPAND_LISTS)
+
+# Only the 910's templates build on a host. The checker's test covers both targets.
 if(TREADLE_ASCEND_CHOSEN_TARGET STREQUAL Ascend910)
   compile_with_pto(checker_test.o checker_test.cc ${simulator_flags} -O0)
   add_custom_command(OUTPUT checker_test
@@ -68,6 +79,9 @@ if(TREADLE_ASCEND_CHOSEN_TARGET STREQUAL Ascend910)
   compile_with_pto(templates.o checked_kernels.cc ${templates_flags})
   link_kernels(templates.o ${templates_home})
   add_case_test(templates ${templates_home} 3)
+  add_test(NAME ascend.templates_native COMMAND ascend_tests --gtest_filter=Native.*)
+  set_tests_properties(ascend.templates_native PROPERTIES
+    ENVIRONMENT "ASCEND_HOME_PATH=${templates_home};STAND_IN_SOC=${stand_in_soc}")
   add_case_test(all_cores ${stand_in_home} 48 --quick)
 else()
   add_case_test(all_cores ${stand_in_home} 72 --quick)

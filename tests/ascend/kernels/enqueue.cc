@@ -9,13 +9,14 @@ namespace treadle::checker {
 
 void Enqueue(const char* name, int cores, void* stream,
              const std::function<void()>& kernel) {
-  stand_in::Enqueue(stream, [=] {
+  const int error = stand_in::Enqueue(stream, [=] {
     const Report report = RunChecked(
         {ascend::kVectorBufferBytes, &StandInRequireLive}, cores, kernel);
     if (!report.fault.empty()) {
       StandInFault("%s: %s", name, report.fault.c_str());
     }
   });
+  if (error != 0) StandInSetLastError(error);
 }
 
 }  // namespace treadle::checker

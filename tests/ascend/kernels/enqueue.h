@@ -4,6 +4,10 @@
 
 #include <functional>
 
+// Sets what aclrtGetLastError next returns on this thread.
+extern "C" __attribute__((visibility("default"))) void StandInSetLastError(
+    int error);
+
 namespace treadle::checker {
 
 // A fault of the kernel becomes one of the stand-in.
