@@ -1,0 +1,111 @@
+// Runs an operator as a sequence of products and device steps. The same code
+// first plans, to learn the workspace, and then runs.
+#ifndef TREADLE_BACKENDS_COMMON_COMPOSITE_SEQUENCE_H_
+#define TREADLE_BACKENDS_COMMON_COMPOSITE_SEQUENCE_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "backends/common/device_steps.h"
+#include "backends/common/provider.h"
+
+namespace treadle {
+
+class Sequence {
+ public:
+  Sequence(const Context& context, bool planning)
+      : context_(context), planning_(planning) {
+    context_.provider = nullptr;  // The policy chooses the products' provider.
+    base_ = planning ? kPlanningBase
+                     : reinterpret_cast<uintptr_t>(context.workspace);
+    capacity_ = context.workspace_size;
+  }
+
+  size_t workspace_size() const { return peak_; }
+
+  // A dense tensor in the workspace.
+  Tensor Take(DataType dtype, std::span<const int64_t> shape, Device device) {
+    const Tensor tensor(reinterpret_cast<void*>(base_ + used_), dtype, shape,
+                        device);
+    used_ += RoundUp(ElementCount(tensor) * SizeOf(dtype), 256);
+    peak_ = std::max(peak_, used_);
+    return tensor;
+  }
+  Tensor TakeLike(const treadle_tensor& like, DataType dtype) {
+    return Take(dtype, std::span(like.shape, like.rank), DeviceOf(like));
+  }
+
+  treadle_status Gemm(const GemmArgs& args) {
+    if (!planning_) {
+      context_.workspace = reinterpret_cast<void*>(base_ + used_);
+      context_.workspace_size = capacity_ - used_;
+      return treadle_gemm(&context_, &args);
+    }
+    size_t size = 0;
+    TREADLE_RETURN_IF_ERROR(
+        treadle_gemm_workspace_size(&context_, &args, &size));
+    peak_ = std::max(peak_, used_ + size);
+    return TREADLE_OK;
+  }
+  treadle_status Do(const ScaledSum& step) const {
+    return planning_ || ElementCount(step.out) == 0
+               ? TREADLE_OK
+               : RunScaledSum(context_, step);
+  }
+  treadle_status Do(const CrossEntropyRows& step) const {
+    return planning_ || step.rows == 0 ? TREADLE_OK
+                                       : RunCrossEntropyRows(context_, step);
+  }
+  treadle_status Do(const LossTotals& step) const {
+    return planning_ ? TREADLE_OK : RunLossTotals(context_, step);
+  }
+
+ private:
+  // An address that no real tensor can overlap. Nothing is read there.
+  static constexpr uintptr_t kPlanningBase = uintptr_t{1} << 62;
+
+  Context context_;
+  bool planning_;
+  uintptr_t base_;
+  size_t capacity_;
+  size_t used_ = 0;
+  size_t peak_ = 0;
+};
+
+// The provider of an operator that `kSteps` spells out.
+template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&)>
+struct Composite : NativeProvider {
+  static Answer Accepts(const Context& context, const Args& args) {
+    Sequence plan(context, true);
+    if (kSteps(plan, args) != TREADLE_OK)
+      return Refuse(
+          "under this policy, no provider of gemm serves one of its products");
+    return Tuned(plan.workspace_size());
+  }
+  static treadle_status Run(const Context& context, const Args& args) {
+    Sequence sequence(context, false);
+    return kSteps(sequence, args);
+  }
+};
+
+template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&)>
+using CompositeRegistration =
+    Registration<Composite<Args, kSteps>, OpList<Args>>;
+
+// With axes of one entry in front, up to `rank`.
+inline Tensor WithRank(const treadle_tensor& tensor, int rank) {
+  Tensor view(tensor);
+  view.rank = rank;
+  for (int axis = 0; axis < rank; ++axis) {
+    const int own = axis - (rank - tensor.rank);
+    view.shape[axis] = own >= 0 ? tensor.shape[own] : 1;
+    view.strides[axis] = own >= 0 ? tensor.strides[own] : 0;
+  }
+  return view;
+}
+
+}  // namespace treadle
+
+#endif  // TREADLE_BACKENDS_COMMON_COMPOSITE_SEQUENCE_H_
