@@ -1,5 +1,6 @@
 """Runs the real tables and launcher on the CPU, with Triton's interpreter as the device."""
 
+import ast
 import ctypes
 import os
 import shutil
@@ -24,7 +25,16 @@ class Compiler:
     makes_extra_variants = True
 
     def rewrite(self, source):
-        return source
+        """Avoids two faults of the interpreter."""
+        module = ast.parse(source)
+        for node in ast.walk(module):
+            # It takes an integer for the bits of a bf16 value.
+            if isinstance(node, ast.keyword) and node.arg == "other":
+                node.value = ast.Constant(float(node.value.value))
+            # It widens a scalar comparison to an integer, and then rejects that mask.
+            if isinstance(node, ast.keyword) and node.arg == "mask":
+                node.value = ast.Compare(node.value, [ast.NotEq()], [ast.Constant(0)])
+        return ast.unparse(module)
 
 
 def decode(kind, raw):
@@ -43,6 +53,7 @@ class InterpretedDevice:
         self.launched = []
         self.errors = []
         self._programs = {}
+        self._functions = {}
         for op, kernel in find_kernels().items():
             entries = []
             for program in programs(op, kernel, Compiler(), folder):
@@ -85,6 +96,8 @@ class InterpretedDevice:
                 arguments[parameter.name] = decode(kind, raw)
                 if struct.unpack("q", raw)[0] % program.divisors.get(parameter.name, 1):
                     raise ValueError(f"{parameter.name} is not the multiple that {name} assumes")
-            load_function(program)[(count,)](**arguments)
+            if program.source not in self._functions:
+                self._functions[program.source] = load_function(program)
+            self._functions[program.source][(count,)](**arguments)
         except Exception as error:
             self.errors.append(error)

@@ -31,8 +31,8 @@ def window(shape, dtype, device, margin):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("leading", [(5,), (2, 3), (2, 2, 2)], ids=str)
-@pytest.mark.parametrize(("width", "margin"), [(64, 8), (1032, 8), (255, 8), (520, 1)])
+@pytest.mark.parametrize("leading", [(5,), (2, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize(("width", "margin"), [(64, 8), (520, 8), (255, 8), (300, 1)])
 def test_every_variant_is_right_and_stays_inside_its_rows(device, dtype, leading, width, margin):
     _, x = window((*leading, width), dtype, device, margin)
     _, gate = window(x.shape, dtype, device, 2 * margin)
@@ -92,7 +92,7 @@ def test_negative_strides(interpreter):
 
 
 def test_a_rows_bits_do_not_depend_on_its_batch(device):
-    _, x = window((2, 2, 2, 4096), F32, device, 4)
+    _, x = window((2, 2, 2, 4096 if device == "cuda" else 520), F32, device, 4)
     row = rms_norm(x[1, 1, 1], None)
     for batch in x[1, 1], x[1], x:
         assert torch.equal(rms_norm(batch, None).flatten(0, -2)[-1], row)

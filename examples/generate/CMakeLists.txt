@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.24)
+project(generate LANGUAGES CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(treadle REQUIRED)
+find_package(CUDAToolkit)
+
+add_executable(generate checkpoint.cc config.cc json.cc main.cc model.cc runtime.cc weights.cc)
+target_compile_features(generate PRIVATE cxx_std_20)
+target_link_libraries(generate PRIVATE treadle::treadle)
+if(CUDAToolkit_FOUND)
+  target_compile_definitions(generate PRIVATE GENERATE_WITH_CUDA)
+  target_link_libraries(generate PRIVATE CUDA::cudart_static)
+endif()

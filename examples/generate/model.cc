@@ -1,0 +1,273 @@
+#include "model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <numeric>
+
+namespace generate {
+namespace {
+
+using treadle::DataType;
+using treadle::Tensor;
+
+// Bounds the memory of the attention's scores.
+constexpr int64_t kChunkTokens = 256;
+
+// A dense view of the same memory.
+Tensor View(const Tensor& tensor, std::initializer_list<int64_t> shape) {
+  return {tensor.data,
+          static_cast<DataType>(tensor.dtype),
+          shape,
+          {static_cast<treadle::DeviceType>(tensor.device_type),
+           tensor.device_index}};
+}
+
+}  // namespace
+
+Model::Model(const Config& config, const Weights& weights, Runtime& runtime,
+             int64_t capacity)
+    : config_(config),
+      weights_(weights),
+      runtime_(runtime),
+      capacity_(capacity) {
+  const int64_t chunk = std::min(kChunkTokens, capacity);
+  const int64_t query_width = config.heads * config.head_size;
+  const int64_t key_width = config.kv_heads * config.head_size;
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    return runtime.Allocate(weights.dtype, {rows, columns});
+  };
+  sequence_ = runtime.Allocate(DataType::kInt32, {capacity});
+  counting_ = runtime.Allocate(DataType::kInt32, {capacity});
+  token_ = runtime.Allocate(DataType::kInt32, {1});
+  position_ = runtime.Allocate(DataType::kInt32, {1});
+  rotary_table_ = matrix(capacity, 2 * config.head_size);
+  angles_ = matrix(chunk, 2 * config.head_size);
+  residual_ = matrix(chunk, config.hidden);
+  normal_ = matrix(chunk, config.hidden);
+  update_ = matrix(chunk, config.hidden);
+  qkv_ = matrix(chunk, query_width + 2 * key_width);
+  query_ = matrix(chunk, query_width);
+  key_ = matrix(1, key_width);
+  attended_ = matrix(chunk, query_width);
+  scores_ =
+      runtime.Allocate(DataType::kFloat32, {config.heads * chunk, capacity});
+  probabilities_ = matrix(config.heads * chunk, capacity);
+  gate_up_ = matrix(chunk, 2 * config.intermediate);
+  activated_ = matrix(chunk, config.intermediate);
+  logits_ = matrix(1, config.vocabulary);
+  for (int64_t i = 0; i < config.layers; ++i) {
+    caches_.push_back(
+        {matrix(capacity, key_width), matrix(capacity, key_width)});
+  }
+
+  std::vector<int32_t> counting(capacity);
+  std::iota(counting.begin(), counting.end(), 0);
+  runtime.Upload(counting.data(), DataType::kInt32, counting_);
+  runtime.Copy(counting_.Slice(0, 0, 1), token_);
+  runtime.Copy(counting_.Slice(0, 0, 1), position_);
+  FillRotaryTable();
+  // The token and its position are on the device, so one graph serves every
+  // step.
+  step_ = runtime.Record([this] {
+    const Chunk step{token_, position_, -1};
+    Forward(step);
+    ChooseToken(step);
+  });
+}
+
+// A row holds a position's cosines twice, and then its sines twice.
+void Model::FillRotaryTable() {
+  std::vector<float> table;
+  for (int64_t position = 0; position < capacity_; ++position) {
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      for (const float frequency : config_.frequencies) {
+        const float angle = static_cast<float>(position) * frequency;
+        table.push_back(quarter < 2 ? std::cos(angle) : std::sin(angle));
+      }
+    }
+  }
+  runtime_.Upload(table.data(), DataType::kFloat32, rotary_table_);
+}
+
+void Model::Prefill(const std::vector<int32_t>& prompt) {
+  length_ = static_cast<int64_t>(prompt.size());
+  runtime_.Upload(prompt.data(), DataType::kInt32,
+                  sequence_.Slice(0, 0, length_));
+  for (int64_t start = 0; start < length_; start += kChunkTokens) {
+    const int64_t size = std::min(kChunkTokens, length_ - start);
+    const Chunk chunk{sequence_.Slice(0, start, size),
+                      counting_.Slice(0, start, size), start};
+    Forward(chunk);
+    if (start + size == length_) ChooseToken(chunk);
+  }
+  runtime_.Copy(token_, sequence_.Slice(0, length_++, 1));
+}
+
+void Model::Decode() {
+  runtime_.Copy(counting_.Slice(0, length_ - 1, 1), position_);
+  step_();
+  runtime_.Copy(token_, sequence_.Slice(0, length_++, 1));
+}
+
+std::vector<int32_t> Model::Sequence() {
+  std::vector<int32_t> tokens(length_);
+  runtime_.Download(sequence_.Slice(0, 0, length_), tokens.data());
+  return tokens;
+}
+
+// Leaves the last layer's normalised output in normal_.
+void Model::Forward(const Chunk& chunk) {
+  const Tensor residual = chunk.Rows(residual_), normal = chunk.Rows(normal_);
+  const Tensor angles = chunk.Rows(angles_), update = chunk.Rows(update_);
+  const Tensor gate_up = chunk.Rows(gate_up_),
+               activated = chunk.Rows(activated_);
+  const std::vector<Layer>& layers = weights_.layers;
+  runtime_.Run(treadle::EmbeddingArgs{
+      .ids = &chunk.positions, .table = &rotary_table_, .out = &angles});
+  runtime_.Run(treadle::EmbeddingArgs{
+      .ids = &chunk.ids, .table = &weights_.embedding, .out = &residual});
+  runtime_.Run(treadle::RmsNormArgs{.x = &residual,
+                                    .weight = &layers[0].attention_norm,
+                                    .out = &normal,
+                                    .eps = config_.eps,
+                                    .round_before_weight = 1});
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Layer& layer = layers[i];
+    Project(layer.qkv, normal, chunk.Rows(qkv_));
+    Attend(chunk, layer, caches_[i]);
+    Project(layer.output, chunk.Rows(attended_), update);
+    AddAndNormalise(chunk, layer.mlp_norm);
+    Project(layer.gate_up, normal, gate_up);
+    runtime_.Run(treadle::SiluAndMulArgs{.x = &gate_up, .out = &activated});
+    Project(layer.down, activated, update);
+    AddAndNormalise(chunk, i + 1 < layers.size() ? layers[i + 1].attention_norm
+                                                 : weights_.final_norm);
+  }
+}
+
+void Model::ChooseToken(const Chunk& chunk) {
+  Project(weights_.head, normal_.Slice(0, chunk.size() - 1, 1), logits_);
+  runtime_.Run(treadle::ArgmaxArgs{.x = &logits_, .out = &token_});
+}
+
+// From qkv_ to attended_, adding the chunk's keys and values to the cache.
+void Model::Attend(const Chunk& chunk, const Layer& layer, const Cache& cache) {
+  if (chunk.start >= 0) {
+    Rotate(chunk, layer, cache.keys.Slice(0, chunk.start, chunk.size()));
+    AttendToPrompt(chunk, cache);
+    return;
+  }
+  Rotate(chunk, layer, key_);
+  const int64_t size = config_.head_size;
+  const Tensor query = View(query_, {1, config_.heads, size});
+  const Tensor key = View(key_, {1, config_.kv_heads, size});
+  const Tensor value = View(QkvPart(chunk, 2), {1, config_.kv_heads, size});
+  const Tensor keys = Heads(cache.keys), values = Heads(cache.values);
+  const Tensor out = View(attended_, {1, config_.heads, size});
+  runtime_.Run(treadle::DecodeAttentionArgs{.query = &query,
+                                            .key = &key,
+                                            .value = &value,
+                                            .key_cache = &keys,
+                                            .value_cache = &values,
+                                            .lengths = &chunk.positions,
+                                            .out = &out});
+}
+
+void Model::AttendToPrompt(const Chunk& chunk, const Cache& cache) {
+  // Looking up every row in turn copies the values into the cache.
+  const Tensor rows = chunk.Rows(counting_), value = QkvPart(chunk, 2);
+  const Tensor cached = cache.values.Slice(0, chunk.start, chunk.size());
+  runtime_.Run(
+      treadle::EmbeddingArgs{.ids = &rows, .table = &value, .out = &cached});
+
+  // As [kv_heads, group, tokens, head_size], a key broadcasts over its queries.
+  const int64_t size = config_.head_size, length = chunk.start + chunk.size();
+  const auto grouped = [&](const Tensor& buffer, int64_t tokens) {
+    const int64_t group = buffer.shape[1] / size / config_.kv_heads;
+    return View(buffer, {config_.kv_heads, group, tokens, size})
+        .WithStrides({group * size, size, buffer.strides[0], 1});
+  };
+  const auto square = [&](const Tensor& buffer) {
+    return View(buffer, {config_.kv_heads, config_.heads / config_.kv_heads,
+                         chunk.size(), length});
+  };
+  const Tensor query = grouped(query_, chunk.size()),
+               out = grouped(attended_, chunk.size());
+  const Tensor keys = grouped(cache.keys, length),
+               values = grouped(cache.values, length);
+  const Tensor scores = square(scores_), probabilities = square(probabilities_);
+  runtime_.Run(
+      treadle::GemmArgs{.a = &query, .b = &keys, .out = &scores, .trans_b = 1});
+  runtime_.Run(treadle::CausalSoftmaxArgs{
+      .x = &scores, .out = &probabilities, .scale = 1 / std::sqrt(size)});
+  runtime_.Run(
+      treadle::GemmArgs{.a = &probabilities, .b = &values, .out = &out});
+}
+
+// From qkv_ to query_ and `key_out`.
+void Model::Rotate(const Chunk& chunk, const Layer& layer,
+                   const Tensor& key_out) {
+  const int64_t size = config_.head_size;
+  const Tensor angles = View(angles_, {1, chunk.size(), 2 * size});
+  const Tensor cos = angles.Slice(2, 0, size),
+               sin = angles.Slice(2, size, size);
+  const Tensor query = Heads(QkvPart(chunk, 0)), key = Heads(QkvPart(chunk, 1));
+  const Tensor new_query = Heads(chunk.Rows(query_)), new_key = Heads(key_out);
+  if (config_.has_qk_norm) {
+    runtime_.Run(treadle::QkNormRotaryArgs{.query = &query,
+                                           .key = &key,
+                                           .q_weight = &layer.query_norm,
+                                           .k_weight = &layer.key_norm,
+                                           .cos = &cos,
+                                           .sin = &sin,
+                                           .query_out = &new_query,
+                                           .key_out = &new_key,
+                                           .eps = config_.eps,
+                                           .round_before_weight = 1});
+  } else {
+    runtime_.Run(treadle::ApplyRotaryArgs{.query = &query,
+                                          .key = &key,
+                                          .cos = &cos,
+                                          .sin = &sin,
+                                          .query_out = &new_query,
+                                          .key_out = &new_key});
+  }
+}
+
+// residual_ += update_, and normal_ is its norm.
+void Model::AddAndNormalise(const Chunk& chunk, const Tensor& weight) {
+  const Tensor update = chunk.Rows(update_), residual = chunk.Rows(residual_);
+  const Tensor normal = chunk.Rows(normal_);
+  runtime_.Run(treadle::AddRmsNormArgs{.x = &update,
+                                       .residual = &residual,
+                                       .weight = &weight,
+                                       .out = &normal,
+                                       .residual_out = &residual,
+                                       .eps = config_.eps,
+                                       .round_before_weight = 1});
+}
+
+void Model::Project(const Projection& projection, const Tensor& x,
+                    const Tensor& out) {
+  runtime_.Run(
+      treadle::LinearArgs{.x = &x,
+                          .weight = &projection.weight,
+                          .bias = projection.bias ? &*projection.bias : nullptr,
+                          .out = &out});
+}
+
+Tensor Model::Heads(const Tensor& rows) const {
+  const int64_t tokens = rows.shape[0], size = config_.head_size;
+  return View(rows, {1, rows.shape[1] / size, tokens, size})
+      .WithStrides({tokens * rows.strides[0], size, rows.strides[0], 1});
+}
+
+Tensor Model::QkvPart(const Chunk& chunk, int part) const {
+  const int64_t query_width = query_.shape[1], key_width = key_.shape[1];
+  return part == 0 ? chunk.Rows(qkv_).Slice(1, 0, query_width)
+                   : chunk.Rows(qkv_).Slice(
+                         1, query_width + (part - 1) * key_width, key_width);
+}
+
+}  // namespace generate
