@@ -63,13 +63,27 @@ Pack Columns() {
 }
 
 inline Pack SplitBFloat16(Bits pairs) {
-  return {As<Vec>(pairs << 16), As<Vec>(pairs & 0xffff0000)};
+  return {As<Vec>(pairs << 16),
+          As<Vec>(pairs & Read<Bits>(&kBitMasks.high_half))};
 }
 
-// For values that may have been copied, and so be signalling NaNs.
 inline Bits ToBFloat16InOrder(Pack x) {
-  const Pack split = Unzip(IfNan(x, __builtin_nanf(""), x));
+#ifdef TREADLE_ISA_AVX2
+  // Crossing the halves of a vector once, at the end, saves three shuffles.
+  const Bits pairs = ToBFloat16(_mm256_shuffle_ps(x.a, x.b, 0x88),
+                                _mm256_shuffle_ps(x.a, x.b, 0xdd));
+  return As<Bits>(_mm256_permute4x64_epi64(As<Raw>(pairs), 0xd8));
+#else
+  const Pack split = Unzip(x);
   return ToBFloat16(split.a, split.b);
+#endif
+}
+
+// For values that are copied, not computed: a signalling f32 NaN could round to
+// a bf16 infinity.
+template <Format F>
+Pack Quieted(Pack x) {
+  return F == Format::kAny ? IfNan(x, __builtin_nanf(""), x) : x;
 }
 
 // Reads a pack stored as kStored into the arrangement of F.
@@ -89,25 +103,22 @@ Pack Widen(const char* address) {
   }
 }
 
+// The bytes of a pack stored as kStored; a 16-bit one takes only `a`.
 template <Format kStored, Format F = kStored>
-void Narrow(char* address, Pack x, bool streams) {
+Pack Narrow(Pack x) {
   if constexpr (kStored == Format::kFloat16) {
-    const Halves first = ToFloat16(x.a);
-    const Halves second = ToFloat16(x.b);
-    if (streams) return Stream(address, Join(first, second));
-    Write(address, first);
-    Write(address + sizeof(Halves), second);
+    x.a = Join(ToFloat16(x.a), ToFloat16(x.b));
   } else if constexpr (kStored == Format::kBFloat16) {
-    const Vec pairs =
-        As<Vec>(F == kStored ? ToBFloat16(x.a, x.b) : ToBFloat16InOrder(x));
-    streams ? Stream(address, pairs) : Write(address, pairs);
-  } else if (streams) {
-    Stream(address, x.a);
-    Stream(address + sizeof(Vec), x.b);
-  } else {
-    Write(address, x.a);
-    Write(address + sizeof(Vec), x.b);
+    x.a = As<Vec>(F == kStored ? ToBFloat16(x.a, x.b) : ToBFloat16InOrder(x));
   }
+  return x;
+}
+
+inline Pack NarrowInOrder(DataType dtype, Pack x) {
+  if (dtype == DataType::kFloat32) return x;
+  return dtype == DataType::kFloat16
+             ? Narrow<Format::kFloat16>(x)
+             : Narrow<Format::kBFloat16, Format::kAny>(x);
 }
 
 // The values as a tensor of this dtype would hold them, in any arrangement.
@@ -176,15 +187,8 @@ void CopyElements(char* to, int64_t to_step, const char* from,
 [[gnu::noinline]] inline void Scatter(char* address, DataType dtype,
                                       int64_t step, int64_t count, Vec first,
                                       Vec second) {
-  alignas(64) char buffer[sizeof(Pack)] = {};
-  const Pack x(first, second);
-  if (dtype == DataType::kFloat32) {
-    Narrow<Format::kFloat32>(buffer, x, false);
-  } else if (dtype == DataType::kFloat16) {
-    Narrow<Format::kFloat16>(buffer, x, false);
-  } else {
-    Narrow<Format::kBFloat16, Format::kAny>(buffer, x, false);
-  }
+  alignas(64) char buffer[sizeof(Pack)];
+  Write(buffer, NarrowInOrder(dtype, {first, second}));
   if (step == 1) {
     CopyOut(address, buffer, count * SizeOf(dtype));
   } else if (dtype == DataType::kFloat32) {

@@ -1,4 +1,4 @@
-// The transcendental functions, to about an ulp of f32.
+// The transcendental functions. An exponential is good to 1 + |x| / 4 ulps.
 #ifndef TREADLE_BACKENDS_CPU_NATIVE_FUNCTIONS_H_
 #define TREADLE_BACKENDS_CPU_NATIVE_FUNCTIONS_H_
 
@@ -16,34 +16,40 @@ Pack Polynomial(Pack x, Pack sum, Rest... rest) {
   return sum;
 }
 
-// exp(x) = power * (1 + rest * slope), for x in [-88, 89]. At those two ends
-// the power is 0 and infinity.
+// exp(x) = power * (1 + rest * slope).
 struct ExpParts {
   Pack power, rest, slope;
+
+  Pack Mantissa() const { return Fma(rest, slope, 1.0F); }
 };
 
-inline ExpParts SplitExp(Pack x) {
+// Splits exp(sign * x), whose argument must lie in [-88, 89]. At those two ends
+// the power is 0 and infinity.
+inline ExpParts SplitExp(Pack x, float sign = 1) {
   // Adding this leaves the biased exponent in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  constexpr float kLn2High = 0x1.62e4p-1F;
-  constexpr float kLn2Low = std::numbers::ln2 - kLn2High;
-  const Pack biased = Fma(x, std::numbers::log2e_v<float>, kRounder);
-  const Pack n = biased - kRounder;
-  const Pack rest = Fma(n, -kLn2Low, Fma(n, -kLn2High, x));
+  const float factor = sign * std::numbers::log2e_v<float>;
+  const Pack biased = Fma(x, factor, kRounder);
+  const Pack rest = Fma(x, factor, kRounder - biased);
+  // A minimax fit of (2^rest - 1) / rest on [-1/2, 1/2].
   return {
       {As<Vec>(As<Bits>(biased.a) << 23), As<Vec>(As<Bits>(biased.b) << 23)},
       rest,
-      Polynomial(rest, 0.00138146023F, 0.00836871564F, 0.041668389F,
-                 0.166665211F, 0.49999994F, 1.0F)};
+      Polynomial(rest, 0.00015353362F, 0.0013398875F, 0.00961843692F,
+                 0.0555033237F, 0.240226477F, 0.693147182F)};
 }
 
 // For x up to 89. Results too small for a normal f32 may be 0.
 inline Pack ExpOfBounded(Pack x) {
   const ExpParts parts = SplitExp(Max(-88.0F, x));
-  return parts.power * Fma(parts.rest, parts.slope, 1.0F);
+  return parts.power * parts.Mantissa();
 }
 
-inline Pack Exp(Pack x) { return ExpOfBounded(Min(89.0F, x)); }
+// 1 + exp(-x). Dividing by it keeps SiLU within an ulp or two of PyTorch's.
+inline Pack InverseSigmoid(Pack x) {
+  const ExpParts parts = SplitExp(Min(88.0F, Max(-89.0F, x)), -1);
+  return Fma(parts.power, parts.Mantissa(), 1.0F);
+}
 
 inline Pack Tanh(Pack x) {
   const ExpParts parts = SplitExp(Min(20.0F, Max(-20.0F, x + x)));
@@ -51,9 +57,6 @@ inline Pack Tanh(Pack x) {
       Fma(parts.power, parts.rest * parts.slope, parts.power - 1.0F);
   return expm1 / (expm1 + 2.0F);
 }
-
-// A true division, which keeps it within an ulp or two of PyTorch's.
-inline Pack Silu(Pack x) { return x / (Exp(-x) + 1.0F); }
 
 // The standard normal distribution at x.
 struct Normal {

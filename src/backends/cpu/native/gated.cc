@@ -15,12 +15,13 @@ constexpr float kGeluLinear =
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
 Pack Activate(Activation activation, Pack x) {
-  if (activation == Activation::kGeluErf) return x * NormalAt(x).below;
-  Pack exponent = -x;
+  if (activation == Activation::kGeluErf) [[unlikely]]
+    return x * NormalAt(x).below;
+  Pack logit = x;
   if (activation == Activation::kGeluTanh) {
-    exponent = x * Fma(x * x, -kGeluCubic, -kGeluLinear);
+    logit = x * Fma(x * x, kGeluCubic, kGeluLinear);
   }
-  return x / (Exp(exponent) + 1.0F);
+  return x / InverseSigmoid(logit);
 }
 
 struct Activated {
@@ -28,19 +29,19 @@ struct Activated {
 };
 
 Activated ActivateWithSlope(Activation activation, Pack x) {
-  if (activation == Activation::kGeluErf) {
+  if (activation == Activation::kGeluErf) [[unlikely]] {
     const Normal normal = NormalAt(x);
     return {x * normal.below, Fma(x, normal.density, normal.below)};
   }
-  Pack exponent = -x;
+  Pack logit = x;
   Pack rate = 1.0F;
   if (activation == Activation::kGeluTanh) {
     // The sigmoid is flat beyond this bound, which keeps the rate finite.
     const Pack square = Min(1e4F, x * x);
-    exponent = x * Fma(square, -kGeluCubic, -kGeluLinear);
+    logit = x * Fma(square, kGeluCubic, kGeluLinear);
     rate = Fma(square, 3 * kGeluCubic, kGeluLinear);
   }
-  const Pack divisor = Exp(exponent) + 1.0F;
+  const Pack divisor = InverseSigmoid(logit);
   const Pack sigmoid = 1.0F / divisor;
   // The division that the forward pass makes, so that `out` has its bits.
   const Pack value = x / divisor;

@@ -7,6 +7,31 @@ namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
 
+// Takes each row through a sum and then a pass that needs it:
+//   sum = add(row, at, sum), over the row's packs;
+//   total = conclude(row, sum of the lanes);
+//   apply(row, at, total), over the row's packs.
+// One loop sums a later row while it applies an earlier one, so that memory is
+// read and written at an even pace, and nothing waits for a reduction.
+template <typename Add, typename Conclude, typename Apply>
+void Pipeline(int64_t count, int64_t width, const Add& add,
+              const Conclude& conclude, const Apply& apply) {
+  const int64_t lag = count > 1 && width <= 256 ? 2 : 1;
+  decltype(conclude(count, 0.0F)) totals[2] = {};
+  for (int64_t lead = 0; lead < count + lag; ++lead) {
+    const int64_t row = lead - lag;
+    const auto total = totals[row & 1];
+    Pack sum = 0.0F;
+    ForPacks(width, [&](auto at) {
+      if (lead < count) [[likely]]
+        sum = add(lead, at, sum);
+      if (row >= 0) [[likely]]
+        apply(row, at, total);
+    });
+    if (lead < count) totals[lead & 1] = conclude(lead, SumOf(sum));
+  }
+}
+
 template <Format F>
 [[gnu::flatten]] void NormBlock(const NormProblem& p, const Block& block) {
   const int64_t width = p.width;
@@ -20,28 +45,30 @@ template <Format F>
       block.Of<F>(p.out, Streams(p.rows.count * width, p.out, p.x, p.residual));
   float* const rstd = block.Floats(p.rstd);
   const int64_t rstd_stride = block.StrideOf(p.rstd);
-  InTwoPasses(
+  Pipeline(
       block.count, width,
-      [&](int64_t row) {
-        return residual ? RstdOfSum(x[row], residual[row], normalized[row],
-                                    width, eps)
-                        : RstdOf(x[row], width, eps);
+      [&](int64_t row, auto at, Pack squares) {
+        const Pack value =
+            residual ? StoreSum(x[row], residual[row], normalized[row], at)
+                     : x[row].Fetch(at);
+        return Fma(value, value, squares);
       },
-      [&](int64_t row, float r) {
-        const auto from = normalized[row];
-        const auto to = out[row];
-        ForPacks(width, [&](auto at) {
-          Pack normal = from.Load(at) * r;
-          if (rounds) normal = from.Round(normal);
-          to.Store(at, normal * gain.Load(at));
-        });
+      [&](int64_t row, float squares) {
+        const float r = ReciprocalRms(squares, width, eps);
         if (rstd != nullptr) rstd[row * rstd_stride] = r;
+        return r;
+      },
+      [&](int64_t row, auto at, float r) {
+        Pack normal = normalized[row].Load(at) * r;
+        if (rounds) normal = normalized.Round(normal);
+        out[row].Store(at, normal * gain.Load(at));
       });
 }
 
 struct Norm : Provider {
   static treadle_status Run(const Context& context, const NormProblem& p) {
-    const Format format = FormatOf(p.x, p.residual, p.sum, p.out, p.weight);
+    const Format format =
+        FormatOf(p.x, p.residual, p.sum, p.out, UnlessFloat32(p.weight));
     const auto kernel = TREADLE_INSTANCE(NormBlock, format);
     const int64_t work = p.rows.count * p.width * (p.residual ? 2 : 1);
     ParallelFor(context, p.rows.count, TaskCount(context, p.rows.count, work),
@@ -69,28 +96,26 @@ template <Format F>
   const float* const rstd = block.Floats(p.rstd);
   const int64_t rstd_stride = block.StrideOf(p.rstd);
   ColumnSums grad_weight = *sums;
-  InTwoPasses(
+  Pipeline(
       block.count, width,
-      [&](int64_t row) {
-        const float r = rstd[row * rstd_stride];
-        Dot dot;
-        ForPacks(width, [&](auto at) {
-          const Pack normal = Padded<F>(at, x[row].Fetch(at) * r, 0);
-          const Pack dy = grad_out[row].Fetch(at);
-          dot.Add(dy * gain.Load(at), normal);
-          if (has_sums) grad_weight.Add(at.index, dy, normal);
-        });
-        grad_weight.EndRow();
-        return RowGradient{r, dot.Total() / static_cast<float>(width)};
+      [&](int64_t row, auto at, Pack dot) {
+        const Pack normal =
+            Padded<F>(at, x[row].Fetch(at) * rstd[row * rstd_stride], 0);
+        return Fma(grad_out[row].Fetch(at) * gain.Load(at), normal, dot);
       },
-      [&](int64_t row, RowGradient whole) {
-        ForPacks(width, [&](auto at) {
-          Pack dx = whole.InputGradient(grad_out[row].Load(at) * gain.Load(at),
-                                        x[row].Load(at) * whole.rstd);
-          if (grad_sum) dx = dx + grad_sum[row].Fetch(at);
-          grad_x[row].Store(at, dx);
-          if (grad_residual) grad_residual[row].Store(at, dx);
-        });
+      [&](int64_t row, float dot) {
+        grad_weight.EndRow();
+        return RowGradient{rstd[row * rstd_stride],
+                           dot / static_cast<float>(width)};
+      },
+      [&](int64_t row, auto at, RowGradient whole) {
+        const Pack dy = grad_out[row].Load(at);
+        const Pack normal = x[row].Load(at) * whole.rstd;
+        Pack dx = whole.InputGradient(dy * gain.Load(at), normal);
+        if (has_sums) grad_weight.Add(at.index, dy, normal);
+        if (grad_sum) dx = dx + grad_sum[row].Fetch(at);
+        grad_x[row].Store(at, dx);
+        if (grad_residual) grad_residual[row].Store(at, dx);
       });
   *sums = grad_weight;
 }
@@ -112,7 +137,7 @@ struct NormBackward : Provider {
   static treadle_status Run(const Context& context,
                             const NormBackwardProblem& p) {
     const Format format = FormatOf(p.x, p.grad_out, p.grad_sum, p.grad_x,
-                                   p.grad_residual, p.weight);
+                                   p.grad_residual, UnlessFloat32(p.weight));
     const auto kernel = TREADLE_INSTANCE(NormBackwardBlock, format);
     const int64_t tasks = Tasks(context, p);
     const int64_t width = SumsWidth(p);

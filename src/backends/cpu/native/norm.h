@@ -9,44 +9,54 @@
 namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
 
+// A weight may be f32 under any format, so only another bears on the choice.
+inline Vector UnlessFloat32(const Vector& weight) {
+  return FormatOf(weight) == Format::kFloat32 ? Vector() : weight;
+}
+
 // weight_offset + weight, where an absent weight is ones.
 template <Format F>
 class Gain {
  public:
-  Gain(const Vector& weight, float offset) : weight_(weight), offset_(offset) {}
+  Gain(const Vector& weight, float offset)
+      : weight_(UnlessFloat32(weight)), wide_(weight), offset_(offset) {}
 
   template <typename At>
   Pack Load(At at) const {
-    return (weight_ ? weight_.Load(at) : Pack(1.0F)) + offset_;
+    Pack weight = 1.0F;
+    if (F != Format::kFloat32 && weight_) {
+      weight = weight_.Load(at);
+    } else if (wide_) {
+      weight = Arranged<F>(wide_.Load(at));
+    }
+    return weight + offset_;
   }
 
  private:
   Rows<F> weight_;
+  Rows<Format::kFloat32> wide_;
   float offset_;
 };
 
-template <Format F>
-float RstdOf(const Rows<F>& x, int64_t width, float eps) {
-  Dot squares;
-  ForPacksUnrolled(width, [&](auto at) {
-    const Pack value = x.Fetch(at);
-    squares.Add(value, value);
-  });
-  return ReciprocalRms(squares.Total(), width, eps);
+// Stores x + residual, and returns it as stored.
+template <Format F, typename At>
+Pack StoreSum(const Rows<F>& x, const Rows<F>& residual, const Rows<F>& sum,
+              At at) {
+  const Pack exact = x.Fetch(at) + residual.Fetch(at);
+  const Pack stored = sum.Round(exact);
+  sum.Store(at, exact);
+  return stored;
 }
 
-// Stores x + residual, and measures it as stored.
-template <Format F>
-float RstdOfSum(const Rows<F>& x, const Rows<F>& residual, const Rows<F>& sum,
-                int64_t width, float eps) {
-  Dot squares;
+// Of the row that x(at) gives.
+template <typename Values>
+float RstdOf(int64_t width, float eps, const Values& x) {
+  Pack squares = 0.0F;
   ForPacks(width, [&](auto at) {
-    const Pack exact = x.Fetch(at) + residual.Fetch(at);
-    const Pack value = sum.Round(exact);
-    sum.Store(at, exact);
-    squares.Add(value, value);
+    const Pack value = x(at);
+    squares = Fma(value, value, squares);
   });
-  return ReciprocalRms(squares.Total(), width, eps);
+  return ReciprocalRms(SumOf(squares), width, eps);
 }
 
 // What the gradient needs to know of a whole row.

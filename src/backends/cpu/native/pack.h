@@ -58,23 +58,6 @@ inline void WritePack(float* address, Pack x) {
   Write(address + kLanes, x.b);
 }
 
-// A sum of products. It alternates between two packs, so that an addition need
-// not wait for the one before.
-class Dot {
- public:
-  Dot() : older_(0.0F), newer_(0.0F) {}
-
-  void Add(Pack x, Pack y) {
-    const Pack sum = Fma(x, y, older_);
-    older_ = newer_;
-    newer_ = sum;
-  }
-  float Total() const { return SumOf(older_ + newer_); }
-
- private:
-  Pack older_, newer_;
-};
-
 TREADLE_END_KERNELS
 }  // namespace treadle::cpu::TREADLE_ISA
 

@@ -77,13 +77,15 @@ template <Format F>
   InTwoPasses(
       block.count, p.width,
       [&](int64_t row) {
-        return residual ? RstdOfSum(x[row], residual[row], residual[row],
-                                    p.width, p.eps)
-                        : RstdOf(x[row], p.width, p.eps);
+        return RstdOf(p.width, p.eps, [&](auto at) {
+          return residual ? StoreSum(x[row], residual[row], residual[row], at)
+                          : x[row].Fetch(at);
+        });
       },
       [&](int64_t row, float r) {
         const auto from = residual ? residual[row] : x[row];
-        const auto next = x[std::min(row + 1, block.count - 1)];
+        const auto next =
+            x[std::min(row + RowsAtOnce(p.width), block.count - 1)];
         Quantize<F>(p, block.first + row, scratch, [&](auto at) {
           next.Prefetch(at);
           return from.Load(at) * r * gain.Load(at);
@@ -98,7 +100,8 @@ template <Format F>
   const auto x = block.Of<F>(p.x);
   for (int64_t row = 0; row < block.count; ++row) {
     Quantize<F>(p, block.first + row, scratch, [&](auto at) {
-      return Silu(x[row].Fetch(at)) * x[row].Fetch(Shifted(at, width));
+      const Pack gate = x[row].Fetch(at);
+      return gate / InverseSigmoid(gate) * x[row].Fetch(Shifted(at, width));
     });
   }
 }
@@ -133,7 +136,7 @@ struct Fp8Provider : Provider {
 
 struct NormFp8 : Fp8Provider {
   static treadle_status Run(const Context& context, const NormFp8Problem& p) {
-    const Format format = FormatOf(p.x, p.residual, p.weight);
+    const Format format = FormatOf(p.x, p.residual, UnlessFloat32(p.weight));
     return RunRows(context, p, TREADLE_INSTANCE(NormFp8Block, format));
   }
 };

@@ -114,7 +114,7 @@ struct HeadShape {
 
 // Rotates the channels that get(at) gives and hands them to set(at, gap,
 // value). It reads both channels of a pair before it sets either.
-template <typename Getter, typename Setter>
+template <Format F, typename Getter, typename Setter>
 void RotateHalves(HeadShape shape, const float* table, int64_t table_half,
                   const Getter& get, const Setter& set) {
   const int64_t half = shape.rotated / 2;
@@ -128,7 +128,7 @@ void RotateHalves(HeadShape shape, const float* table, int64_t table_half,
   });
   ForPacks(shape.size - shape.rotated, [&](auto at) {
     const auto rest = Shifted(at, shape.rotated);
-    set(rest, 2 * kPack, get(rest));
+    set(rest, 2 * kPack, Quieted<F>(get(rest)));
   });
 }
 
@@ -156,7 +156,7 @@ template <Format F>
   for (int64_t row = 0; row < run.count; ++row) {
     const float* table = run.Table(row);
     if (!p.interleaved) {
-      RotateHalves(
+      RotateHalves<F>(
           shape, table, table_half, [&](auto at) { return in[row].Fetch(at); },
           [&](auto at, int64_t /*gap*/, Pack y) { out[row].Store(at, y); });
       continue;
@@ -169,7 +169,7 @@ template <Format F>
     });
     ForPacks(shape.size - shape.rotated, [&](auto at) {
       const auto rest = Shifted(at, shape.rotated);
-      out[row].Store(rest, in[row].Fetch(rest));
+      out[row].Store(rest, Quieted<F>(in[row].Fetch(rest)));
     });
   }
 }
@@ -185,9 +185,12 @@ template <Format F>
       run.Of<F>(run.side.out, shape.size, StreamsHeads(p, run.side));
   InTwoPasses(
       run.count, shape.size,
-      [&](int64_t row) { return RstdOf(in[row], shape.size, p.eps); },
+      [&](int64_t row) {
+        return RstdOf(shape.size, p.eps,
+                      [&](auto at) { return in[row].Fetch(at); });
+      },
       [&](int64_t row, float r) {
-        RotateHalves(
+        RotateHalves<F>(
             shape, run.Table(row), run.table_half,
             [&](auto at) {
               Pack normal = in[row].Load(at) * r;
@@ -207,8 +210,8 @@ int64_t RotaryTasks(const Context& context, const RotaryProblem& p) {
 // The format of the heads, and of whatever else is given.
 template <typename... Others>
 Format FormatOfHeads(const RotaryProblem& p, const Others&... others) {
-  return FormatOf(p.query.in, p.query.out, p.query.weight, p.key.in, p.key.out,
-                  p.key.weight, others...);
+  return FormatOf(p.query.in, p.query.out, UnlessFloat32(p.query.weight),
+                  p.key.in, p.key.out, UnlessFloat32(p.key.weight), others...);
 }
 
 struct Rotary : Provider {
@@ -246,21 +249,21 @@ template <Format F>
   InTwoPasses(
       run.count, shape.size,
       [&](int64_t row) {
-        Dot squares;
-        Dot dot;
-        RotateHalves(
+        Pack squares = 0.0F;
+        Pack dot = 0.0F;
+        RotateHalves<F>(
             shape, run.Table(row), run.table_half,
             [&](auto at) { return upstream[row].Fetch(at); },
             [&](auto at, int64_t /*gap*/, Pack dy) {
               const Pack value = x[row].Fetch(at);
-              squares.Add(value, value);
-              dot.Add(dy * gain.Load(at), value);
+              squares = Fma(value, value, squares);
+              dot = Fma(dy * gain.Load(at), value, dot);
             });
-        const float r = ReciprocalRms(squares.Total(), shape.size, p.eps);
-        return RowGradient{r, dot.Total() * r / static_cast<float>(shape.size)};
+        const float r = ReciprocalRms(SumOf(squares), shape.size, p.eps);
+        return RowGradient{r, SumOf(dot) * r / static_cast<float>(shape.size)};
       },
       [&](int64_t row, RowGradient whole) {
-        RotateHalves(
+        RotateHalves<F>(
             shape, run.Table(row), run.table_half,
             [&](auto at) { return upstream[row].Load(at); },
             [&](auto at, int64_t gap, Pack dy) {

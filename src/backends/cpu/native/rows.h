@@ -34,15 +34,6 @@ void ForPacks(int64_t width, const Body& body) {
   if (i < width) body(Part{i, width - i});
 }
 
-// For bodies so short that the loop itself would count.
-template <typename Body>
-void ForPacksUnrolled(int64_t width, const Body& body) {
-  int64_t i = 0;
-#pragma GCC unroll 2
-  for (; i + kPack <= width; i += kPack) body(Whole{i});
-  if (i < width) body(Part{i, width - i});
-}
-
 // Replaces the missing lanes.
 template <Format F>
 Pack Padded(Whole /*at*/, Pack x, float /*padding*/) {
@@ -93,13 +84,12 @@ class Rows {
                (reinterpret_cast<intptr_t>(data_) | stride_) % kCacheLine == 0;
   }
 
+  Rows(const Rows& other) : Rows(other, other.data_) {}
+  Rows& operator=(const Rows&) = delete;
+
   explicit operator bool() const { return data_ != nullptr; }
 
-  Rows operator[](int64_t row) const {
-    Rows rows = *this;
-    rows.data_ += row * stride_;
-    return rows;
-  }
+  Rows operator[](int64_t row) const { return {*this, data_ + row * stride_}; }
 
   Pack Load(Whole at) const {
     const char* address = AddressOf(at.index);
@@ -134,7 +124,8 @@ class Rows {
   template <int kLocality = 3, typename At>
   [[gnu::always_inline]] void Prefetch(At at, int64_t bytes_ahead = 0) const {
     PrefetchLine<kLocality>(AddressOf(at.index), bytes_ahead);
-    if (kPack * size() > kCacheLine) {
+    if (sizeof(Pack) > kCacheLine &&
+        (F == Format::kAny || F == Format::kFloat32)) {
       PrefetchLine<kLocality>(AddressOf(at.index), bytes_ahead + kCacheLine);
     }
   }
@@ -147,25 +138,27 @@ class Rows {
 
   void Store(Whole at, Pack x) const {
     char* address = AddressOf(at.index);
-    if (!streams_) Prefetch(at, ahead_);
-    if constexpr (F != Format::kAny) {
-      Narrow<F>(address, x, streams_);
-    } else if (Is(Format::kFloat32)) {
-      Narrow<Format::kFloat32>(address, x, streams_);
-    } else if (Is(Format::kBFloat16)) {
-      Narrow<Format::kBFloat16, F>(address, x, streams_);
-    } else if (Is(Format::kFloat16)) {
-      Narrow<Format::kFloat16>(address, x, streams_);
+    if (step() != 1) [[unlikely]] {
+      return Scatter(address, dtype_, step_, kPack, x.a, x.b);
+    }
+    const Pack bytes =
+        F == Format::kAny ? NarrowInOrder(dtype_, x) : Narrow<F>(x);
+    if (streams_) {
+      Stream(address, bytes.a);
+      if (size() == 4) Stream(address + sizeof(Vec), bytes.b);
     } else {
-      Scatter(address, dtype_, step_, kPack, x.a, x.b);
+      Prefetch(at, ahead_);
+      Write(address, bytes.a);
+      if (size() == 4) Write(address + sizeof(Vec), bytes.b);
     }
   }
 
   void Store(Part at, Pack x) const {
     if constexpr (F != Format::kAny && kIsa == Isa::kAvx512) {
       alignas(64) char buffer[sizeof(Pack)];
-      Write(buffer + sizeof(Vec), Vec{});
-      Narrow<F>(buffer, x, false);
+      const Pack bytes = Narrow<F>(x);
+      Write(buffer, bytes.a);
+      Write(buffer + sizeof(Vec), bytes.b);
       CopyOut(AddressOf(at.index), buffer, at.count * size());
     } else {
       x = InOrder<F>(x);
@@ -177,6 +170,16 @@ class Rows {
   Pack Round(Pack x) const { return RoundTo(dtype(), x); }
 
  private:
+  // Copying member by member lets the compiler keep them in registers.
+  Rows(const Rows& other, char* data)
+      : data_(data),
+        step_(other.step_),
+        dtype_(other.dtype_),
+        stored_(other.stored_),
+        stride_(other.stride_),
+        ahead_(other.ahead_),
+        streams_(other.streams_) {}
+
   bool Is(Format format) const {
     return __builtin_expect(stored_ == format, 1);
   }
@@ -211,7 +214,9 @@ using AnyRows = Rows<Format::kAny>;
   }
   const AnyRows source(from);
   const AnyRows target(to);
-  ForPacks(width, [&](auto at) { target.Store(at, source.Load(at)); });
+  ForPacks(width, [&](auto at) {
+    target.Store(at, Quieted<Format::kAny>(source.Load(at)));
+  });
 }
 
 // Widens a row into whole packs in the arrangement of F, padded with zeros.

@@ -112,11 +112,12 @@ Vector AtTerm(const Vector& first, const Axes& terms, const Operand& operand,
         };
         const AnyRows x(stretch(t.x, terms.x));
         const Weights weights(stretch(t.weights, terms.weights));
-        Dot dot;
+        Pack dot = 0.0F;
         ForPacks(std::min(kStretch, terms.width - begin), [&](auto at) {
-          dot.Add(x.Load(at), Padded<Format::kAny>(at, weights.Load(at), 0));
+          dot = Fma(x.Load(at), Padded<Format::kAny>(at, weights.Load(at), 0),
+                    dot);
         });
-        total += dot.Total();
+        total += SumOf(dot);
       }
     }
     Set(t.out, i, static_cast<float>(total * factor));

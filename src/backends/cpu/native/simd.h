@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backends/cpu/bit_masks.h"
 #include "backends/cpu/native/target.h"
 #include "backends/cpu/scalar.h"
 
@@ -256,14 +257,14 @@ inline Bits ToBFloat16(Vec evens, Vec odds) {
   const Raw odd = As<Raw>(odds);
   const Raw swap =
       _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
-  const Raw one = _mm512_set1_epi16(1);
+  const Raw one = Read<Raw>(&kBitMasks.ones);
   const Raw kept =
-      _mm512_mask_shuffle_epi8(odd, 0x3333333333333333, even, swap);
+      _mm512_mask_shuffle_epi8(odd, kBitMasks.low_half_bytes, even, swap);
   const Raw rest =
-      _mm512_mask_shuffle_epi8(even, 0xcccccccccccccccc, odd, swap);
+      _mm512_mask_shuffle_epi8(even, kBitMasks.high_half_bytes, odd, swap);
   const __mmask32 up =
       _mm512_cmpgt_epu16_mask(_mm512_ternarylogic_epi32(rest, kept, one, 0xf8),
-                              _mm512_set1_epi16(INT16_MIN));
+                              Read<Raw>(&kBitMasks.ties));
   return As<Bits>(
       _mm512_mask_max_epu16(kept, up, kept, _mm512_adds_epi16(kept, one)));
 #elif defined(TREADLE_ISA_AVX2)
@@ -271,10 +272,10 @@ inline Bits ToBFloat16(Vec evens, Vec odds) {
   const Raw odd = As<Raw>(odds);
   const Raw kept = _mm256_blend_epi16(_mm256_srli_si256(even, 2), odd, 0xaa);
   const Raw rest = _mm256_blend_epi16(even, _mm256_slli_si256(odd, 2), 0xaa);
-  const Raw up =
-      _mm256_srli_epi16(_mm256_avg_epu16(rest | (kept & _mm256_set1_epi16(1)),
-                                         _mm256_set1_epi16(0x7ffe)),
-                        15);
+  const Raw up = _mm256_srli_epi16(
+      _mm256_avg_epu16(rest | (kept & Read<Raw>(&kBitMasks.ones)),
+                       Read<Raw>(&kBitMasks.below_ties)),
+      15);
   return As<Bits>(_mm256_max_epu16(kept, _mm256_adds_epi16(kept, up)));
 #else
   const auto round = [](Vec x) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 #include "backends/cpu/native/functions.h"
 #include "backends/cpu/native/tasks.h"
@@ -26,60 +27,105 @@ void StoreVisible(const Rows<F>& out, int64_t visible, int64_t width,
   });
 }
 
+// Visible() for consecutive rows, with no division.
+class VisibleColumns {
+ public:
+  VisibleColumns(const CausalRows& p, int64_t row)
+      : next_(p.Visible(row)), least_(p.Visible(0)), most_(p.width) {}
+
+  int64_t Next() {
+    return std::exchange(next_, next_ < most_ ? next_ + 1 : least_);
+  }
+
+ private:
+  int64_t next_, least_, most_;
+};
+
+int64_t SoftmaxFloats(int64_t width) {
+  return RowsAtOnce(width) * RoundUp(width, kPack);
+}
+
 template <Format F>
 [[gnu::flatten]] void SoftmaxBlock(const SoftmaxProblem& p, const Block& block,
-                                   float* scores) {
+                                   float* scratch) {
+  const int64_t width = p.width;
+  const int64_t group = RowsAtOnce(width);
   const float scale = p.scale;
   const auto x = block.Of<F>(p.x);
   const auto out =
-      block.Of<F>(p.out, Streams(p.rows.count * p.width, p.out, p.x));
-  int64_t visible = p.Visible(block.first);
-  for (int64_t row = 0; row < block.count; ++row) {
-    Pack tops = -INFINITY;
-    ForPacks(visible, [&](auto at) {
-      const Pack score = Padded<F>(at, x[row].Load(at) * scale, -INFINITY);
-      WritePack(scores + at.index, score);
-      tops = Max(tops, score);
-    });
-    const float top = MaxOf(tops);
-    Pack sums = 0.0F;
-    // Memory would be idle during the exponentials.
-    const auto next = x[std::min(row + 1, block.count - 1)];
-    for (int64_t i = 0; i < visible; i += kPack) {
-      next.Prefetch(Whole{i});
-      out[row].Prepare(Whole{i});
-      const Pack weight = ExpOfBounded(ReadPack(scores + i) - top);
-      WritePack(scores + i, weight);
-      sums = sums + weight;
+      block.Of<F>(p.out, Streams(p.rows.count * width, p.out, p.x));
+  const Floats scores{scratch, RoundUp(width, kPack)};
+  VisibleColumns columns(p, block.first);
+  for (int64_t first = 0; first < block.count; first += group) {
+    const int64_t rows = std::min(group, block.count - first);
+    int64_t visible[kMostRows];
+    float found[kMostRows];  // The maxima, and then the reciprocal sums.
+    for (int64_t i = 0; i < rows; ++i) {
+      visible[i] = columns.Next();
+      Pack tops = -INFINITY;
+      ForPacks(visible[i], [&](auto at) {
+        const Pack score =
+            Padded<F>(at, x[first + i].Load(at) * scale, -INFINITY);
+        WritePack(scores[i] + at.index, score);
+        tops = Max(tops, score);
+      });
+      found[i] = MaxOf(tops);
     }
-    const float share = 1 / SumOf(sums);
-    StoreVisible(out[row], visible, p.width,
-                 [&](auto at) { return ReadPack(scores + at.index) * share; });
-    visible = visible < p.width ? visible + 1 : p.width - p.queries + 1;
+    for (int64_t i = 0; i < rows; ++i) {
+      // Memory would be idle during the exponentials.
+      const auto next = x[std::min(first + i + group, block.count - 1)];
+      const Pack top = found[i];
+      Pack sums = 0.0F;
+      for (int64_t j = 0; j < visible[i]; j += kPack) {
+        next.Prefetch(Whole{j});
+        out[first + i].Prepare(Whole{j});
+        const Pack weight = ExpOfBounded(ReadPack(scores[i] + j) - top);
+        WritePack(scores[i] + j, weight);
+        sums = sums + weight;
+      }
+      found[i] = 1 / SumOf(sums);
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      const Pack share = found[i];
+      StoreVisible(out[first + i], visible[i], width, [&](auto at) {
+        return ReadPack(scores[i] + at.index) * share;
+      });
+    }
   }
 }
 
 template <Format F>
 [[gnu::flatten]] void SoftmaxBackwardBlock(const SoftmaxBackwardProblem& p,
                                            const Block& block) {
+  struct Measured {
+    int64_t visible;
+    float mean;
+  };
+  const int64_t width = p.width;
   const float scale = p.scale;
   const auto y = block.Of<F>(p.out);
   const auto dy = block.Of<F>(p.grad_out);
   const auto dx = block.Of<F>(
-      p.grad_x, Streams(p.rows.count * p.width, p.grad_x, p.out, p.grad_out));
-  for (int64_t row = 0; row < block.count; ++row) {
-    const int64_t visible = p.Visible(block.first + row);
-    Dot dot;
-    ForPacks(visible,
-             [&](auto at) { dot.Add(y[row].Load(at), dy[row].Load(at)); });
-    const float mean = dot.Total();
-    const int64_t next = std::min(row + 1, block.count - 1);
-    StoreVisible(dx[row], visible, p.width, [&](auto at) {
-      y[next].Prefetch(at);
-      dy[next].Prefetch(at);
-      return y[row].Load(at) * scale * (dy[row].Load(at) - mean);
-    });
-  }
+      p.grad_x, Streams(p.rows.count * width, p.grad_x, p.out, p.grad_out));
+  VisibleColumns columns(p, block.first);
+  InTwoPasses(
+      block.count, width,
+      [&](int64_t row) {
+        const int64_t visible = columns.Next();
+        Pack dot = 0.0F;
+        ForPacks(visible, [&](auto at) {
+          dot = Fma(y[row].Load(at), dy[row].Load(at), dot);
+        });
+        return Measured{visible, SumOf(dot)};
+      },
+      [&](int64_t row, Measured whole) {
+        const int64_t next = std::min(row + RowsAtOnce(width), block.count - 1);
+        StoreVisible(dx[row], whole.visible, width, [&](auto at) {
+          y[next].Prefetch(at);
+          dy[next].Prefetch(at);
+          return y[row].Load(at) * scale * (dy[row].Load(at) - whole.mean);
+        });
+      });
 }
 
 int64_t CausalTasks(const Context& context, const CausalRows& p) {
@@ -100,7 +146,8 @@ void ForStripes(const CausalRows& p, int64_t tasks, int64_t task,
 
 struct Softmax : Provider {
   static Answer Accepts(const Context& context, const SoftmaxProblem& p) {
-    return Tuned(Scratch::WorkspaceSize(CausalTasks(context, p), p.width));
+    return Tuned(Scratch::WorkspaceSize(CausalTasks(context, p),
+                                        SoftmaxFloats(p.width)));
   }
 
   static treadle_status Run(const Context& context, const SoftmaxProblem& p) {
@@ -108,7 +155,7 @@ struct Softmax : Provider {
     const auto kernel = TREADLE_INSTANCE(SoftmaxBlock, format);
     const int64_t tasks = CausalTasks(context, p);
     ParallelFor(context, tasks, tasks, [&](int64_t task, Range /*share*/) {
-      const Scratch scores(context, task, p.width);
+      const Scratch scores(context, task, SoftmaxFloats(p.width));
       ForStripes(p, tasks, task,
                  [&](const Block& block) { kernel(p, block, scores.data()); });
     });

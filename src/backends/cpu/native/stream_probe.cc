@@ -8,54 +8,60 @@ namespace {
 TREADLE_BEGIN_KERNELS
 
 struct Streamed {
+  int source_count = 0, destination_count = 0;
   const char* sources[4] = {};
   char* destinations[3] = {};
   bool bypasses[3] = {};
 };
 
-template <typename Word>
-Word MoveWord(const Streamed& s, int64_t offset) {
-  Word word = {};
-#pragma GCC unroll 4
-  for (const char* source : s.sources) {
-    if (source != nullptr) word ^= Read<Word>(source + offset);
+// Moves kWords words, and folds them into `seen`.
+template <int kWords, typename Word>
+void MoveWords(const Streamed& s, int64_t offset, Word* seen) {
+  constexpr int64_t kSize = sizeof(Word);
+  Word words[kWords] = {};
+  for (int i = 0; i < s.source_count; ++i) {
+#pragma GCC unroll 8
+    for (int64_t j = 0; j < kWords; ++j) {
+      const char* address = s.sources[i] + offset + j * kSize;
+      if (j * kSize % kCacheLine == 0) PrefetchLine(address, kPrefetchBytes);
+      words[j] ^= Read<Word>(address);
+    }
   }
-#pragma GCC unroll 3
-  for (int i = 0; i < 3; ++i) {
-    if (s.destinations[i] == nullptr) continue;
-    if constexpr (sizeof(Word) == sizeof(Vec)) {
+#pragma GCC unroll 8
+  for (const Word word : words) *seen ^= word;
+  for (int i = 0; i < s.destination_count; ++i) {
+    char* const first = s.destinations[i] + offset;
+    if constexpr (kSize == sizeof(Vec)) {
       if (s.bypasses[i]) {
-        Stream(s.destinations[i] + offset, As<Vec>(word));
+#pragma GCC unroll 8
+        for (int64_t j = 0; j < kWords; ++j) {
+          Stream(first + j * kSize, As<Vec>(words[j]));
+        }
         continue;
       }
     }
-    Write(s.destinations[i] + offset, word);
+#pragma GCC unroll 8
+    for (int64_t j = 0; j < kWords; ++j) {
+      char* address = first + j * kSize;
+      if (j * kSize % kCacheLine == 0) PrefetchLine(address, kPrefetchBytes);
+      Write(address, words[j]);
+    }
   }
-  return word;
 }
 
 [[gnu::flatten]] void MoveBytes(const Streamed s, Range bytes) {
+  constexpr int kWords = kIsa == Isa::kAvx512 ? 4 : 8;
+  constexpr int64_t kStep = kWords * sizeof(Bits);
   Bits seen = {};
-  for (; bytes.begin + kCacheLine <= bytes.end; bytes.begin += kCacheLine) {
-#pragma GCC unroll 4
-    for (const char* source : s.sources) {
-      if (source != nullptr) PrefetchLine(source + bytes.begin, kPrefetchBytes);
-    }
-#pragma GCC unroll 3
-    for (int i = 0; i < 3; ++i) {
-      if (s.destinations[i] == nullptr || s.bypasses[i]) continue;
-      PrefetchLine(s.destinations[i] + bytes.begin, kPrefetchBytes);
-    }
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < kCacheLine; i += sizeof(Bits)) {
-      seen ^= MoveWord<Bits>(s, bytes.begin + i);
-    }
+  uint32_t seen_last = 0;
+  for (; bytes.begin + kStep <= bytes.end; bytes.begin += kStep) {
+    MoveWords<kWords>(s, bytes.begin, &seen);
   }
   for (; bytes.begin < bytes.end; bytes.begin += sizeof(uint32_t)) {
-    seen ^= MoveWord<uint32_t>(s, bytes.begin);
+    MoveWords<1>(s, bytes.begin, &seen_last);
   }
   // Keeps the loads where there is no destination.
-  const volatile Bits kept = seen;
+  const volatile Bits kept = seen ^ seen_last;
   static_cast<void>(kept);
 }
 
@@ -64,23 +70,21 @@ struct StreamProbe : Provider {
     const int64_t bytes = ElementCount(*a.source0) * SizeOf(TypeOf(*a.source0));
     const Vector sources[] = {VectorOf(a.source0), VectorOf(a.source1),
                               VectorOf(a.source2), VectorOf(a.source3)};
-    const Vector destinations[] = {VectorOf(a.destination0),
-                                   VectorOf(a.destination1),
-                                   VectorOf(a.destination2)};
     Streamed s;
-    int64_t tensors = 0;
-    for (int i = 0; i < 4; ++i) {
-      s.sources[i] = static_cast<const char*>(sources[i].data);
-      tensors += sources[i] ? 1 : 0;
+    for (const Vector& from : sources) {
+      if (from) s.sources[s.source_count++] = static_cast<char*>(from.data);
     }
-    for (int i = 0; i < 3; ++i) {
-      const Vector& to = destinations[i];
-      s.destinations[i] = static_cast<char*>(to.data);
-      s.bypasses[i] = reinterpret_cast<uintptr_t>(to.data) % kCacheLine == 0 &&
-                      Streams(ElementCount(*a.source0), to, sources[0],
-                              sources[1], sources[2], sources[3]);
-      tensors += to ? 1 : 0;
+    for (const auto* tensor :
+         {a.destination0, a.destination1, a.destination2}) {
+      const Vector to = VectorOf(tensor);
+      if (!to) continue;
+      s.bypasses[s.destination_count] =
+          reinterpret_cast<uintptr_t>(to.data) % kCacheLine == 0 &&
+          Streams(ElementCount(*tensor), to, sources[0], sources[1], sources[2],
+                  sources[3]);
+      s.destinations[s.destination_count++] = static_cast<char*>(to.data);
     }
+    const int64_t tensors = s.source_count + s.destination_count;
     ShareElements(context, bytes / 4, tensors, [&](Range words) {
       MoveBytes(s, {4 * words.begin, 4 * words.end});
     });

@@ -10,14 +10,6 @@
 namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
 
-// A small matrix of f32 in scratch memory.
-struct Floats {
-  float* data;
-  int64_t stride;
-
-  float* operator[](int64_t row) const { return data + row * stride; }
-};
-
 inline constexpr int kDotColumns = 4;
 inline constexpr int kMostDotRows = kRegisters == 32 ? 4 : 2;
 

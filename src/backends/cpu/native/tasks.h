@@ -86,13 +86,18 @@ bool Streams(int64_t elements, const Vector& out, const Inputs&... inputs) {
          ((out.data != inputs.data) && ...);
 }
 
-// Calls apply(row, measure(row)) for each row. Narrow rows are measured several
-// at a time, so that their reductions' latencies overlap.
+// Narrow rows go through each pass several at a time, so that the latencies of
+// their reductions overlap.
+inline constexpr int64_t kMostRows = 8;
+constexpr int64_t RowsAtOnce(int64_t width) {
+  return width <= 256 ? kMostRows : width <= 1024 ? 2 : 1;
+}
+
+// Calls apply(row, measure(row)) for each row.
 template <typename Measure, typename Apply>
 void InTwoPasses(int64_t count, int64_t width, const Measure& measure,
                  const Apply& apply) {
-  constexpr int64_t kMostRows = 8;
-  const int64_t group = width <= 128 ? kMostRows : width <= 512 ? 2 : 1;
+  const int64_t group = RowsAtOnce(width);
   for (int64_t first = 0; first < count; first += group) {
     const int64_t rows = std::min(group, count - first);
     decltype(measure(first)) measured[kMostRows];
@@ -100,6 +105,14 @@ void InTwoPasses(int64_t count, int64_t width, const Measure& measure,
     for (int64_t i = 0; i < rows; ++i) apply(first + i, measured[i]);
   }
 }
+
+// A small matrix of f32 in scratch memory.
+struct Floats {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+};
 
 // A task's own floats in the workspace, whole cache lines apart.
 inline size_t TaskBytes(int64_t tasks, int64_t floats) {

@@ -1,0 +1,21 @@
+#include "backends/cpu/bit_masks.h"
+
+namespace treadle::cpu {
+namespace {
+
+constexpr std::array<uint32_t, 16> Repeated(uint32_t word) {
+  std::array<uint32_t, 16> words{};
+  words.fill(word);
+  return words;
+}
+
+}  // namespace
+
+constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
+                                   .ones = Repeated(0x00010001),
+                                   .ties = Repeated(0x80008000),
+                                   .below_ties = Repeated(0x7ffe7ffe),
+                                   .low_half_bytes = 0x3333333333333333,
+                                   .high_half_bytes = 0xcccccccccccccccc};
+
+}  // namespace treadle::cpu

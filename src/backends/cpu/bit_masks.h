@@ -1,0 +1,24 @@
+// Constants of the bf16 conversions, each as wide as the widest vector. Where
+// GCC 12 sees their values, it rebuilds them in every turn of a loop, with
+// shuffles; from here each is at worst a load.
+#ifndef TREADLE_BACKENDS_CPU_BIT_MASKS_H_
+#define TREADLE_BACKENDS_CPU_BIT_MASKS_H_
+
+#include <array>
+#include <cstdint>
+
+namespace treadle::cpu {
+
+struct alignas(64) BitMasks {
+  std::array<uint32_t, 16> high_half;
+  std::array<uint32_t, 16> ones;             // 1 in each 16 bits.
+  std::array<uint32_t, 16> ties;             // 0x8000 in each.
+  std::array<uint32_t, 16> below_ties;       // 0x7ffe in each.
+  uint64_t low_half_bytes, high_half_bytes;  // A bit for each byte.
+};
+
+[[gnu::visibility("hidden")]] extern const BitMasks kBitMasks;
+
+}  // namespace treadle::cpu
+
+#endif  // TREADLE_BACKENDS_CPU_BIT_MASKS_H_
