@@ -1,6 +1,7 @@
 # The stand-in poses as an installation of CANN in this folder. Nothing here is
 # installed.
 set(stand_in_home ${PROJECT_BINARY_DIR}/stand_in)
+set(TREADLE_ASCEND_TOOLS "" CACHE PATH "The folder that tests/ascend/install_tools.sh has filled")
 
 file(GLOB stand_in_sources CONFIGURE_DEPENDS stand_in/*.cc stand_in/atb/*.cc)
 add_library(ascend_stand_in SHARED ${stand_in_sources})
@@ -64,11 +65,10 @@ if(WITH_NINETOOTHED AND TREADLE_HIVMC_DIR MATCHES "stand_in/bin")
   list(APPEND providers ninetoothed)
 endif()
 
-set(TREADLE_TORCH_NPU_INCLUDE "" CACHE PATH "torch_npu/include, to check our declarations against")
-if(TREADLE_TORCH_NPU_INCLUDE)
+if(TREADLE_ASCEND_TOOLS)
   add_library(ascend_declarations OBJECT declarations.cc)
   target_include_directories(ascend_declarations SYSTEM PRIVATE
-    ${TREADLE_TORCH_NPU_INCLUDE}/third_party/acl/inc)
+    ${TREADLE_ASCEND_TOOLS}/torch_npu/include ${TREADLE_ASCEND_TOOLS}/torch_npu/include/third_party/acl/inc)
   target_link_libraries(ascend_declarations PRIVATE treadle_internal)
   add_dependencies(ascend_checks ascend_declarations)
 endif()

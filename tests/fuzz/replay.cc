@@ -4,6 +4,7 @@
 #include <fstream>
 #include <iterator>
 #include <string>
+#include <vector>
 
 #include "selftest/numbers.h"
 
@@ -41,8 +42,9 @@ int main(int argc, char** argv) {
     for (int mutant = 0; mutant < kMutants; ++mutant) {
       std::string text = seed;
       for (int edits = mutant % 4; edits > 0; --edits) Mutate(random, text);
-      LLVMFuzzerTestOneInput(reinterpret_cast<const uint8_t*>(text.data()),
-                             text.size());
+      // A block of the exact size lets a sanitizer see a read past the end.
+      const std::vector<uint8_t> bytes(text.begin(), text.end());
+      LLVMFuzzerTestOneInput(bytes.data(), bytes.size());
     }
   }
   std::printf("%d inputs\n", (argc - 1) * kMutants);

@@ -9,12 +9,12 @@ import subprocess
 from pathlib import Path
 
 import torch
-
-import treadle
 from generators.build import programs
 from generators.source import load_function
 from generators.spec import Binary, find_kernels
 from generators.table import Entry, render
+
+import treadle
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = {"*fp32": torch.float32, "*fp16": torch.float16, "*bf16": torch.bfloat16}
@@ -81,7 +81,8 @@ class InterpretedDevice:
         ]
         compiler = shutil.which(os.environ.get("CXX", "c++"))
         flags = ["-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden"]
-        paths = [f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}", f"-L{treadle.__path__[0]}/lib"]
+        libraries = Path(treadle._native.__file__).with_name("lib")
+        paths = [f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}", f"-L{libraries}"]
         subprocess.run([compiler, *flags, *paths, *sources, "-ltreadle", "-o", plugin], check=True)
         return plugin
 

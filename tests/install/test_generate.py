@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from commands import ROOT, build_project, prefix, run
+from commands import build_project, run
 from safetensors.torch import load_file, save_file
 
 SIZES = {
@@ -183,18 +183,3 @@ def test_integer_weights(program, folder):
 )
 def test_bad_arguments(program, saved, words, message):
     assert message in run(program, saved, *words, succeeds=False)
-
-
-def test_the_parsers_survive_mutated_files(folder):
-    example = ROOT / "examples/generate"
-    sources = [example / f"{name}.cc" for name in ("checkpoint", "config", "json")]
-    flags = ["-std=c++20", "-fsanitize=address,undefined,float-cast-overflow"]
-    flags += ["-fno-sanitize-recover=all", f"-I{example}", f"-I{prefix()}/include"]
-    run("c++", *flags, ROOT / "tests/install/fuzz_checkpoint.cc", *sources, "-o", folder / "fuzz")
-    edit_config(folder, rope_parameters=LLAMA3, note="é😀\n")
-    save_file({"a": torch.ones(2, 3), "b": torch.ones(0).half()}, folder / "small", {"k": "v"})
-    accepted, refused = map(
-        int, run(folder / "fuzz", folder / "config.json", folder / "small").split()
-    )
-    assert accepted > 100
-    assert refused > 100

@@ -1,18 +1,16 @@
 # The kernels, built for the host under the checker. PTO needs g++ 14, which is
 # seldom the project's compiler, so these are custom commands. Nothing here is
 # installed.
-set(TREADLE_PTO_TOOLS "$ENV{TREADLE_PTO_TOOLS}" CACHE PATH
-  "The folder that tests/ascend/kernels/install_tools.sh has filled")
-set(compiler ${TREADLE_PTO_TOOLS}/g++)
-if(NOT EXISTS ${compiler} OR NOT EXISTS ${TREADLE_PTO_TOOLS}/include/pto)
-  message(FATAL_ERROR "To test the Ascend kernels, run ${CMAKE_CURRENT_SOURCE_DIR}/"
-    "install_tools.sh FOLDER and set TREADLE_PTO_TOOLS to it; or set BUILD_ASCEND_CUSTOM=OFF.")
+set(compiler ${TREADLE_ASCEND_TOOLS}/g++)
+if(NOT EXISTS ${compiler} OR NOT EXISTS ${TREADLE_ASCEND_TOOLS}/include/pto)
+  message(FATAL_ERROR "To test the Ascend kernels, run tests/ascend/"
+    "install_tools.sh FOLDER and set TREADLE_ASCEND_TOOLS to it; or set BUILD_ASCEND_CUSTOM=OFF.")
 endif()
 
 set(compile_flags -std=c++23 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing
   -Wall -Wextra $<$<BOOL:${TREADLE_WERROR}>:-Werror>
   -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/tests
-  -isystem ${TREADLE_PTO_TOOLS}/include)
+  -isystem ${TREADLE_ASCEND_TOOLS}/include)
 # The system's own library may be too old, and must not meet this one.
 set(link_flags -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL -pthread -ldl)
 # The simulator's assertions forbid a division by zero, which a device allows.
