@@ -4,6 +4,10 @@
 #include <cstdio>
 #include <cstring>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace treadle::selftest {
 namespace {
 
@@ -31,6 +35,34 @@ Shape Coordinates(const Shape& shape, int64_t index) {
   }
   return coordinates;
 }
+
+// While it lives, AddressSanitizer reports even a read outside the tensors.
+class ReadGuard {
+#ifdef __SANITIZE_ADDRESS__
+ public:
+  ReadGuard(const Call& call, std::byte* arena)
+      : arena_(arena), bytes_(call.image().size()) {
+    if (arena == nullptr) return;
+    ASAN_POISON_MEMORY_REGION(arena, bytes_);
+    for (const auto& array : call.arrays()) {
+      ForEachElement(*array, [&](int64_t, int64_t offset) {
+        ASAN_UNPOISON_MEMORY_REGION(arena + call.BufferStart(*array) + offset,
+                                    SizeOf(array->dtype));
+      });
+    }
+  }
+  ~ReadGuard() {
+    if (arena_ != nullptr) ASAN_UNPOISON_MEMORY_REGION(arena_, bytes_);
+  }
+
+ private:
+  std::byte* arena_;
+  size_t bytes_;
+#else
+ public:
+  ReadGuard(const Call& /*call*/, std::byte* /*arena*/) {}
+#endif
+};
 
 bool IsPoison(const std::vector<std::byte>& bytes) {
   return std::ranges::count(bytes, std::byte{0xff}) == std::ssize(bytes);
@@ -138,6 +170,8 @@ Status Execution::Run(Context context,
 Status Execution::Launch(const Context& context,
                          const std::function<void()>& just_before) {
   if (just_before) just_before();
+  const ReadGuard guard(
+      call_, device_.type == DeviceType::kCpu ? memory_.data() : nullptr);
   return Status(treadle_call(op_, &context, args_.data()));
 }
 

@@ -23,12 +23,12 @@ treadle_provider EmptyProvider(const char* op) {
       .run = [](const treadle_context*, const void*) { return TREADLE_OK; }};
 }
 
-// Prints the best of several rounds, which other processes disturb least.
+// Prints the best of many short rounds, which other processes disturb least.
 template <typename Call>
 bool Time(const char* label, Call call) {
-  constexpr int kCalls = 100000;
+  constexpr int kCalls = 2000;
   double best = 1e9;
-  for (int round = 0; round < 20; ++round) {
+  for (int round = 0; round < 1000; ++round) {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < kCalls; ++i) {
       if (call() != TREADLE_OK) return false;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 #include <optional>
 
 #include "cpp/providers/support.h"
@@ -88,27 +87,25 @@ class LayoutTest : public TargetTest {
         << call.op() << ", axis " << axis << " of " << array.field;
   }
 
-  // The bytes of a window of a batch, each output's after the other's.
-  std::optional<std::vector<std::byte>> RunWindow(const Call& call,
-                                                  int64_t batch, int64_t start,
-                                                  int64_t length,
-                                                  const Execution* whole) {
-    Execution execution(call, device());
-    for (Tensor& tensor : execution.tensors()) {
+  // Runs some rows of a batch alone, and compares them with the whole's.
+  void ExpectSameRows(const Case& c, const Call& call, const Execution& whole,
+                      int64_t start, int64_t length) {
+    const int64_t batch = c.shape[0];
+    Execution part(call, device());
+    for (Tensor& tensor : part.tensors()) {
       if (tensor.shape[0] == batch) tensor = tensor.Slice(0, start, length);
     }
-    if (whole == nullptr && !Served(execution.Run(context())))
-      return std::nullopt;
-    std::vector<std::byte> bytes;
+    if (!Served(part.Run(context()))) return;
     for (const auto& array : call.arrays()) {
-      if (array->shape[0] != batch || !IsWritten(call, *array)) continue;
+      if (array->shape[0] != batch) continue;
       const int64_t row = array->strides[0] * SizeOf(array->dtype);
-      const std::byte* first =
-          (whole != nullptr ? *whole : execution).image().data() +
-          call.BufferStart(*array) + start * row;
-      bytes.insert(bytes.end(), first, first + length * row);
+      const size_t first = call.BufferStart(*array) + start * row;
+      EXPECT_EQ(std::memcmp(&part.image()[first], &whole.image()[first],
+                            length * row),
+                0)
+          << c.Name() << ": " << length << " rows of " << array->field
+          << " from " << start;
     }
-    return bytes;
   }
 };
 
@@ -230,9 +227,7 @@ TEST_P(LayoutTest, RowsBitsDoNotDependOnTheBatch) {
     const std::pair<int64_t, int64_t> windows[] = {
         {0, 1}, {256, 1}, {1, 7}, {2, 255}, {0, 256}};
     for (const auto& [start, length] : windows) {
-      EXPECT_TRUE(RunWindow(call, kBatch, start, length, nullptr) ==
-                  RunWindow(call, kBatch, start, length, &whole))
-          << c.Name() << ", " << length << " rows from " << start;
+      ExpectSameRows(c, call, whole, start, length);
     }
   }
 }

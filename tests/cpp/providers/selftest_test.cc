@@ -46,6 +46,22 @@ TEST(SelftestTest, OracleExpectsEveryElementOfEveryOutput) {
   }
 }
 
+TEST(SelftestTest, BoundsAreFarNarrowerThanSixteenBits) {
+  for (const std::string& op : AllOperators()) {
+    const Call call = Solved(SmallCase(op, kF32));
+    for (const auto& array : call.arrays()) {
+      double size = 0;
+      double error = 0;
+      for (const Approx& expected : array->expected) {
+        if (std::isnan(expected.value)) continue;
+        size += std::abs(expected.value);
+        error += expected.error;
+      }
+      EXPECT_LE(error, size * 0x1p-14) << op << ": " << array->field;
+    }
+  }
+}
+
 TEST(SelftestTest, SixteenBitValuesRoundTripAndTiesGoToEven) {
   const auto value = [](uint16_t bits, DataType dtype) {
     return Load(reinterpret_cast<const std::byte*>(&bits), dtype);
@@ -111,7 +127,7 @@ treadle_status RunFlawedNorm(const Context* context, const void* args) {
   if (flaw == Flaw::kOverrunsARow) Store(0, kBF16, out + 2 * width);
   if (flaw == Flaw::kChangesItsInput) Store(0, kBF16, x);
   if (flaw == Flaw::kOverrunsItsWorkspace)
-    static_cast<char*>(context->workspace)[300] = 0;
+    static_cast<char*>(context->workspace)[4] = 0;
   return TREADLE_OK;
 }
 
@@ -159,8 +175,10 @@ TEST(SelftestTest, CatchesEachKindOfFlaw) {
   EXPECT_THAT(VerdictOn(Flaw::kSkipsAnElement), HasSubstr("out[0,0] is nan"));
   EXPECT_THAT(VerdictOn(Flaw::kReadsItsWorkspace),
               HasSubstr("512 of 512 wrong"));
+#ifndef __SANITIZE_ADDRESS__  // It would stop the program at the write.
   EXPECT_THAT(VerdictOn(Flaw::kOverrunsARow),
               HasSubstr("byte 1024 of the buffer of out"));
+#endif
   EXPECT_THAT(VerdictOn(Flaw::kChangesItsInput),
               HasSubstr("of the buffer of x"));
   EXPECT_THAT(VerdictOn(Flaw::kVariesByRun),

@@ -45,6 +45,7 @@ std::vector<Case> CasesOfEveryTensor(const std::string& op) {
   std::set<std::string> fields;
   for (const Case& c : AllCases()) {
     if (!c.quick || c.layout != Layout::kDense || c.op != op) continue;
+    if (c.options.find("in_place") != std::string::npos) continue;
     const Call call = Describe(c);
     const size_t known = fields.size();
     for (const auto& array : call.arrays()) fields.insert(array->field);

@@ -22,7 +22,7 @@ using Numbers = std::vector<double>;
 std::vector<std::string> AllOperators();
 // The operator's first case: small, dense and with default flags.
 Case SmallCase(const std::string& op, DataType dtype = kBF16);
-// Small dense cases that between them use each of the operator's tensors.
+// Small cases of separate, dense tensors that between them use every member.
 std::vector<Case> CasesOfEveryTensor(const std::string& op);
 // With its expected values.
 Call Solved(const Case& c);
