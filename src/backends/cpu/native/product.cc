@@ -56,8 +56,8 @@ class ProductPlan {
  public:
   ProductPlan(const Context& context, const GemmProblem& problem)
       : problem_(problem) {
+    if (problem.m == 0 || problem.n == 0 || problem.batch.count == 0) return;
     const Product p = ProductOf(problem, 0);
-    if (p.m == 0 || p.n == 0 || problem.batch.count == 0) return;
     const bool wide_streams = CanStream(p);
     const bool tall_streams = CanStream(p.Transposed());
     streams_ = wide_streams || tall_streams;
