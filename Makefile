@@ -44,11 +44,12 @@ test-python: build
 
 # These use the installed package from other programs, or change the process for good.
 test-install: build
-	$(PYTEST) tests/install
+	$(PYTEST) tests/install --ignore tests/install/test_packages.py
 	$(PYTEST) tests/generators
 
 test-packages: build
-	$(PYTEST) tests/packages
+	$(PIP) build uv
+	$(PYTEST) tests/install/test_packages.py
 
 lint: $(VENV)/has-linters
 	@$(VENV)/bin/clang-format --dry-run --Werror $(filter %.c %.cc %.cu %.cuh %.h %.hpp,$(SOURCES))

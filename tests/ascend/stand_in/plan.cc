@@ -88,7 +88,8 @@ bool IsLive(const Work& work, void* workspace) {
 
 bool MustFail() {
   int& countdown = TheObjects().calls_until_failure;
-  if (countdown == 0 || --countdown > 0) return false;
+  if (countdown == 0) return false;
+  if (--countdown > 0) return false;
   Fail(kInnerError, "a failure that the test asked for");
   return true;
 }

@@ -15,7 +15,8 @@ constexpr int64_t kVectorBytes = 16;
 template <typename T>
 T Member(const void* args, size_t offset) {
   T value;
-  std::memcpy(&value, static_cast<const char*>(args) + offset, sizeof(T));
+  std::memcpy(static_cast<void*>(&value),
+              static_cast<const char*>(args) + offset, sizeof(T));
   return value;
 }
 
