@@ -222,7 +222,8 @@ class ScopedPolicy {
   explicit ScopedPolicy(const PolicyOptions& options)
       : previous_(treadle_thread_policy()) {
     const Policy* policy = nullptr;
-    status_ = Status(treadle_policy_get(&options, &policy));
+    // The cast is for nvcc, which takes an assignment for a discarded Status.
+    static_cast<void>(status_ = Status(treadle_policy_get(&options, &policy)));
     if (status_.ok()) treadle_set_thread_policy(policy);
   }
   ScopedPolicy(const ScopedPolicy&) = delete;

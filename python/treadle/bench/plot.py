@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from treadle.bench.cases import CALL
 from treadle.bench.report import columns_of
 from treadle.bench.results import LIMIT, OURS, Environment, Row
 
@@ -40,9 +41,9 @@ def _draw_panel(axes: Any, rows: Sequence[Row], styles: dict[str, dict[str, Any]
 
 def draw(environment: Environment, rows: Sequence[Row], path: Path) -> None:
     """Draws the rows that have a limit, from the fewest bytes to the most."""
-    bounded = [row for row in rows if LIMIT in row.microseconds]
+    bounded = [row for row in rows if LIMIT in row.microseconds and row.case.family is not CALL]
     if not bounded:
-        raise ValueError("there is nothing to plot: no result has a limit")
+        raise ValueError("there is nothing to plot: no result is of an operator bound by memory")
     ops = dict.fromkeys(row.case.op for row in sorted(bounded, key=lambda r: r.case.sort_key()))
     others = [column for column in columns_of(bounded) if column not in _STYLES]
     styles = _STYLES | {

@@ -89,13 +89,13 @@ class GraphTimer:
         return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
 
     def time(self, calls: Calls, cost_in_bytes: float) -> float:
-        """The graph holds 40 calls, or as many as move 5 GB: the same number for every column."""
-        rounds = math.ceil(_clamp(_GRAPH_BYTES / cost_in_bytes, 2, 40) / len(calls))
+        """The graph holds 40 calls, or 20 large ones: the same number for every column."""
+        rounds = math.ceil(_clamp(_GRAPH_BYTES / cost_in_bytes, 20, 40) / len(calls))
         graph = self._capture(calls, rounds)
         try:
             first = self._replay(graph, 1)  # This one also uploads the graph.
             count = _clamp(_GRAPH_MILLISECONDS / first, 3, len(self._events) - 1)
-            milliseconds = self._replay(graph, count if first < 2 * _GRAPH_MILLISECONDS else 1)
+            milliseconds = self._replay(graph, count)
         finally:
             graph.reset()
         return milliseconds / (rounds * len(calls)) * 1e3

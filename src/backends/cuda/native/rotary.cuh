@@ -1,0 +1,61 @@
+// The parts of the rotations that their gradients share.
+#ifndef TREADLE_BACKENDS_CUDA_NATIVE_ROTARY_CUH_
+#define TREADLE_BACKENDS_CUDA_NATIVE_ROTARY_CUH_
+
+#include <bit>
+#include <cstdint>
+#include <initializer_list>
+
+#include "backends/cuda/native/norm.cuh"
+
+namespace treadle::cuda {
+
+// The channels that one thread rotates.
+inline constexpr int kTwoPacks = 2 * kPack;
+
+TREADLE_DEVICE void RotatePair(float& x, float& y, float cos, float sin) {
+  const float first = fmaf(x, cos, -__fmul_rn(y, sin));
+  y = fmaf(y, cos, __fmul_rn(x, sin));
+  x = first;
+}
+
+inline Profile ProfileOf(const RotaryProblem& p, std::initializer_list<const Heads*> others = {}) {
+  Profile profile(p.head_size);
+  for (const auto& list : {{&p.query.in, &p.query.out, &p.key.in, &p.key.out, &p.cos, &p.sin}, others}) {
+    for (const Heads* heads : list) profile.Add(*heads, {heads->batch_stride, heads->token_stride, heads->head_stride});
+  }
+  return profile.Add(p.query.weight).Add(p.key.weight).RequireForPacks(p.rotary_dim % kTwoPacks == 0);
+}
+
+// Whether a head's rotating threads are the team that rms_norm would give it,
+// so that fusing the two changes no bit.
+inline bool NormFuses(const RotaryProblem& p, const Profile& profile) {
+  return profile.packed() && p.rotary_dim == p.head_size && p.head_size <= kTwoPacks * kWarp && std::has_single_bit(static_cast<uint64_t>(p.head_size));
+}
+
+inline RowShape HeadRows(const RotaryProblem& p, const RotarySide& side) {
+  return {3, p.batch * p.tokens * side.heads, {p.batch, p.tokens, side.heads}};
+}
+
+inline Operand HeadOperand(const Heads& heads) { return {heads, {heads.batch_stride, heads.token_stride, heads.head_stride}}; }
+
+// The norm of one side's heads, as a step of its own.
+inline NormProblem HeadNorm(const RotaryProblem& p, const RotarySide& side, const Heads& in, const Heads& out) {
+  NormProblem norm;
+  norm.device = p.device;
+  norm.rows = HeadRows(p, side);
+  norm.width = p.head_size;
+  norm.x = HeadOperand(in);
+  norm.out = HeadOperand(out);
+  norm.weight = side.weight;
+  norm.eps = p.eps;
+  norm.weight_offset = p.weight_offset;
+  norm.round_before_weight = p.round_before_weight;
+  return norm;
+}
+
+treadle_status RunRotary(const Context& context, const RotaryProblem& problem);
+
+}  // namespace treadle::cuda
+
+#endif  // TREADLE_BACKENDS_CUDA_NATIVE_ROTARY_CUH_

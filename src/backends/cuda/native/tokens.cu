@@ -1,0 +1,139 @@
+// From token ids to vectors and back: embedding and argmax.
+#include <algorithm>
+
+#include "backends/cuda/native/teams.cuh"
+
+namespace treadle::cuda {
+namespace {
+
+struct EmbeddingParams : EmbeddingProblem {
+  PackGrid grid;
+};
+
+template <typename A>
+__global__ void __launch_bounds__(512) EmbeddingKernel(const __grid_constant__ EmbeddingParams p) {
+  int64_t row;
+  int64_t pack;
+  if (!p.grid.Find(row, pack)) return;
+  int64_t at[2];
+  Locate(p.rows, row, at, p.ids, p.out);
+  WaitForEarlierKernels();
+  const int64_t id = LoadIndex(p.ids, at[0]);
+  const bool inside = id >= 0 && id < p.table_rows;
+  Floats x = A::Read(A::At(p.table, inside ? id * p.table_stride : 0), pack, inside ? p.width : 0);
+  if (!inside) {
+    TREADLE_UNROLLED(j, kPack) x[j] = NotANumber();
+  }
+  A::Write(A::At(p.out, at[1]), pack, p.width, x);
+}
+
+struct Embedding : AlwaysTuned {
+  static treadle_status Run(const Context& context, const EmbeddingProblem& p) {
+    return Profile(p.width, true).Add(p.rows, {&p.out}).Add(p.table, {p.table_stride}).Choose<kNoExtras>([&]<typename A>(A) {
+      const PackGrid grid(p.rows.count, A::PackCount(p.width));
+      return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context, p.device, EmbeddingParams{p, grid});
+    });
+  }
+};
+const Registration<Embedding, EmbeddingOps> kEmbedding;
+
+struct alignas(16) Candidate {
+  int64_t index = INT64_MAX;
+  int32_t rank = INT32_MIN;
+
+  // Ranks order as their values do, with NaN on top and the zeros equal.
+  static TREADLE_DEVICE int32_t RankOf(float value) {
+    const int32_t magnitude = __float_as_int(fabsf(value));
+    return isnan(value) ? INT32_MAX : value < 0 ? -magnitude : magnitude;
+  }
+
+  TREADLE_DEVICE void Consider(const Candidate& other) {
+    if (other.rank > rank || (other.rank == rank && other.index < index)) *this = other;
+  }
+
+  TREADLE_DEVICE void ConsiderWarp() {
+    TREADLE_UNROLLED(level, 5) Consider({__shfl_xor_sync(0xffffffffU, index, 1 << level), __shfl_xor_sync(0xffffffffU, rank, 1 << level)});
+  }
+};
+
+constexpr int kLoads = 4;
+constexpr int kWarpsOfBlock = 4;
+
+// A warp searches one segment of a row, and another the segments' winners.
+struct ArgmaxParams : ArgmaxProblem {
+  Divider segments;
+  Candidate* winners;
+};
+
+TREADLE_DEVICE void StoreIndex(const Vector& tensor, int64_t offset, int64_t index) {
+  if (tensor.dtype == DataType::kInt64) {
+    static_cast<int64_t*>(tensor.data)[offset] = index;
+  } else {
+    static_cast<int32_t*>(tensor.data)[offset] = static_cast<int32_t>(index);
+  }
+}
+
+template <typename A>
+__global__ void __launch_bounds__(kWarpsOfBlock * kWarp) ArgmaxKernel(const __grid_constant__ ArgmaxParams p) {
+  int64_t row = TeamIndex();
+  const int64_t segment = p.segments.Split(row);
+  if (row >= p.rows.count) return;
+  int64_t at[2];
+  Locate(p.rows, row, at, p.x, p.out);
+  const Vector x = A::At(p.x, at[0]);
+  WaitForEarlierKernels();
+  Candidate best;
+  for (int64_t first = segment * kLoads * kWarp + threadIdx.x; A::Column(first, 0) < p.width; first += p.segments.divisor() * kLoads * kWarp) {
+    typename A::Raw raw[kLoads];
+    TREADLE_UNROLLED(k, kLoads) raw[k] = A::Load(x, first + k * kWarp, p.width);
+    TREADLE_UNROLLED(k, kLoads) {
+      const Floats values = A::Widen(raw[k], x);
+      TREADLE_UNROLLED(j, kPack) {
+        const int32_t rank = Candidate::RankOf(values[j]);
+        if (rank > best.rank && A::Column(first + k * kWarp, A::kPacked ? 0 : j) < p.width) best = {A::Column(first + k * kWarp, j), rank};
+      }
+    }
+  }
+  best.ConsiderWarp();
+  if (threadIdx.x != 0) return;
+  if (p.segments.divisor() == 1) {
+    StoreIndex(p.out, at[1], best.index);
+  } else {
+    p.winners[TeamIndex()] = best;
+  }
+}
+
+__global__ void __launch_bounds__(kWarp) PickWinnerKernel(const __grid_constant__ ArgmaxParams p) {
+  int64_t at[1];
+  Locate(p.rows, blockIdx.x, at, p.out);
+  const int segments = static_cast<int>(p.segments.divisor());
+  WaitForEarlierKernels();
+  Candidate best;
+#pragma unroll 8
+  for (int segment = threadIdx.x; segment < segments; segment += kWarp) best.Consider(Candidate(p.winners[blockIdx.x * segments + segment]));
+  best.ConsiderWarp();
+  if (threadIdx.x == 0) StoreIndex(p.out, at[0], best.index);
+}
+
+struct Argmax : NativeProvider {
+  static int64_t Segments(const ArgmaxProblem& p) {
+    const int64_t wanted = InfoOf(p.device.index).sm_count * 32 / std::max<int64_t>(p.rows.count, 1);
+    return std::max<int64_t>(std::min(wanted, p.width / (kLoads * kWarp * kPack)), 1);
+  }
+
+  static Answer Accepts(const Context& /*context*/, const ArgmaxProblem& p) {
+    return Tuned(Segments(p) > 1 ? sizeof(Candidate) * p.rows.count * Segments(p) : 0);
+  }
+
+  static treadle_status Run(const Context& context, const ArgmaxProblem& p) {
+    const int64_t segments = Segments(p);
+    const ArgmaxParams params{p, Divider(segments), static_cast<Candidate*>(context.workspace)};
+    const auto kernel = Profile(p.width, true).Add(p.rows, {&p.x}).Choose<kNoExtras>([]<typename A>(A) { return ArgmaxKernel<A>; });
+    TREADLE_RETURN_IF_ERROR(Launch(kernel, TeamGrid(p.rows.count * segments, kWarp, kWarpsOfBlock * kWarp, p.device), context, p.device, params));
+    return Launch(PickWinnerKernel, {segments > 1 ? p.rows.count : 0, dim3(kWarp)}, context, p.device, params);
+  }
+};
+const Registration<Argmax, ArgmaxOps> kArgmax;
+
+}  // namespace
+}  // namespace treadle::cuda

@@ -1,0 +1,46 @@
+// What every CUDA provider needs of the runtime.
+#ifndef TREADLE_BACKENDS_CUDA_RUNTIME_H_
+#define TREADLE_BACKENDS_CUDA_RUNTIME_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdlib>
+
+#include "core/tensor.h"
+
+namespace treadle::cuda {
+
+struct DeviceInfo {
+  int major = 0;
+  int minor = 0;
+  int sm_count = 0;
+};
+
+// For the index of a device that exists.
+const DeviceInfo& InfoOf(int index);
+
+// Turns an error into a status and a message.
+treadle_status Check(cudaError_t error, const char* what);
+
+inline cudaStream_t StreamOf(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+
+inline int Knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
+
+// Makes a device current, and restores the caller's afterwards.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int index);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+  treadle_status status() const { return status_; }
+
+ private:
+  int previous_ = -1;  // Negative if there is nothing to restore.
+  treadle_status status_ = TREADLE_OK;
+};
+
+}  // namespace treadle::cuda
+
+#endif  // TREADLE_BACKENDS_CUDA_RUNTIME_H_
