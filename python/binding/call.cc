@@ -94,6 +94,8 @@ Call::Call(const Signature& signature, PyObject* const* values,
     const Argument& argument = member.argument;
     switch (member.type) {
       case TREADLE_FIELD_TENSOR:
+        if (values[i] == Py_None && argument.is_written && !member.is_optional)
+          RequireAllocator(argument);
         Store(member.offset, TakeTensor(values[i], argument, &slots_[i].view));
         break;
       case TREADLE_FIELD_TENSOR_LIST:
@@ -109,6 +111,18 @@ Call::Call(const Signature& signature, PyObject* const* values,
         Store(member.offset, FlagOf(values[i], argument));
     }
   }
+}
+
+// The package leaves an output as None if it does not know the framework.
+void Call::RequireAllocator(const Argument& output) const {
+  if (first_ == nullptr || IsTorch(first_) ||
+      nb::cast<bool>(ArrayHelper("can_allocate")(nb::handle(first_)))) {
+    return;
+  }
+  Raise(PyExc_TypeError,
+        "%s: cannot allocate %s beside a %s; expected it to be given, or a "
+        "torch, NumPy or CuPy array",
+        output.op, output.name, Py_TYPE(first_)->tp_name);
 }
 
 const treadle_tensor* Call::TakeTensor(PyObject* object,

@@ -68,6 +68,7 @@ class Call {
 
   template <typename Value>
   void Store(size_t offset, Value value);
+  void RequireAllocator(const Argument& output) const;
   const treadle_tensor* TakeTensor(PyObject* object, const Argument& argument,
                                    treadle_tensor* view);
   const treadle_tensor* const* TakeList(PyObject* object,

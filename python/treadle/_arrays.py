@@ -74,6 +74,10 @@ def check_out_dtype(op: str, out: Array, out_dtype: DType) -> None:
 # The extension calls the rest.
 
 
+def can_allocate(like: Array) -> bool:
+    return empty(like, (0,)) is not None
+
+
 def export(array: Array) -> object:
     """A DLPack capsule, made without waiting for the stream on which the operator will run."""
     if torch := _framework(array, "torch", "Tensor"):

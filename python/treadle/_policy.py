@@ -14,9 +14,11 @@ PerOp: TypeAlias = str | Mapping[str, Names]
 
 
 class _Thread(threading.local):
-    # The options of the innermost `policy` block. They travel as text, which a compiled graph
-    # can hold, to the thread that runs the backward.
-    policy: str | None = None
+    def __init__(self) -> None:
+        # The options of the innermost `policy` block. They travel as text, which a compiled graph
+        # can hold, to the thread that runs the backward. torch.compile would take a default on
+        # the class for the thread's value.
+        self.policy: str | None = None
 
 
 thread = _Thread()

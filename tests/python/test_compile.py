@@ -1,0 +1,180 @@
+"""The operators as torch.ops.treadle.*."""
+
+import pytest
+import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import treadle
+from oracle import CASES, as_tuple, gradients, run_python
+
+# One case of each operator.
+PLAIN = [name for name in CASES if "-" not in name] + ["gated_projection-gelu_tanh"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "treadle":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def writing_forms(x, residual, qkv, positions, cache, keys, values, lengths):
+    treadle.add_rms_norm(x, residual, None, out=x, residual_out=residual)
+    treadle.rms_norm(x, None, out=x)
+    treadle.swiglu(x, residual, out=x)
+    treadle.rotary_embedding(positions, qkv[:, :16], qkv[:, 16:24], 8, cache)
+    treadle.gemm(qkv[:, :2], residual, c=x, beta=1.0, out=x)
+    heads = qkv.view(2, 4, 8)
+    attended = treadle.decode_attention(heads[:, :2], heads[:, 2:3], heads[:, 3:], keys, values, lengths)
+    q, scale = treadle.rms_norm_fp8(x, None, residual=residual, scale="block128")
+    gated, _ = treadle.silu_and_mul_fp8(x)
+    return attended, q.float(), scale, gated.float(), treadle.embedding(treadle.argmax(x) % 4, cache)
+
+
+def writing_inputs(device):
+    inputs = [torch.randn(shape) for shape in [(2, 128), (2, 128), (2, 32)]]
+    inputs += [torch.tensor([3, 1]), torch.randn(4, 8), torch.randn(2, 1, 5, 8), torch.randn(2, 1, 5, 8)]
+    return [tensor.to(device) for tensor in (*inputs, torch.tensor([4, 2], dtype=torch.int32))]
+
+
+def test_every_operator_traces_forward_and_backward(device):
+    inputs = {name: case.inputs(device, requires_grad=True) for name, case in CASES.items()}
+    functions = {name: case.function for name, case in CASES.items()}
+    backend = AotEagerAndRecordGraphs()
+
+    def everything(inputs):
+        return tuple(r for name in functions for r in as_tuple(functions[name](*inputs[name])))
+
+    flat = [tensor for own in inputs.values() for tensor in own]
+    results, expected = compiled(everything, backend)(inputs), everything(inputs)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    torch.testing.assert_close(gradients(results, flat), gradients(expected, flat), rtol=0, atol=0)
+    for name in {name.partition("-")[0] for name in CASES}:
+        assert f"torch.ops.treadle.{name}.default" in backend.fw_graphs[0].code
+        assert f"torch.ops.treadle.{name}_backward.default" in backend.bw_graphs[0].code
+
+
+def test_writing_forms_trace(device):
+    inputs = writing_inputs(device)
+    copies = [tensor.clone() for tensor in inputs]
+    results, expected = compiled(writing_forms)(*inputs), writing_forms(*copies)
+    torch.testing.assert_close((results, inputs), (expected, copies), rtol=0, atol=0)
+
+
+def layer(x, weight, projection, cos, sin, target):
+    y, x = treadle.add_rms_norm(x, x.sin(), weight)
+    heads = y.unflatten(-1, (2, 8)).transpose(1, 2)
+    query, key = treadle.apply_rotary(heads, heads * 2, cos, sin)
+    gate, up = query.transpose(1, 2).flatten(2), key.transpose(1, 2).flatten(2)
+    y = treadle.nn.gated_projection(gate, up, projection)
+    treadle.add_rms_norm(y, x, weight, out=y)
+    return treadle.linear_cross_entropy(treadle.linear(y, projection), projection, target)
+
+
+def layer_inputs(device, tokens):
+    shapes = [(2, tokens, 16), (16,), (16, 16)]
+    variables = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    tables = torch.randn(2, 1, tokens, 8, device=device)
+    return [*variables, *(t.clone() for t in tables), torch.randint(16, (2, tokens), device=device)]
+
+
+def test_one_graph_serves_any_length_under_autocast(device):
+    function = compiled(layer, dynamic=True)
+    for tokens, stance in ((3, "default"), (5, "fail_on_recompile")):
+        inputs = layer_inputs(device, tokens)
+        with torch.autocast(device, torch.bfloat16), torch.compiler.set_stance(stance):
+            result, expected = function(*inputs), layer(*inputs)
+        assert result == expected
+        torch.testing.assert_close(gradients(result, inputs), gradients(expected, inputs))
+
+
+def test_inductor(device):
+    def both(inputs, written):
+        return layer(*inputs), writing_forms(*written)
+
+    inputs, written = layer_inputs(device, 3), writing_inputs(device)
+    copies = [tensor.clone() for tensor in written]
+    results, expected = compiled(both, "inductor")(inputs, written), both(inputs, copies)
+    torch.testing.assert_close((results, written), (expected, copies))
+    torch.testing.assert_close(gradients(results[0], inputs), gradients(expected[0], inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_opcheck(name, device):
+    inputs = CASES[name].inputs(device, requires_grad=True)
+    with Recorder() as recorder:
+        gradients(CASES[name].function(*inputs), inputs)
+    (forward, arguments), (backward, backward_arguments) = recorder.calls
+    torch.library.opcheck(forward, arguments)
+    detached = [a.detach() if isinstance(a, torch.Tensor) else a for a in backward_arguments]
+    torch.library.opcheck(backward, detached, test_utils=("test_schema", "test_faketensor"))
+
+
+def test_opcheck_of_the_writing_forms(device):
+    x, gate, out = (torch.randn(2, 8, device=device) for _ in range(3))
+    ids, steps = torch.tensor([1, 0], device=device), torch.zeros((), device=device)
+    adam = ([x], [gate], [torch.zeros_like(x)], [torch.zeros_like(x)], [], [steps], None, None, None)
+    for op, arguments in [
+        (torch.ops.treadle.swiglu_out, (x, gate, out)),
+        (torch.ops.treadle.rms_norm_out, (x, None, out, None, 1e-6, 0.0, False)),
+        (torch.ops.treadle.embedding_out, (ids, x, out)),
+        (torch.ops.treadle.multi_tensor_adam_out, (*adam, 1, 0.1, 0.9, 0.99, 1e-8, 0.0, False, False)),
+    ]:
+        torch.library.opcheck(op, arguments)
+
+
+def test_the_policy_reaches_a_compiled_backward(device):
+    inputs = CASES["swiglu"].inputs(device, requires_grad=True)
+    function = compiled(lambda x, gate: treadle.swiglu(x, gate))
+    function(*inputs).sum().backward()
+    with treadle.policy(per_op="swiglu_backward=vendor:intel"):
+        result = function(*inputs)
+    with pytest.raises(treadle.UnsupportedError, match="swiglu_backward"):
+        result.sum().backward()
+
+
+def test_export():
+    module = treadle.nn.RMSNorm(8)
+    x = torch.randn(2, 8)
+    program = torch.export.export(module, (x,))
+    assert "torch.ops.treadle.rms_norm" in program.graph_module.code
+    assert torch.equal(program.module()(x + 1), module(x + 1))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_holds_the_operator():
+    traced = torch.jit.trace(lambda x: treadle.swiglu(x, x), torch.randn(4))
+    x = torch.randn(4)
+    assert torch.equal(traced(x), treadle.swiglu(x, x))
+
+
+@pytest.mark.parametrize("imports", ["treadle, torch", "torch, treadle"])
+def test_compiling_can_be_the_first_call(imports):
+    output = run_python(f"""
+        import {imports}
+        from torch._dynamo.testing import AotEagerAndRecordGraphs
+
+        backend = AotEagerAndRecordGraphs()
+        norm = torch.compile(lambda x: treadle.rms_norm(x, None, 0.0), fullgraph=True, backend=backend)
+        x = torch.full((2,), 2.0, requires_grad=True)
+        norm(x)[0].backward()
+        print(norm(x).tolist(), x.grad.tolist(), len(backend.graphs))
+    """)
+    assert output == "[1.0, 1.0] [0.25, -0.25] 1"

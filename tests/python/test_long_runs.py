@@ -1,0 +1,93 @@
+"""Calls of ever-changing shapes leave host and device memory flat."""
+
+import contextlib
+import gc
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import treadle
+
+MIB = 2**20
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def assert_flat(step, count, device):
+    """Runs `count` steps after a tenth as many to fill the bounded caches."""
+
+    def run(steps):
+        for index in steps:
+            step(index)
+        torch.get_device_module(device).synchronize()
+        return resident_bytes(), sys.getallocatedblocks(), torch.cuda.memory_allocated()
+
+    before, after = run(range(count // 10)), run(range(count // 10, count + count // 10))
+    host, objects, on_device = (new - old for old, new in zip(before, after, strict=True))
+    assert host < 4 * MIB and objects < min(count / 2, 1000) and on_device <= 0
+
+
+def test_a_million_calls(device):
+    buffer = torch.ones(3, 8, 64, device=device)
+    views = [buffer[:, :rows, :width].unbind() for rows in range(1, 9) for width in range(2, 65)]
+    views = [(x, gate, out, gate[0]) for x, gate, out in views]
+
+    def four_calls(index):
+        x, gate, out, weight = views[index % len(views)]
+        treadle.rms_norm(x, weight, 1 / (index + 1), out=out)
+        treadle.swiglu(x, gate, out=out)
+        treadle.add_rms_norm(x, out, weight, residual_out=out)
+        treadle.linear(x, gate)
+
+    treadle.reset_call_counts()
+    assert_flat(four_calls, 250_000, device)
+    assert sum(treadle.call_counts().values()) >= 1_000_000
+
+
+def test_training_steps(device):
+    weight = torch.nn.Parameter(torch.randn(16, 32, device=device))
+    optimizer = treadle.optim.AdamW([weight])
+    rows, target = torch.randn(50, 32, device=device), torch.zeros(50, device=device).long()
+
+    def step(index):
+        count = 1 + index % 50
+        with treadle.policy(prefer="native"):
+            hidden = treadle.rms_norm(rows[:count], weight[0])
+            treadle.linear_cross_entropy(hidden, weight, target[:count]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert_flat(step, 1500, device)
+
+
+def test_the_vendors_plans_are_bounded(device):
+    vendor = "onednn" if device == "cpu" else "cublas"
+    if vendor not in treadle.providers("linear", device):
+        pytest.skip(f"needs {vendor}")
+    x = torch.ones(256, 8, device=device)
+
+    def new_shape(index):
+        treadle.linear(x[: 1 + index % 128], x[: 1 + index // 128], provider=vendor)
+
+    assert_flat(new_shape, 20_000, device)
+
+
+def test_failed_calls_and_numpys_arrays_leave_no_references():
+    x, wrong = np.ones((2, 8), "float32"), torch.ones(3)
+    counts = sys.getrefcount(x), sys.getrefcount(wrong)
+
+    def step(_):
+        treadle.explain(treadle.swiglu, x, treadle.swiglu(x, x))
+        for weight in (wrong, "text"):
+            with contextlib.suppress(TypeError, ValueError):
+                treadle.rms_norm(x, weight)
+
+    assert_flat(step, 3000, "cpu")
+    assert (sys.getrefcount(x), sys.getrefcount(wrong)) == counts

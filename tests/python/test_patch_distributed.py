@@ -1,0 +1,77 @@
+"""Two gloo processes train a patched model as one process trains the stock one."""
+
+import datetime
+import os
+import socket
+
+import torch
+import torch.distributed as dist
+from tiny_models import LAYERS, assert_near, counted_calls, make_ids, make_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+import treadle
+import treadle.optim
+
+WORLD_SIZE = 2
+
+
+def train(model, adamw, batches):
+    """Returns the whole of the trained weights."""
+    # With the default eps, Adam's first steps would keep only the gradients' signs.
+    optimizer = adamw(model.parameters(), 1e-2, eps=1e-2)
+    for ids in batches:
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+    return torch.nn.utils.parameters_to_vector(whole).detach()
+
+
+def shard(model, mesh, *more):
+    for module in (*more, *model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def check_on_rank(rank, store):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(minutes=3)
+    dist.init_process_group("gloo", f"file://{store}", timeout, WORLD_SIZE, rank)
+    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+
+    def build():
+        return make_model(tie_word_embeddings=False)
+
+    start = torch.nn.utils.parameters_to_vector(build().parameters()).detach()
+    batches = [make_ids(batch=2 * WORLD_SIZE) for _ in range(2)]
+    expected = train(build(), torch.optim.AdamW, batches) - start
+    own_batches = [ids.chunk(WORLD_SIZE)[rank] for ids in batches]
+
+    def check(model, *, is_patched=True, is_loss_fused=True):
+        with counted_calls() as counts:
+            assert_near(train(model, treadle.optim.AdamW, own_batches) - start, expected, 1e-4)
+        assert counts["qk_norm_rotary"] == len(batches) * LAYERS * is_patched
+        assert counts["linear_cross_entropy"] == len(batches) * (is_patched and is_loss_fused)
+
+    check(torch.nn.parallel.DistributedDataParallel(treadle.patch(build())))
+    check(shard(treadle.patch(build()), mesh))
+    check(treadle.patch(shard(build(), mesh)))
+
+    # These gather their weights only when they are called.
+    model = treadle.patch(build())
+    layer = model.model.layers[0]
+    parts = (model.lm_head, layer.post_attention_layernorm, layer.mlp.down_proj)
+    check(shard(model, mesh, *parts), is_loss_fused=False)
+
+    restored = treadle.unpatch(shard(treadle.patch(build()), mesh))
+    assert isinstance(restored, FSDPModule)
+    check(restored, is_patched=False)
+    dist.destroy_process_group()
+
+
+def test_ddp_and_fsdp2(tmp_path, monkeypatch):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", loopback)
+    torch.multiprocessing.spawn(check_on_rank, (tmp_path / "store",), WORLD_SIZE)

@@ -1,0 +1,155 @@
+"""Every operator equals its float64 formula, whatever the shapes, layouts, dtypes and values."""
+
+import math
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import CASES, FLOATS, as_tuple, assert_rounds_to, gradients, in_float64
+
+import treadle
+
+extents = st.integers(0, 3)
+widths = st.integers(1, 70)
+dtypes = st.sampled_from(FLOATS)
+
+
+def laid_out(draw, tensor, may_broadcast=True):
+    """The tensor with its axes in any order in memory, with gaps, an offset and a zero stride."""
+    shape, axes = tensor.shape, range(tensor.dim())
+    order = draw(st.permutations(axes))
+    if may_broadcast and tensor.numel() and axes and draw(st.integers(0, 3)) == 3:
+        tensor = tensor.narrow(draw(st.sampled_from(axes)), 0, 1)
+    step, offset = draw(st.integers(1, 2)), draw(st.integers(0, 3))
+    storage = tensor.new_zeros(tensor.numel() * step + offset)
+    view = storage[offset::step].view([tensor.shape[axis] for axis in order])
+    return view.permute([order.index(axis) for axis in axes]).copy_(tensor).expand(shape)
+
+
+def assert_follows(function, formula, inputs, roundings=1):
+    wide = in_float64(inputs)
+    results, expected = as_tuple(function(*inputs)), as_tuple(formula(*wide))
+    results, expected = results + gradients(results, inputs), expected + gradients(expected, wide)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_rounds_to(result, wanted, roundings)
+
+
+def variables(data, device, shapes, dtype=None):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape).to(device, dtype or data.draw(dtypes)) for shape in shapes]
+    return [laid_out(data.draw, tensor).requires_grad_() for tensor in tensors]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "gated" not in name])
+@settings(max_examples=8)
+@given(st.data())
+def test_any_layout_of_each_input(name, device, data):
+    case = CASES[name]
+    torch.manual_seed(0)
+    # Equal rows in the loss's weight would make a gradient of nothing but rounding errors.
+    inputs = [laid_out(data.draw, tensor, "entropy" not in name) for tensor in case.inputs(device)]
+    for tensor in inputs[: len(case.shapes)]:
+        tensor.requires_grad_()
+    if name == "rotary_embedding":  # Its outputs are made like its inputs.
+        inputs[:2] = [tensor.detach().contiguous().requires_grad_() for tensor in inputs[:2]]
+    assert_follows(case.function, case.formula, inputs, case.roundings)
+
+
+@given(st.data(), st.lists(extents, max_size=7), widths)
+def test_rows_of_any_rank_and_mix_of_dtypes(device, data, rows, width):
+    shape = [*rows, width]
+    x, gate, weight = variables(data, device, [shape, shape, [width]])
+    norm = CASES["rms_norm-options"]
+    assert_follows(norm.function, norm.formula, [x, weight])
+    assert_follows(treadle.swiglu, CASES["swiglu"].formula, [x, gate])
+    assert treadle.swiglu(x, gate).dtype == treadle.rms_norm(x, weight).dtype == x.dtype
+
+
+@given(st.data(), st.lists(extents, max_size=2), extents, st.integers(0, 70))
+def test_softmax_of_any_shape(device, data, batch, rows, more):
+    inputs = variables(data, device, [[*batch, rows, rows + more]], torch.float32)
+    assert_follows(treadle.causal_softmax, oracle.causal_softmax, inputs)
+
+
+@given(st.data(), st.tuples(*[extents] * 4), st.integers(1, 20), st.integers(0, 5))
+def test_rotations_of_any_shape(device, data, sizes, pairs, passed):
+    batch, tokens, *heads = sizes
+    size = 2 * pairs + passed
+    inputs = variables(data, device, [(batch, count, tokens, size) for count in heads])
+    tables = [table.to(device) for table in oracle.cos_and_sin(batch, tokens, 2 * pairs)]
+    assert_follows(treadle.apply_rotary, oracle.apply_rotary, inputs + tables)
+    normed = CASES["qk_norm_rotary"]
+    inputs = variables(data, device, [t.shape for t in inputs] + [[size]] * 2, torch.float32)
+    assert_follows(normed.function, normed.formula, inputs + tables)
+
+
+@given(
+    st.data(),
+    st.lists(st.tuples(extents, st.booleans(), st.booleans()), max_size=3),
+    st.tuples(*[st.integers(0, 9)] * 3),
+    st.tuples(st.booleans(), st.booleans()),
+)
+def test_products_broadcast_as_matmul_does(device, data, batch, sizes, transposes):
+    m, n, k = sizes
+    of_a = [size if own else 1 for size, own, _ in batch]
+    of_b = [size if own else 1 for size, _, own in batch[1:]]
+
+    def gemm(*factors):
+        a, b = (t.mT if flag else t for t, flag in zip(factors, transposes, strict=True))
+        return treadle.gemm(a, b, trans_a=transposes[0], trans_b=transposes[1])
+
+    assert_follows(gemm, torch.matmul, variables(data, device, [[*of_a, m, k], [*of_b, k, n]]))
+    inputs = variables(data, device, [[*of_a, k], [n, k], [n]])
+    assert_follows(treadle.linear, F.linear, inputs)
+
+
+@given(st.data(), st.lists(extents, min_size=1, max_size=3), extents, widths)
+def test_the_loss_of_any_shape(device, data, rows, width, vocabulary):
+    inputs = variables(data, device, [[*rows, width], [vocabulary, width]], torch.float32)
+    inputs.append(torch.randint(-1, vocabulary, rows).to(device))
+    options = {"ignore_index": -1, "reduction": data.draw(st.sampled_from(["sum", "none"]))}
+    assert_follows(
+        lambda *tensors: treadle.linear_cross_entropy(*tensors, **options),
+        lambda *tensors: oracle.loss(*tensors, **options),
+        inputs,
+    )
+
+
+@given(st.data(), st.lists(st.integers(1, 3), max_size=3), widths, dtypes)
+def test_in_place_gives_the_values_of_a_new_output(device, data, rows, width, dtype):
+    torch.manual_seed(0)
+    x, other = (laid_out(data.draw, t, False) for t in torch.randn(2, *rows, 1, width).to(device, dtype))
+    for call in (
+        lambda **out: treadle.rms_norm(x, None, **out),
+        lambda **out: treadle.geglu(other, x, **out),
+        lambda **out: treadle.causal_softmax(x, **out),
+        lambda **out: treadle.gemm(other[..., :1], other, c=x, beta=0.5, **out),
+    ):
+        twin = torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=device)
+        # Alignment may change the order of a sum.
+        torch.testing.assert_close(call(out=twin), call(out=x))
+
+
+SPECIAL = [math.nan, math.inf, -math.inf, -0.0, 6e-8, 1e-40, -3e4, 90.0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 119), st.sampled_from(SPECIAL)), max_size=4), dtypes)
+def test_special_values_reach_what_the_formula_says_and_no_more(device, planted, dtype):
+    torch.manual_seed(0)
+    x, other = torch.randn(2, 3, 40).to(device, dtype)
+    for index, value in planted:
+        x.view(-1)[index] = value
+    for function, formula, inputs in (
+        (treadle.rms_norm, oracle.rms_norm, (x, other[0])),
+        (treadle.swiglu, CASES["swiglu"].formula, (other, x)),
+        (treadle.linear, F.linear, (x, other)),
+    ):
+        expected = formula(*in_float64(inputs))
+        largest = expected.nan_to_num(0, 0, 0).abs().amax().item()
+        tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 4e-6 * largest + 1e-7}
+        actual = function(*inputs).cpu()
+        torch.testing.assert_close(actual, expected.to(dtype), equal_nan=True, **tolerance)
+    assert torch.equal(treadle.argmax(x), x.argmax(-1))
