@@ -53,13 +53,16 @@ link_kernels(simulated.o ${stand_in_home})
 target_sources(ascend_stand_in PRIVATE last_error.cc)
 target_sources(ascend_tests PRIVATE native_test.cc)
 
+set(architecture "")
+if(TREADLE_ASCEND_CHOSEN_TARGET STREQUAL Ascend950)
+  set(architecture -DPTO_NPU_ARCH_A5)
+endif()
 # The device has no double.
 add_test(NAME ascend.cxx17 COMMAND ${compiler} -std=c++17 -pedantic-errors -fsyntax-only
-  -Wall -Wextra -Wdouble-promotion -Werror -D__DAV_VEC__
-  $<$<STREQUAL:${TREADLE_ASCEND_CHOSEN_TARGET},Ascend950>:-DPTO_NPU_ARCH_A5>
+  -Wall -Wextra -Wdouble-promotion -Werror -D__DAV_VEC__ ${architecture}
   -isystem ${CMAKE_CURRENT_SOURCE_DIR}/cxx17
   -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
-  ${PROJECT_SOURCE_DIR}/src/backends/ascend/native/kernels/entry.cc COMMAND_EXPAND_LISTS)
+  ${PROJECT_SOURCE_DIR}/src/backends/ascend/native/kernels/entry.cc)
 
 # Only the 910's templates build on a host. The checker's test covers both targets.
 if(TREADLE_ASCEND_CHOSEN_TARGET STREQUAL Ascend910)
