@@ -14,7 +14,6 @@ constexpr std::array<uint32_t, 16> Repeated(uint32_t word) {
 constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
                                    .ones = Repeated(0x00010001),
                                    .ties = Repeated(0x80008000),
-                                   .below_ties = Repeated(0x7ffe7ffe),
                                    .low_half_bytes = 0x3333333333333333,
                                    .high_half_bytes = 0xcccccccccccccccc};
 

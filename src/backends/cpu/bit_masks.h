@@ -13,7 +13,6 @@ struct alignas(64) BitMasks {
   std::array<uint32_t, 16> high_half;
   std::array<uint32_t, 16> ones;             // 1 in each 16 bits.
   std::array<uint32_t, 16> ties;             // 0x8000 in each.
-  std::array<uint32_t, 16> below_ties;       // 0x7ffe in each.
   uint64_t low_half_bytes, high_half_bytes;  // A bit for each byte.
 };
 

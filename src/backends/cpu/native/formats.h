@@ -2,6 +2,7 @@
 #ifndef TREADLE_BACKENDS_CPU_NATIVE_FORMATS_H_
 #define TREADLE_BACKENDS_CPU_NATIVE_FORMATS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -128,6 +129,14 @@ inline Pack RoundTo(DataType dtype, Pack x) {
   return {FromFloat16(ToFloat16(x.a)), FromFloat16(ToFloat16(x.b))};
 }
 
+// Likewise and faster, for values below 2^111, as normalised ones are.
+inline Pack RoundBoundedTo(DataType dtype, Pack x) {
+  if (dtype != DataType::kBFloat16) return RoundTo(dtype, x);
+  // Veltkamp's split, whose upper part has eight bits.
+  const Pack large = x * 65537.0F;
+  return large - (large - x);
+}
+
 #ifdef TREADLE_ISA_AVX512
 inline uint64_t FirstBytes(int64_t count) {
   if (count >= 64) return ~uint64_t{0};
@@ -135,16 +144,33 @@ inline uint64_t FirstBytes(int64_t count) {
 }
 #endif
 
+// The first bytes of a vector, an even number of them. The rest is 0.
+inline Vec ReadFirst(const char* from, int64_t bytes) {
+#if defined(TREADLE_ISA_AVX512)
+  return As<Vec>(_mm512_maskz_loadu_epi8(FirstBytes(bytes), from));
+#elif defined(TREADLE_ISA_AVX2)
+  const Raw ends = _mm256_setr_epi32(3, 7, 11, 15, 19, 23, 27, 31);
+  const Raw count = _mm256_set1_epi32(static_cast<int>(bytes));
+  Raw words = _mm256_maskload_epi32(reinterpret_cast<const int*>(from),
+                                    _mm256_cmpgt_epi32(count, ends));
+  if (bytes % 4 > 0) {
+    const Raw last = _mm256_set1_epi32(Read<uint16_t>(from + bytes - 2));
+    words |= last & _mm256_cmpeq_epi32(count | _mm256_set1_epi32(1), ends);
+  }
+  return As<Vec>(words);
+#else
+  Vec result = {};
+  if (bytes > 0)
+    std::memcpy(&result, from, std::min<size_t>(bytes, sizeof(Vec)));
+  return result;
+#endif
+}
+
 // Copies up to a pack's bytes to a buffer, whose rest becomes 0.
 inline void CopyIn(char* buffer, const char* from, int64_t bytes) {
-#ifdef TREADLE_ISA_AVX512
-  Write(buffer, _mm512_maskz_loadu_epi8(FirstBytes(bytes), from));
-  Write(buffer + 64,
-        _mm512_maskz_loadu_epi8(FirstBytes(bytes - 64), from + 64));
-#else
-  std::memset(buffer, 0, sizeof(Pack));
-  std::memcpy(buffer, from, bytes);
-#endif
+  constexpr int64_t kSize = sizeof(Vec);
+  Write(buffer, ReadFirst(from, bytes));
+  Write(buffer + kSize, ReadFirst(from + kSize, bytes - kSize));
 }
 
 inline void CopyOut(char* to, const char* buffer, int64_t bytes) {

@@ -45,9 +45,11 @@ inline Pack ExpOfBounded(Pack x) {
   return parts.power * parts.Mantissa();
 }
 
-// 1 + exp(-x). Dividing by it keeps SiLU within an ulp or two of PyTorch's.
+// 1 + exp(-x), or any number if x is NaN. Dividing by it keeps SiLU within an
+// ulp or two of PyTorch's.
 inline Pack InverseSigmoid(Pack x) {
-  const ExpParts parts = SplitExp(Min(88.0F, Max(-89.0F, x)), -1);
+  const ExpParts parts =
+      SplitExp({ClampNumber(x.a, -89, 88), ClampNumber(x.b, -89, 88)}, -1);
   return Fma(parts.power, parts.Mantissa(), 1.0F);
 }
 
@@ -58,21 +60,22 @@ inline Pack Tanh(Pack x) {
   return expm1 / (expm1 + 2.0F);
 }
 
-// The standard normal distribution at x.
-struct Normal {
-  Pack below, density;
-};
+inline Pack Bell(Pack x) { return ExpOfBounded(x * x * -0.5F); }
 
-inline Normal NormalAt(Pack x) {
+// Of the standard normal distribution.
+inline Pack NormalDensity(Pack x) {
   constexpr float kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-  const Pack bell = ExpOfBounded(x * x * -0.5F);
+  return Bell(x) * kPeak;
+}
+
+inline Pack NormalBelow(Pack x) {
   // A minimax fit of tail / (bell * t), with a relative error of 1.2e-7.
   const Pack t = 1.0F / Fma(Abs(x), 0.3F, 1.0F);
   const Pack tail =
-      bell * t *
+      Bell(x) * t *
       Polynomial(t, 0.0360358804F, -0.158711806F, 0.208961383F, -0.0560928546F,
                  0.129841775F, 0.0995235741F, 0.120816804F, 0.119625174F);
-  return {IfLess(x, 0.0F, tail, 1.0F - tail), bell * kPeak};
+  return IfLess(x, 0.0F, tail, 1.0F - tail);
 }
 
 TREADLE_END_KERNELS

@@ -14,52 +14,50 @@ constexpr float kGeluLinear =
     2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
-Pack Activate(Activation activation, Pack x) {
+// The first half of an activation's work: what x is divided by, or under the
+// erf form of GELU multiplied by.
+Pack Gating(Activation activation, Pack x) {
   if (activation == Activation::kGeluErf) [[unlikely]]
-    return x * NormalAt(x).below;
-  Pack logit = x;
-  if (activation == Activation::kGeluTanh) {
-    logit = x * Fma(x * x, kGeluCubic, kGeluLinear);
-  }
-  return x / InverseSigmoid(logit);
+    return NormalBelow(x);
+  if (activation == Activation::kGeluTanh)
+    x = x * Fma(x * x, kGeluCubic, kGeluLinear);
+  return InverseSigmoid(x);
 }
 
-struct Activated {
-  Pack value, slope;
-};
+Pack Activate(Activation activation, Pack x, Pack gating) {
+  if (activation == Activation::kGeluErf) [[unlikely]]
+    return x * gating;
+  return x / gating;
+}
 
-Activated ActivateWithSlope(Activation activation, Pack x) {
-  if (activation == Activation::kGeluErf) [[unlikely]] {
-    const Normal normal = NormalAt(x);
-    return {x * normal.below, Fma(x, normal.density, normal.below)};
-  }
-  Pack logit = x;
-  Pack rate = 1.0F;
-  if (activation == Activation::kGeluTanh) {
-    // The sigmoid is flat beyond this bound, which keeps the rate finite.
-    const Pack square = Min(1e4F, x * x);
-    logit = x * Fma(square, kGeluCubic, kGeluLinear);
-    rate = Fma(square, 3 * kGeluCubic, kGeluLinear);
-  }
-  const Pack divisor = InverseSigmoid(logit);
-  const Pack sigmoid = 1.0F / divisor;
-  // The division that the forward pass makes, so that `out` has its bits.
-  const Pack value = x / divisor;
-  return {value, Fma(value * (1.0F - sigmoid), rate, sigmoid)};
+Pack SlopeOf(Activation activation, Pack x, Pack gating, Pack activated) {
+  if (activation == Activation::kGeluErf) [[unlikely]]
+    return Fma(x, NormalDensity(x), gating);
+  const Pack sigmoid = 1.0F / gating;
+  const Pack bend = activated * (1.0F - sigmoid);
+  if (activation != Activation::kGeluTanh) return bend + sigmoid;
+  // The sigmoid is flat beyond this bound, which keeps the rate finite.
+  return Fma(bend, Fma(Min(1e4F, x * x), 3 * kGeluCubic, kGeluLinear), sigmoid);
 }
 
 template <Format F>
 [[gnu::flatten]] void GatedBlock(const GatedProblem& p, const Block& block) {
   const Activation activation = p.activation;
-  const auto gate = block.Of<F>(p.gate);
-  const auto value = block.Of<F>(p.value);
-  const auto out = block.Of<F>(
+  const auto gates = block.Of<F>(p.gate);
+  const auto values = block.Of<F>(p.value);
+  const auto outs = block.Of<F>(
       p.out, Streams(p.rows.count * p.width, p.out, p.gate, p.value));
   for (int64_t row = 0; row < block.count; ++row) {
-    ForPacks(block.width, [&](auto at) {
-      out[row].Store(
-          at, Activate(activation, gate[row].Fetch(at)) * value[row].Fetch(at));
-    });
+    const auto gate = gates[row];
+    const auto value = values[row];
+    const auto out = outs[row];
+    ForPacksInStages(
+        block.width,
+        [&](auto at) { return Gating(activation, gate.Fetch(at)); },
+        [&](auto at, Pack gating) {
+          out.Store(at, Activate(activation, gate.Load(at), gating) *
+                            value.Fetch(at));
+        });
   }
 }
 
@@ -71,21 +69,32 @@ template <Format F>
     return block.Of<F>(operand, Streams(p.rows.count * p.width, operand, p.gate,
                                         p.value, p.grad_out));
   };
-  const auto gate = block.Of<F>(p.gate);
-  const auto value = block.Of<F>(p.value);
-  const auto grad_out = block.Of<F>(p.grad_out);
-  const auto grad_gate = output(p.grad_gate);
-  const auto grad_value = output(p.grad_value);
-  const auto out = output(p.out);
+  const auto gates = block.Of<F>(p.gate);
+  const auto values = block.Of<F>(p.value);
+  const auto grad_outs = block.Of<F>(p.grad_out);
+  const auto grad_gates = output(p.grad_gate);
+  const auto grad_values = output(p.grad_value);
+  const auto outs = output(p.out);
   for (int64_t row = 0; row < block.count; ++row) {
-    ForPacks(block.width, [&](auto at) {
-      const Activated g = ActivateWithSlope(activation, gate[row].Fetch(at));
-      const Pack x = value[row].Fetch(at);
-      const Pack dy = grad_out[row].Fetch(at);
-      grad_gate[row].Store(at, dy * x * g.slope);
-      grad_value[row].Store(at, dy * g.value);
-      if (out) out[row].Store(at, g.value * x);
-    });
+    const auto gate = gates[row];
+    const auto value = values[row];
+    const auto grad_out = grad_outs[row];
+    const auto grad_gate = grad_gates[row];
+    const auto grad_value = grad_values[row];
+    const auto out = outs[row];
+    ForPacksInStages(
+        block.width,
+        [&](auto at) { return Gating(activation, gate.Fetch(at)); },
+        [&](auto at, Pack gating) {
+          const Pack g = gate.Load(at);
+          const Pack x = value.Fetch(at);
+          const Pack dy = grad_out.Fetch(at);
+          const Pack activated = Activate(activation, g, gating);
+          grad_gate.Store(at,
+                          dy * x * SlopeOf(activation, g, gating, activated));
+          grad_value.Store(at, dy * activated);
+          if (out) out.Store(at, activated * x);
+        });
   }
 }
 

@@ -2,12 +2,42 @@
 #ifndef TREADLE_BACKENDS_CPU_NATIVE_NORM_H_
 #define TREADLE_BACKENDS_CPU_NATIVE_NORM_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backends/cpu/native/tasks.h"
 
 namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
+
+// Widens offset + weight into whole packs, where an absent weight is ones.
+template <Format F>
+[[gnu::noinline, gnu::flatten]] void WidenGain(const Vector& weight,
+                                               float offset, int64_t width,
+                                               float* packs) {
+  if (!weight) {
+    std::fill_n(packs, RoundUp(width, kPack), offset + 1);
+  } else if (FormatOf(weight) == F) {
+    const Rows<F> row(weight);
+    ForPacks(width, [&](auto at) {
+      WritePack(packs + at.index, row.Load(at) + offset);
+    });
+  } else {
+    WidenRow<F>(weight, width, packs);
+    for (int64_t i = 0; i < width; i += kPack)
+      WritePack(packs + i, ReadPack(packs + i) + offset);
+  }
+}
+
+// Stores x + residual, and returns it as stored.
+template <Format F, typename At>
+Pack StoreSum(const Rows<F>& x, const Rows<F>& residual, const Rows<F>& sum,
+              At at) {
+  const Pack exact = x.Fetch(at) + residual.Fetch(at);
+  const Pack stored = sum.Round(exact);
+  sum.Store(at, exact);
+  return stored;
+}
 
 // A weight may be f32 under any format, so only another bears on the choice.
 inline Vector UnlessFloat32(const Vector& weight) {
@@ -38,16 +68,6 @@ class Gain {
   float offset_;
 };
 
-// Stores x + residual, and returns it as stored.
-template <Format F, typename At>
-Pack StoreSum(const Rows<F>& x, const Rows<F>& residual, const Rows<F>& sum,
-              At at) {
-  const Pack exact = x.Fetch(at) + residual.Fetch(at);
-  const Pack stored = sum.Round(exact);
-  sum.Store(at, exact);
-  return stored;
-}
-
 // Of the row that x(at) gives.
 template <typename Values>
 float RstdOf(int64_t width, float eps, const Values& x) {
@@ -63,6 +83,11 @@ float RstdOf(int64_t width, float eps, const Values& x) {
 struct RowGradient {
   float rstd;
   float mean;  // Of dy * gain * normal.
+
+  // `dot` is the sum of dy * gain * x.
+  static RowGradient Of(float rstd, float dot, int64_t width) {
+    return {rstd, dot * rstd / static_cast<float>(width)};
+  }
 
   Pack InputGradient(Pack scaled_dy, Pack normal) const {
     return Fma(normal, -mean, scaled_dy) * rstd;

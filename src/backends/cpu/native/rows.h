@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cpu/native/formats.h"
 
@@ -17,6 +19,8 @@ struct Whole {
   static constexpr int64_t count = kPack;
   int64_t index;
 };
+// The second of two whole packs, whose line may have been prefetched already.
+struct Second : Whole {};
 struct Part {
   int64_t index, count;
 };
@@ -32,6 +36,12 @@ void ForPacks(int64_t width, const Body& body) {
   int64_t i = 0;
   for (; i + kPack <= width; i += kPack) body(Whole{i});
   if (i < width) body(Part{i, width - i});
+}
+
+// Calls finish(at, start(at)) for each pack.
+template <typename Start, typename Finish>
+void ForPacksInStages(int64_t width, const Start& start, const Finish& finish) {
+  ForPacks(width, [&](auto at) { finish(at, start(at)); });
 }
 
 // Replaces the missing lanes.
@@ -57,7 +67,8 @@ template <int kLocality = 3>
                      0, kLocality);
 }
 
-// Evenly spaced rows, of which loads and stores reach the first.
+// Evenly spaced rows, of which loads and stores reach the first. Choose a row
+// outside the loop over its packs: GCC may not move the multiplication out.
 template <Format F>
 class Rows {
  public:
@@ -104,9 +115,13 @@ class Rows {
   }
 
   Pack Load(Part at) const {
-    if constexpr (F != Format::kAny && kIsa == Isa::kAvx512) {
+    if constexpr (F != Format::kAny) {
       alignas(64) char buffer[sizeof(Pack)];
-      CopyIn(buffer, AddressOf(at.index), at.count * size());
+      if (F == Format::kFloat32) {
+        CopyIn(buffer, AddressOf(at.index), at.count * size());
+      } else {
+        Write(buffer, ReadFirst(AddressOf(at.index), at.count * size()));
+      }
       return Widen<F>(buffer);
     } else {
       return Arranged<F>(
@@ -123,6 +138,10 @@ class Rows {
 
   template <int kLocality = 3, typename At>
   [[gnu::always_inline]] void Prefetch(At at, int64_t bytes_ahead = 0) const {
+    if (std::is_same_v<At, Second> && kPack * 2 < kCacheLine &&
+        (F == Format::kBFloat16 || F == Format::kFloat16)) {
+      return;
+    }
     PrefetchLine<kLocality>(AddressOf(at.index), bytes_ahead);
     if (sizeof(Pack) > kCacheLine &&
         (F == Format::kAny || F == Format::kFloat32)) {
@@ -136,7 +155,8 @@ class Rows {
     if (!streams_) Prefetch(at);
   }
 
-  void Store(Whole at, Pack x) const {
+  template <std::derived_from<Whole> At>
+  void Store(At at, Pack x) const {
     char* address = AddressOf(at.index);
     if (step() != 1) [[unlikely]] {
       return Scatter(address, dtype_, step_, kPack, x.a, x.b);
@@ -168,6 +188,7 @@ class Rows {
 
   // The values as these rows would hold them.
   Pack Round(Pack x) const { return RoundTo(dtype(), x); }
+  Pack RoundBounded(Pack x) const { return RoundBoundedTo(dtype(), x); }
 
  private:
   // Copying member by member lets the compiler keep them in registers.

@@ -94,6 +94,17 @@ inline Vec Max(Vec x, Vec y) {
 #endif
 }
 
+// For low < 0 < high. A NaN becomes one of them, or stays.
+inline Vec ClampNumber(Vec x, float low, float high) {
+#ifdef TREADLE_ISA_AVX2
+  // Comparing as integers leaves the multipliers' ports free.
+  const Raw capped = _mm256_min_epi32(As<Raw>(x), As<Raw>(Splat(high)));
+  return As<Vec>(_mm256_min_epu32(capped, As<Raw>(Splat(low))));
+#else
+  return Min(Splat(high), Max(Splat(low), x));
+#endif
+}
+
 inline Vec Sqrt(Vec x) {
 #if defined(TREADLE_AVX)
   return TREADLE_AVX(sqrt_ps)(x);
@@ -272,10 +283,9 @@ inline Bits ToBFloat16(Vec evens, Vec odds) {
   const Raw odd = As<Raw>(odds);
   const Raw kept = _mm256_blend_epi16(_mm256_srli_si256(even, 2), odd, 0xaa);
   const Raw rest = _mm256_blend_epi16(even, _mm256_slli_si256(odd, 2), 0xaa);
-  const Raw up = _mm256_srli_epi16(
-      _mm256_avg_epu16(rest | (kept & Read<Raw>(&kBitMasks.ones)),
-                       Read<Raw>(&kBitMasks.below_ties)),
-      15);
+  // Taking 1 from the rest of an even value leaves a tie's top bit clear.
+  const Raw is_even = _mm256_andnot_si256(kept, Read<Raw>(&kBitMasks.ones));
+  const Raw up = _mm256_srli_epi16(_mm256_subs_epu16(rest, is_even), 15);
   return As<Bits>(_mm256_max_epu16(kept, _mm256_adds_epi16(kept, up)));
 #else
   const auto round = [](Vec x) {
