@@ -10,7 +10,8 @@ struct Params : NormProblem {
 };
 
 template <typename A, int kHeld, bool kAdds>
-__global__ void __launch_bounds__(kMostThreads) NormKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMostThreads)
+    NormKernel(const __grid_constant__ Params p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   // With few packs, the weight's latency hides behind the row's.
@@ -29,49 +30,67 @@ __global__ void __launch_bounds__(kMostThreads) NormKernel(const __grid_constant
 
   Raw held[kHeld];
   Raw weight[kHeld];
-  const float squares = ReadRow<A, kAdds>(x, residual, sum, width, held, [&] {
+  const auto meanwhile = [&] {
     if constexpr (kWeightFirst) {
-      TREADLE_UNROLLED(k, kHeld) weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
+      TREADLE_UNROLLED(k, kHeld)
+      weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
     }
     PrefetchAhead<A, kHeld>(p, row, x, p.x, width);
-    if constexpr (kAdds) PrefetchAhead<A, kHeld>(p, row, residual, p.residual, width);
-  });
+    if constexpr (kAdds)
+      PrefetchAhead<A, kHeld>(p, row, residual, p.residual, width);
+  };
+  const float squares =
+      ReadRow<A, kAdds>(x, residual, sum, width, held, meanwhile);
   const float rstd = Rstd(ReduceTeam<Sum>(squares), p.inverse_width, p.eps);
 
   const auto give = [&](Index pack, const Raw& raw, const Raw& raw_weight) {
-    A::Write(out, pack, width, Normalized<A>(A::Widen(raw, source), rstd, A::Scale(raw_weight, p.weight, p.weight_offset), p.round_before_weight, source));
+    A::Write(out, pack, width,
+             Normalized<A>(A::Widen(raw, source), rstd,
+                           A::Scale(raw_weight, p.weight, p.weight_offset),
+                           p.round_before_weight, source));
   };
   if constexpr (!kWeightFirst) {
-    TREADLE_UNROLLED(k, kHeld) weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
+    TREADLE_UNROLLED(k, kHeld)
+    weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
   }
   TREADLE_UNROLLED(k, kHeld) give(OwnPack<A>(k), held[k], weight[k]);
   ForSpilledPacks<A>(kHeld, width, [&](Index pack) {
-    give(pack, A::Load(source, pack, width), A::LoadWeight(p.weight, pack, width));
+    give(pack, A::Load(source, pack, width),
+         A::LoadWeight(p.weight, pack, width));
   });
-  if (p.rstd && has_row && threadIdx.x == 0) static_cast<float*>(p.rstd.data)[at[4]] = rstd;
+  if (p.rstd && has_row && threadIdx.x == 0)
+    static_cast<float*>(p.rstd.data)[at[4]] = rstd;
 }
 
 template <typename A, int kHeld>
 treadle_status LaunchNorm(const Context& context, const NormProblem& p) {
   const int team_size = TeamSize<A>(p.width, kHeld);
-  return Launch(p.residual ? NormKernel<A, kHeld, true> : NormKernel<A, kHeld, false>,
-                TeamGrid(p.rows.count, team_size, Knob("K_NORM_THREADS", 128), p.device), context, p.device,
-                Params{p, InverseWidth(p.width), RowsAhead(p.rows, team_size, p.device)});
+  return Launch(
+      p.residual ? NormKernel<A, kHeld, true> : NormKernel<A, kHeld, false>,
+      TeamGrid(p.rows.count, team_size, Knob("K_NORM_THREADS", 128), p.device),
+      context, p.device,
+      Params{p, InverseWidth(p.width), RowsAhead(p.rows, team_size, p.device)});
 }
 
 struct Norm : AlwaysTuned {
-  static treadle_status Run(const Context& context, const NormProblem& p) { return RunNorm(context, p); }
+  static treadle_status Run(const Context& context, const NormProblem& p) {
+    return RunNorm(context, p);
+  }
 };
 const Registration<Norm, NormOps> kNorm;
 
 }  // namespace
 
 treadle_status RunNorm(const Context& context, const NormProblem& p) {
-  return Profile(p.width).Add(p.rows, {&p.x, &p.residual, &p.sum, &p.out}).Add(p.weight)
+  return Profile(p.width)
+      .Add(p.rows, {&p.x, &p.residual, &p.sum, &p.out})
+      .Add(p.weight)
       .Choose<kPackedF32 | kUnaligned>([&]<typename A>(A) {
         if constexpr (A::kPacked && A::kHalf) {
-          if (p.width > Knob("K_NORM_4", 8192)) return LaunchNorm<A, 4>(context, p);
-          if (p.width <= Knob("K_NORM_1", 0)) return LaunchNorm<A, 1>(context, p);
+          if (p.width > Knob("K_NORM_4", 8192))
+            return LaunchNorm<A, 4>(context, p);
+          if (p.width <= Knob("K_NORM_1", 0))
+            return LaunchNorm<A, 1>(context, p);
         }
         return LaunchNorm<A, A::kGeneral ? 1 : 2>(context, p);
       });

@@ -9,13 +9,19 @@
 
 namespace treadle::cuda {
 
-inline float InverseWidth(int64_t width) { return width > 0 ? 1.0F / static_cast<float>(width) : 0.0F; }
+inline float InverseWidth(int64_t width) {
+  return width > 0 ? 1.0F / static_cast<float>(width) : 0.0F;
+}
 
-TREADLE_DEVICE float Rstd(float squares, float inverse_width, float eps) { return rsqrtf(fmaf(squares, inverse_width, eps)); }
+TREADLE_DEVICE float Rstd(float squares, float inverse_width, float eps) {
+  return rsqrtf(fmaf(squares, inverse_width, eps));
+}
 
-// x * rstd * scale, with `rounding` giving the dtype of the optional first rounding.
+// x * rstd * scale, with `rounding` giving the dtype of the optional first
+// rounding.
 template <typename A>
-TREADLE_DEVICE Floats Normalized(Floats x, float rstd, const Floats& scale, bool rounds, const Vector& rounding) {
+TREADLE_DEVICE Floats Normalized(Floats x, float rstd, const Floats& scale,
+                                 bool rounds, const Vector& rounding) {
   TREADLE_UNROLLED(j, kPack) x[j] *= rstd;
   if (rounds) x = A::Round(x, rounding);
   TREADLE_UNROLLED(j, kPack) x[j] *= scale[j];
@@ -24,7 +30,10 @@ TREADLE_DEVICE Floats Normalized(Floats x, float rstd, const Floats& scale, bool
 
 // x + residual, in the residual's dtype.
 template <typename A>
-TREADLE_DEVICE typename A::Raw RoundedSum(const typename A::Raw& x, const Vector& x_row, const typename A::Raw& residual, const Vector& residual_row) {
+TREADLE_DEVICE typename A::Raw RoundedSum(const typename A::Raw& x,
+                                          const Vector& x_row,
+                                          const typename A::Raw& residual,
+                                          const Vector& residual_row) {
   Floats sum = A::Widen(x, x_row);
   const Floats addend = A::Widen(residual, residual_row);
   TREADLE_UNROLLED(j, kPack) sum[j] += addend[j];
@@ -35,7 +44,10 @@ TREADLE_DEVICE typename A::Raw RoundedSum(const typename A::Raw& x, const Vector
 // it also stores. Returns their sum of squares. `meanwhile()` runs while the
 // loads are in flight.
 template <typename A, bool kAdds, int kHeld, typename Meanwhile>
-TREADLE_DEVICE float ReadRow(const Vector& x, const Vector& residual, const Vector& sum, typename A::Index width, typename A::Raw (&held)[kHeld], Meanwhile meanwhile) {
+TREADLE_DEVICE float ReadRow(const Vector& x, const Vector& residual,
+                             const Vector& sum, typename A::Index width,
+                             typename A::Raw (&held)[kHeld],
+                             Meanwhile meanwhile) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   Raw addend[kHeld];
@@ -55,7 +67,8 @@ TREADLE_DEVICE float ReadRow(const Vector& x, const Vector& residual, const Vect
   };
   TREADLE_UNROLLED(k, kHeld) held[k] = take(OwnPack<A>(k), held[k], addend[k]);
   ForSpilledPacks<A>(kHeld, width, [&](Index pack) {
-    take(pack, A::Load(x, pack, width), kAdds ? A::Load(residual, pack, width) : Raw{});
+    take(pack, A::Load(x, pack, width),
+         A::Load(residual, pack, kAdds ? width : 0));
   });
   return squares;
 }
@@ -63,7 +76,8 @@ TREADLE_DEVICE float ReadRow(const Vector& x, const Vector& residual, const Vect
 treadle_status RunNorm(const Context& context, const NormProblem& problem);
 
 size_t NormBackwardWorkspace(const NormBackwardProblem& problem);
-treadle_status RunNormBackward(const Context& context, const NormBackwardProblem& problem);
+treadle_status RunNormBackward(const Context& context,
+                               const NormBackwardProblem& problem);
 
 // Blocks' shares of a weight's gradient: `count` rows of f32, `stride` apart.
 struct Partials {
@@ -74,7 +88,8 @@ struct Partials {
 };
 
 // Adds up one or two sets of rows, each in a fixed order.
-treadle_status AddPartials(const Context& context, Device device, int64_t width, const Partials& first, const Partials& second = {});
+treadle_status AddPartials(const Context& context, Device device, int64_t width,
+                           const Partials& first, const Partials& second = {});
 
 }  // namespace treadle::cuda
 
