@@ -35,7 +35,8 @@ def main() -> None:
         parser.error(f"{args.text} has {len(tokens)} tokens, fewer than --length")
     windows = tokens.unfold(0, args.length, 1)
 
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device).train()
     treadle.patch(model)
     # Small updates to bf16 weights would be lost to rounding without an f32 copy.
@@ -54,7 +55,9 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         warm_up.step()
-        print(f"step {step}: loss {loss.item():.3f}, {time.perf_counter() - start:.2f} s", flush=True)
+        print(
+            f"step {step}: loss {loss.item():.3f}, {time.perf_counter() - start:.2f} s", flush=True
+        )
 
     if args.output:
         model.save_pretrained(args.output)

@@ -148,6 +148,18 @@ void ViewCapsule(PyObject* object, const Argument& argument, Held* held,
   Convert(managed->dl_tensor, object, argument, view);
 }
 
+// CuPy 14 divides a negative stride by the element's size as if it had no sign.
+void RestoreSigns(treadle_tensor* view) {
+  const int64_t size = ElementSize(*view);
+  for (int axis = 0; axis < view->rank; ++axis) {
+    int64_t& stride = view->strides[axis];
+    uint64_t bytes = 0;
+    if (!__builtin_mul_overflow(stride, size, &bytes)) {
+      stride = static_cast<int64_t>(bytes) / size;
+    }
+  }
+}
+
 // A view of freed storage points at its own offset. Real memory is seldom so
 // low, which spares most calls the question.
 bool HasNoStorage(PyObject* tensor, const treadle_tensor& view) {
@@ -203,6 +215,7 @@ void View(PyObject* object, const Argument& argument, const Torch* torch,
     ViewTorch(object, argument, *torch, held, view);
   } else {
     ViewCapsule(object, argument, held, view);
+    RestoreSigns(view);
   }
 }
 

@@ -8,6 +8,7 @@ from treadle._ops.gated import geglu, swiglu
 from treadle._ops.norm import add_rms_norm, rms_norm
 from treadle._ops.product import linear_cross_entropy
 from treadle._torch.gated import ACTIVATIONS
+from treadle._torch.plain import can_bypass, is_plain_tensor
 from treadle._torch.tensors import is_autocast
 
 __all__ = ["GatedMLP", "LinearCrossEntropyLoss", "RMSNorm", "gated_projection"]
@@ -66,20 +67,6 @@ def gated_projection(
     _check_activation("gated_projection", activation)
     _check_projection(gate, up, weight, bias)
     return _torch.gated_projection(gate, up, *_torch.autocast(weight, bias), activation, provider)
-
-
-def _is_plain_linear(module: torch.nn.Module) -> bool:
-    """Whether using its weight is the same as calling it."""
-    shared = torch.nn.modules.module
-    return (
-        type(module) is torch.nn.Linear
-        and "forward" not in module.__dict__
-        and type(module.weight) in (torch.nn.Parameter, Tensor)
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (shared._global_forward_hooks or shared._global_forward_pre_hooks)
-        and not (shared._global_backward_hooks or shared._global_backward_pre_hooks)
-    )
 
 
 class RMSNorm(torch.nn.Module):
@@ -152,7 +139,7 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
-        if _is_plain_linear(down):
+        if type(down) is torch.nn.Linear and can_bypass(down) and is_plain_tensor(down.weight):
             return gated_projection(gate, up, down.weight, down.bias, activation=self.activation)
         if self.activation == "silu":
             return down(swiglu(up, gate))
@@ -184,4 +171,5 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"ignore_index={self.ignore_index}, reduction={self.reduction!r}, softcap={self.softcap}"
+        names = ("ignore_index", "reduction", "softcap")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

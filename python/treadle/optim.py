@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle._torch.plain import FLOAT_DTYPES, PLAIN_TYPES
 from treadle._torch.writers import writers
 
 __all__ = ["Adam", "AdamW"]
 
 # Of the stored state. It stands in each parameter group, which every checkpointer keeps.
 _STATE_VERSION = 1
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 # How the state is held is the new optimiser's choice, not the checkpoint's.
 _OWN_OPTIONS = ("master_weights", "state_dtype")
 
@@ -30,7 +29,7 @@ def _check_group(owner: str, group: dict[str, Any]) -> None:
             raise ValueError(f"{owner}: {name} is {value}; expected 0 or more")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"{owner}: betas is {group['betas']}; expected two values in [0, 1)")
-    if group["state_dtype"] not in (None, *_FLOATS):
+    if group["state_dtype"] not in (None, *FLOAT_DTYPES):
         raise TypeError(
             f"{owner}: state_dtype is {group['state_dtype']}; "
             "expected torch.float32, torch.float16, torch.bfloat16 or None"
@@ -192,7 +191,7 @@ class Adam(torch.optim.Optimizer):
                 _refuse_capture(param)
                 master = state["master_param"] = param.detach().float()
             row = (grad, param, state["exp_avg"], state["exp_avg_sq"], master, state["step"])
-            if type(param) not in _PLAIN_TYPES and hasattr(param, "placements"):
+            if type(param) not in PLAIN_TYPES and hasattr(param, "placements"):
                 if grad.placements != param.placements:
                     row = (grad.redistribute(placements=param.placements), *row[1:])
                 row = tuple(map(_shard, row))

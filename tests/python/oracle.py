@@ -106,7 +106,9 @@ class Case:
 
 def in_float64(tensors):
     return [
-        t.detach().cpu().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t.cpu()
+        t.detach().cpu().double().requires_grad_(t.requires_grad)
+        if t.is_floating_point()
+        else t.cpu()
         for t in tensors
     ]
 
@@ -175,7 +177,9 @@ CASES = {
         _table(2, 5),
     ),
     "rotary_embedding-in_place": Case(
-        lambda q, at, cache: treadle.rotary_embedding(at, q * 1, None, 16, cache, False, inverse=True),
+        lambda q, at, cache: treadle.rotary_embedding(
+            at, q * 1, None, 16, cache, False, inverse=True
+        ),
         lambda q, at, cache: rotary_embedding(at, q, 16, cache, neox=False, inverse=True),
         [(5, 48)],
         _table(5),

@@ -1,5 +1,7 @@
 """NumPy's and CuPy's arrays, and those of any other framework with DLPack."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,23 @@ def test_negative_and_zero_strides(framework):
     treadle.swiglu(x, gate, out=buffer[::-1])
     assert framework.allclose(buffer[::-1], x * gate / (1 + framework.exp(-gate)))
     assert framework.allclose(treadle.linear(x, gate), x @ gate.T)
+
+
+def test_a_negative_stride_that_was_exported_without_its_sign():
+    """CuPy 14 exports a stride of -4 bytes as (2**64 - 4) / 4 elements."""
+
+    class Unsigned:
+        def __dlpack__(self):
+            capsule = x.__dlpack__()
+            get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            tensor = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+            strides = ctypes.POINTER(ctypes.c_int64).from_address(tensor + 32)
+            assert strides[0] == -1
+            strides[0] = 2**62 - 1
+            return capsule
+
+    x = np.arange(4, dtype="float32")[::-1]
+    assert treadle.argmax(Unsigned(), out=np.ones((), "int64")) == 0
 
 
 def test_the_serving_operators(framework):

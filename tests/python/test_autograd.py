@@ -1,14 +1,14 @@
 """Gradients are right, or an error."""
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import CASES, FLOATS, as_tuple, assert_rounds_to, gradients, in_float64
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-import oracle
 import treadle
-from oracle import CASES, FLOATS, as_tuple, assert_rounds_to, gradients, in_float64
 
 BF16 = torch.bfloat16
 
@@ -43,7 +43,9 @@ def test_each_input_alone(name, device):
 
 
 @pytest.mark.parametrize("used", [0, 1])
-@pytest.mark.parametrize("name", ["add_rms_norm", "rotary_embedding", "apply_rotary", "qk_norm_rotary"])
+@pytest.mark.parametrize(
+    "name", ["add_rms_norm", "rotary_embedding", "apply_rotary", "qk_norm_rotary"]
+)
 def test_one_result_unused(name, used, device):
     inputs = CASES[name].inputs(device)
     inputs[used].requires_grad_()
@@ -84,7 +86,9 @@ def test_residual_wider_than_x(device):
     inputs = [tensor.requires_grad_() for tensor in inputs]
     wide = in_float64(inputs)
     expected = gradients(CASES["add_rms_norm"].formula(*wide), wide)
-    for grad, wanted in zip(gradients(CASES["add_rms_norm"].function(*inputs), inputs), expected, strict=True):
+    for grad, wanted in zip(
+        gradients(CASES["add_rms_norm"].function(*inputs), inputs), expected, strict=True
+    ):
         assert_rounds_to(grad, wanted)
 
 
@@ -97,7 +101,9 @@ def test_addends_do_not_share_a_gradient(device):
 def test_in_place_form_has_the_right_gradient(device):
     def in_place(x, residual, weight):
         x, residual = x * 1, residual * 1
-        treadle.add_rms_norm(x, residual, weight, 0.25, weight_offset=0.5, out=x, residual_out=residual)
+        treadle.add_rms_norm(
+            x, residual, weight, 0.25, weight_offset=0.5, out=x, residual_out=residual
+        )
         return x, residual
 
     case = oracle.Case(in_place, CASES["add_rms_norm"].formula, CASES["add_rms_norm"].shapes)
@@ -153,7 +159,13 @@ def test_nothing_needless_is_saved():
         return sum(tensor.numel() for tensor in saved if tensor.data_ptr() not in held)
 
     # The norms keep r for each of the 6 rows.
-    for name, expected in [("rms_norm", 6), ("add_rms_norm", 6), ("swiglu", 0), ("qk_norm_rotary", 0), ("gated_projection-silu", 0)]:
+    for name, expected in [
+        ("rms_norm", 6),
+        ("add_rms_norm", 6),
+        ("swiglu", 0),
+        ("qk_norm_rotary", 0),
+        ("gated_projection-silu", 0),
+    ]:
         assert new_elements(name, CASES[name].inputs("cpu", requires_grad=True)) == expected
 
     x, frozen = torch.randn(3, 8, requires_grad=True), torch.randn(5, 8)

@@ -83,10 +83,14 @@ def test_only_a_failure_of_treadles_fails_the_command(column, status, tmp_path, 
 
 
 def test_a_line_of_the_table():
-    one = row("rms_norm", (8, 128), 4000, eager=6.0, limit=1.5, liger=3.0, treadle=2.0, native=12.34)
+    one = row(
+        "rms_norm", (8, 128), 4000, eager=6.0, limit=1.5, liger=3.0, treadle=2.0, native=12.34
+    )
     header, line = report.render(GPU, [one], markdown=True).split("\n")[5:8:2]
     assert header.startswith("| rows x width | limit | treadle | native | eager | liger | of limit")
-    assert line == "| 8x128 | 1.50 | 2.00 | 12.3 | 6.00 | 3.00 | 75.0% | 1.50x | 2.0 GB/s | native |"
+    assert (
+        line == "| 8x128 | 1.50 | 2.00 | 12.3 | 6.00 | 3.00 | 75.0% | 1.50x | 2.0 GB/s | native |"
+    )
 
 
 def test_small_shapes_are_judged_by_their_mean_and_each_by_the_best_peer():

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from oracle import CASES, as_tuple, gradients, run_python
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import treadle
-from oracle import CASES, as_tuple, gradients, run_python
+from treadle._torch import writers
 
 # One case of each operator.
 PLAIN = [name for name in CASES if "-" not in name] + ["gated_projection-gelu_tanh"]
@@ -41,15 +43,28 @@ def writing_forms(x, residual, qkv, positions, cache, keys, values, lengths):
     treadle.rotary_embedding(positions, qkv[:, :16], qkv[:, 16:24], 8, cache)
     treadle.gemm(qkv[:, :2], residual, c=x, beta=1.0, out=x)
     heads = qkv.view(2, 4, 8)
-    attended = treadle.decode_attention(heads[:, :2], heads[:, 2:3], heads[:, 3:], keys, values, lengths)
+    attended = treadle.decode_attention(
+        heads[:, :2], heads[:, 2:3], heads[:, 3:], keys, values, lengths
+    )
     q, scale = treadle.rms_norm_fp8(x, None, residual=residual, scale="block128")
     gated, _ = treadle.silu_and_mul_fp8(x)
-    return attended, q.float(), scale, gated.float(), treadle.embedding(treadle.argmax(x) % 4, cache)
+    return (
+        attended,
+        q.float(),
+        scale,
+        gated.float(),
+        treadle.embedding(treadle.argmax(x) % 4, cache),
+    )
 
 
 def writing_inputs(device):
     inputs = [torch.randn(shape) for shape in [(2, 128), (2, 128), (2, 32)]]
-    inputs += [torch.tensor([3, 1]), torch.randn(4, 8), torch.randn(2, 1, 5, 8), torch.randn(2, 1, 5, 8)]
+    inputs += [
+        torch.tensor([3, 1]),
+        torch.randn(4, 8),
+        torch.randn(2, 1, 5, 8),
+        torch.randn(2, 1, 5, 8),
+    ]
     return [tensor.to(device) for tensor in (*inputs, torch.tensor([4, 2], dtype=torch.int32))]
 
 
@@ -112,7 +127,9 @@ def test_inductor(device):
     copies = [tensor.clone() for tensor in written]
     results, expected = compiled(both, "inductor")(inputs, written), both(inputs, copies)
     torch.testing.assert_close((results, written), (expected, copies))
-    torch.testing.assert_close(gradients(results[0], inputs), gradients(expected[0], inputs), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        gradients(results[0], inputs), gradients(expected[0], inputs), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -126,17 +143,28 @@ def test_opcheck(name, device):
     torch.library.opcheck(backward, detached, test_utils=("test_schema", "test_faketensor"))
 
 
-def test_opcheck_of_the_writing_forms(device):
-    x, gate, out = (torch.randn(2, 8, device=device) for _ in range(3))
-    ids, steps = torch.tensor([1, 0], device=device), torch.zeros((), device=device)
-    adam = ([x], [gate], [torch.zeros_like(x)], [torch.zeros_like(x)], [], [steps], None, None, None)
-    for op, arguments in [
-        (torch.ops.treadle.swiglu_out, (x, gate, out)),
-        (torch.ops.treadle.rms_norm_out, (x, None, out, None, 1e-6, 0.0, False)),
-        (torch.ops.treadle.embedding_out, (ids, x, out)),
-        (torch.ops.treadle.multi_tensor_adam_out, (*adam, 1, 0.1, 0.9, 0.99, 1e-8, 0.0, False, False)),
-    ]:
-        torch.library.opcheck(op, arguments)
+def test_opcheck_of_every_writing_form(device):
+    x, half = torch.randn(2, 8, device=device), torch.randn(2, 4, device=device)
+    adam_scalars = (1, 0.1, 0.9, 0.99, 1e-8, 0.0, False, False)
+    inputs = writing_inputs(device)
+    with Recorder() as recorder:
+        writing_forms(*inputs)
+        treadle.geglu(x, x.clone(), out=x.clone())
+        treadle.silu_and_mul(x, out=half)
+        treadle.gelu_and_mul(x, out=half)
+        treadle.causal_softmax(x, out=x.clone())
+        treadle.linear(x, x.new_ones(4, 8), out=half)
+        torch.ops.treadle.multi_tensor_adam_out(
+            *([x.abs()] for _ in range(4)), [], [x.new_zeros(())], *[None] * 3, *adam_scalars
+        )
+    assert {op.name() for op, _ in recorder.calls} == {f"treadle::{name}_out" for name in writers}
+    for op, arguments in recorder.calls:
+        # opcheck takes an input that is also an output for an undeclared write.
+        apart = tree_map_only(torch.Tensor, torch.clone, arguments)
+        if "fp8" in op.name():  # Its other checks need arithmetic on float8, which torch lacks.
+            torch.library.opcheck(op, apart, test_utils="test_faketensor")
+        else:
+            torch.library.opcheck(op, apart)
 
 
 def test_the_policy_reaches_a_compiled_backward(device):
@@ -172,7 +200,8 @@ def test_compiling_can_be_the_first_call(imports):
         from torch._dynamo.testing import AotEagerAndRecordGraphs
 
         backend = AotEagerAndRecordGraphs()
-        norm = torch.compile(lambda x: treadle.rms_norm(x, None, 0.0), fullgraph=True, backend=backend)
+        function = lambda x: treadle.rms_norm(x, None, 0.0)
+        norm = torch.compile(function, fullgraph=True, backend=backend)
         x = torch.full((2,), 2.0, requires_grad=True)
         norm(x)[0].backward()
         print(norm(x).tolist(), x.grad.tolist(), len(backend.graphs))

@@ -44,17 +44,25 @@ def loss(t, target=0, **options):
 
 # The start of each message, with a call that deserves it.
 BAD_VALUES = {
-    r"rms_norm: weight has shape \[4\], expected \[8\]": lambda t: treadle.rms_norm(t(2, 8), t(4), out=t(2, 8)),
+    r"rms_norm: weight has shape \[4\], expected \[8\]": lambda t: treadle.rms_norm(
+        t(2, 8), t(4), out=t(2, 8)
+    ),
     r"rms_norm: out has shape \[8, 2\]": lambda t: norm_into(t(2, 8), t(8, 2)),
     r"rms_norm: x has shape \[\], expected 1 or more axes": lambda t: norm_into(t(), t()),
     "rms_norm: x has rank 9; expected at most 8": lambda t: treadle.rms_norm(t(*[1] * 9), None),
     "rms_norm: eps is -1": lambda t: treadle.rms_norm(t(8), None, -1, out=t(8)),
-    "rms_norm: weight_offset is nan": lambda t: treadle.rms_norm(t(8), None, weight_offset=torch.nan),
-    r"rms_norm: rstd_out has shape \[2\]": lambda t: treadle.rms_norm(t(2, 8), None, out=t(2, 8), rstd_out=t(2)),
+    "rms_norm: weight_offset is nan": lambda t: treadle.rms_norm(
+        t(8), None, weight_offset=torch.nan
+    ),
+    r"rms_norm: rstd_out has shape \[2\]": lambda t: treadle.rms_norm(
+        t(2, 8), None, out=t(2, 8), rstd_out=t(2)
+    ),
     "rms_norm: out overlaps x": lambda t: norm_into((x := t(3, 8))[:2], x[1:]),
     "rms_norm: out has strides that overlap": lambda t: norm_into(t(2, 8), t(8).expand(2, 8)),
     "rms_norm: out has the negative bit": lambda t: norm_into(t(8), t(8)._neg_view()),
-    "add_rms_norm: out overlaps residual_out": lambda t: treadle.add_rms_norm(x := t(8), t(8), None, out=x, residual_out=x),
+    "add_rms_norm: out overlaps residual_out": lambda t: treadle.add_rms_norm(
+        x := t(8), t(8), None, out=x, residual_out=x
+    ),
     "add_rms_norm: residual has shape": lambda t: treadle.add_rms_norm(t(2, 8), t(8), None),
     "gemma_rms_norm: weight is null": lambda t: treadle.gemma_rms_norm(t(8), None),
     "silu_and_mul: x has shape .* even": lambda t: treadle.silu_and_mul(t(2, 7), out=t(2, 3)),
@@ -65,17 +73,25 @@ BAD_VALUES = {
     "rotary_embedding: cos_sin_cache has shape": lambda t: rotate(t, width=10),
     "rotary_embedding: rotary_dim is 4": lambda t: rotate(t, rotary_dim=4),
     "rotary_embedding: query_out and key_out": lambda t: rotate(t, query_out=t(2, 16)),
-    "rotary_embedding: query_out overlaps key": lambda t: treadle.rotary_embedding(t.ids(1), q := t(1, 8), k := t(1, 8), 8, t(4, 8), query_out=k, key_out=q),
-    "apply_rotary: cos has shape": lambda t: treadle.apply_rotary(t(1, 2, 3, 8), t(1, 2, 3, 8), t(1, 4, 8), t(1, 4, 8)),
+    "rotary_embedding: query_out overlaps key": lambda t: treadle.rotary_embedding(
+        t.ids(1), q := t(1, 8), k := t(1, 8), 8, t(4, 8), query_out=k, key_out=q
+    ),
+    "apply_rotary: cos has shape": lambda t: treadle.apply_rotary(
+        t(1, 2, 3, 8), t(1, 2, 3, 8), t(1, 4, 8), t(1, 4, 8)
+    ),
     "causal_softmax: x has shape .* S <= L": lambda t: treadle.causal_softmax(t(4, 3), out=t(4, 3)),
     "linear: weight has shape": lambda t: treadle.linear(t(2, 8), t(8, 4), out=t(2, 8)),
     "linear: out overlaps x": lambda t: treadle.linear(x := t(8, 8), t(8, 8), out=x),
-    "gemm: beta is 1 and c is not given": lambda t: treadle.gemm(t(2, 2), t(2, 2), beta=1, out=t(2, 2)),
+    "gemm: beta is 1 and c is not given": lambda t: treadle.gemm(
+        t(2, 2), t(2, 2), beta=1, out=t(2, 2)
+    ),
     "gemm: a has shape .* broadcast": lambda t: treadle.gemm(t(2, 4, 4), t(3, 4, 4)),
     "gemm: a has shape .* 2 or more axes": lambda t: treadle.gemm(t(4), t(4, 4)),
     "linear_cross_entropy: reduction is 'max'": lambda t: loss(t, reduction="max"),
     "linear_cross_entropy: softcap is -1": lambda t: loss(t, softcap=-1),
-    "rms_norm_fp8: x has shape .* 128": lambda t: treadle.rms_norm_fp8(t(2, 8), None, residual=t(2, 8), scale="block128"),
+    "rms_norm_fp8: x has shape .* 128": lambda t: treadle.rms_norm_fp8(
+        t(2, 8), None, residual=t(2, 8), scale="block128"
+    ),
     "silu_and_mul_fp8: scale is 'row'": lambda t: treadle.silu_and_mul_fp8(t(8), scale="row"),
     "decode_attention: query has shape .* multiple": lambda t: attend(t, heads=3),
     "decode_attention: scale is 0": lambda t: attend(t, scale=0),
@@ -88,8 +104,12 @@ BAD_TYPES = {
     "rms_norm: x .* expected a strided tensor": lambda t: norm_into(t(8).to_sparse(), t(8)),
     "rms_norm: eps is of type str": lambda t: treadle.rms_norm(t(8), None, "small", out=t(8)),
     "rms_norm: provider is 0": lambda t: treadle.rms_norm(t(8), None, out=t(8), provider=0),
-    "rms_norm: out has dtype .* out_dtype": lambda t: treadle.rms_norm(t(8), None, out=t(8), out_dtype=torch.half),
-    "add_rms_norm: residual_out has dtype": lambda t: treadle.add_rms_norm(t(8), t(8), None, out=t(8), residual_out=t(8, dtype=torch.half)),
+    "rms_norm: out has dtype .* out_dtype": lambda t: treadle.rms_norm(
+        t(8), None, out=t(8), out_dtype=torch.half
+    ),
+    "add_rms_norm: residual_out has dtype": lambda t: treadle.add_rms_norm(
+        t(8), t(8), None, out=t(8), residual_out=t(8, dtype=torch.half)
+    ),
     "silu_and_mul: dim is of type float": lambda t: treadle.silu_and_mul(t(8), 0.0),
     "gemm: trans_a is of type str": lambda t: treadle.gemm(t(2, 2), t(2, 2), trans_a="N"),
     "embedding: ids has dtype float32": lambda t: treadle.embedding(t(2), t(9, 8), out=t(2, 8)),

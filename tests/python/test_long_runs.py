@@ -20,8 +20,9 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def assert_flat(step, count, device):
-    """Runs `count` steps after a tenth as many to fill the bounded caches."""
+def assert_flat(step, count, device, warm_up=None):
+    """Runs `count` steps after some, by default a tenth as many, to fill the bounded caches."""
+    warm_up = warm_up or count // 10
 
     def run(steps):
         for index in steps:
@@ -29,7 +30,7 @@ def assert_flat(step, count, device):
         torch.get_device_module(device).synchronize()
         return resident_bytes(), sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
-    before, after = run(range(count // 10)), run(range(count // 10, count + count // 10))
+    before, after = run(range(warm_up)), run(range(warm_up, warm_up + count))
     host, objects, on_device = (new - old for old, new in zip(before, after, strict=True))
     assert host < 4 * MIB and objects < min(count / 2, 1000) and on_device <= 0
 
@@ -74,9 +75,12 @@ def test_the_vendors_plans_are_bounded(device):
     x = torch.ones(256, 8, device=device)
 
     def new_shape(index):
-        treadle.linear(x[: 1 + index % 128], x[: 1 + index // 128], provider=vendor)
+        # Scattered, so that the warm-up meets every kernel that the vendor will load.
+        rows, columns = divmod(index * 40503 % 2**16, 256)
+        treadle.linear(x[: 1 + rows], x[: 1 + columns], provider=vendor)
 
-    assert_flat(new_shape, 20_000, device)
+    # cuBLASLt has a cache of its own, of 8192 shapes.
+    assert_flat(new_shape, 15_000, device, warm_up=9000 if device == "cuda" else None)
 
 
 def test_failed_calls_and_numpys_arrays_leave_no_references():

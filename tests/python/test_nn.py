@@ -30,7 +30,9 @@ def variable(device, *shape):
 @pytest.mark.parametrize("options", [{}, {"weight_offset": 1.0}, {"elementwise_affine": False}])
 def test_a_new_norm_scales_by_one(options, device):
     x = variable(device, 3, 8)
-    assert_rounds_to(nn.RMSNorm(8, 0.25, **options, device=device)(x), oracle.rms_norm(x.double(), None, 0.25))
+    assert_rounds_to(
+        nn.RMSNorm(8, 0.25, **options, device=device)(x), oracle.rms_norm(x.double(), None, 0.25)
+    )
 
 
 def test_norm_with_and_without_a_residual(device):
@@ -68,7 +70,11 @@ def test_gated_mlp(activation, hooked, device):
 
 def test_loss(device):
     options = {"ignore_index": 3, "reduction": "sum", "softcap": 2.0}
-    inputs = variable(device, 4, 8), variable(device, 5, 8), torch.tensor([0, 3, 4, 1], device=device)
+    inputs = (
+        variable(device, 4, 8),
+        variable(device, 5, 8),
+        torch.tensor([0, 3, 4, 1], device=device),
+    )
     module = nn.LinearCrossEntropyLoss(**options)
     assert_same_function(module, lambda _, *wide: oracle.loss(*wide, **options), *inputs)
 

@@ -1,12 +1,12 @@
 """What the functions return, and where they write it."""
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-
-import oracle
-import treadle
 from oracle import CASES, FLOATS, as_tuple, assert_rounds_to, in_float64
+
+import treadle
 
 BF16, F32 = torch.bfloat16, torch.float32
 TAKES_OUT = [
@@ -26,7 +26,9 @@ def test_values(name, dtype, device):
     results = as_tuple(case.function(*inputs))
     for result, expected in zip(results, as_tuple(case.formula(*in_float64(inputs))), strict=True):
         assert result.device.type == device
-        assert_rounds_to(result.to(dtype) if "entropy" in name else result, expected, case.roundings)
+        assert_rounds_to(
+            result.to(dtype) if "entropy" in name else result, expected, case.roundings
+        )
     assert results[0].dtype == (F32 if "entropy" in name else dtype)
     assert all(map(torch.equal, inputs, before))
 
@@ -60,7 +62,9 @@ def test_norms_write_every_output(requires_grad, device):
     assert_rounds_to(rstd, oracle.rstd(x.double()))
 
     total, own = x.double() + residual, x * 1
-    results = treadle.add_rms_norm(own, residual, None, out=own, residual_out=residual, rstd_out=rstd)
+    results = treadle.add_rms_norm(
+        own, residual, None, out=own, residual_out=residual, rstd_out=rstd
+    )
     assert results[0] is own and results[1] is residual
     assert_rounds_to(own, oracle.rms_norm(total))
     assert_rounds_to(residual, total)
@@ -120,7 +124,9 @@ def test_float8(op, scale, device):
     if op == "rms_norm_fp8":
         total = x + residual
         exact = oracle.rms_norm(total, weight, 0.25, 1.0)
-        q, scales = treadle.rms_norm_fp8(x, weight, 0.25, residual=residual, weight_offset=1.0, scale=option)
+        q, scales = treadle.rms_norm_fp8(
+            x, weight, 0.25, residual=residual, weight_offset=1.0, scale=option
+        )
         assert torch.equal(residual, total)
     else:
         exact = F.silu(x[:, :256]) * x[:, 256:]
@@ -143,7 +149,9 @@ def test_decode_attention(scale, device):
     lengths = torch.tensor([0, 8], dtype=torch.int32, device=device)
     out = treadle.decode_attention(query, key, value, keys, values, lengths, scale=scale)
     for b, length in enumerate(lengths.tolist()):
-        assert torch.equal(keys[b, :, length], key[b]) and torch.equal(values[b, :, length], value[b])
+        assert torch.equal(keys[b, :, length], key[b]) and torch.equal(
+            values[b, :, length], value[b]
+        )
         cached = [t[b, :, : length + 1].double().repeat_interleave(2, 0) for t in (keys, values)]
         scores = query[b, :, None].double() @ cached[0].mT * (scale or 0.25)
         assert_rounds_to(out[b], (scores.softmax(-1) @ cached[1])[:, 0])

@@ -38,7 +38,9 @@ def test_every_released_signature_is_kept():
     """A signature may grow at its end."""
     current = list(public_signatures())
     for released in (Path(__file__).parent / "data" / "api_0.1.txt").read_text().splitlines():
-        start, _, end = released.rpartition(") -> ") if "::" in released else (released[:-1], "", "")
+        start, _, end = (
+            released.rpartition(") -> ") if "::" in released else (released[:-1], "", "")
+        )
         pattern = re.escape(start) + r"(, .*)?" + (re.escape(f") -> {end}") if end else ".")
         assert any(re.fullmatch(pattern, line) for line in current), released
 
@@ -47,14 +49,17 @@ def test_the_stub_describes_the_extension():
     package = Path(treadle.__file__).parent
     assert (package / "py.typed").is_file()
     stub = ast.parse((package / "_native.pyi").read_text()).body
-    declared = {node.target.id if isinstance(node, ast.AnnAssign) else node.name for node in stub[1:]}
+    declared = {
+        node.target.id if isinstance(node, ast.AnnAssign) else node.name for node in stub[1:]
+    }
     assert declared == {name for name in vars(_native) if not name.startswith("_")}
 
 
 def test_importing_loads_no_framework_and_no_back_end():
     output = run_python("""
         import sys, treadle
-        print({"torch", "numpy"} & set(sys.modules), "libtreadle_" in open("/proc/self/maps").read())
+        mapped = open("/proc/self/maps").read()
+        print({"torch", "numpy"} & set(sys.modules), "libtreadle_" in mapped)
     """)
     assert output == "set() False"
 

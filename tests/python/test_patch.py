@@ -295,7 +295,9 @@ def test_a_device_that_serves_only_some_operators(monkeypatch):
 
     missing = ("qk_norm_rotary", "swiglu_backward")
     monkeypatch.setattr(kernels, "_COMPLETE", kernels._PARTIAL)
-    monkeypatch.setattr(treadle, "providers", lambda op, on: providers(op, on) * (op not in missing))
+    monkeypatch.setattr(
+        treadle, "providers", lambda op, on: providers(op, on) * (op not in missing)
+    )
     monkeypatch.setattr(treadle, "add_rms_norm", refuse)
     stock, patched = make_pair()
     counts = assert_same_logits(patched, stock, make_ids(length=2))

@@ -1,7 +1,6 @@
 """Two gloo processes train a patched model as one process trains the stock one."""
 
 import datetime
-import os
 import socket
 
 import torch
@@ -25,7 +24,9 @@ def train(model, adamw, batches):
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+    whole = [
+        each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()
+    ]
     return torch.nn.utils.parameters_to_vector(whole).detach()
 
 
@@ -73,5 +74,6 @@ def check_on_rank(rank, store):
 
 def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", loopback)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Or the mesh would start NCCL too.
     torch.multiprocessing.spawn(check_on_rank, (tmp_path / "store",), WORLD_SIZE)

@@ -108,7 +108,9 @@ def test_bf16_is_as_accurate_as_stock_and_keeps_its_dtypes(family, weights, devi
         seen += [output.loss.dtype, cached.keys.dtype, cached.values.dtype]
         seen += [parameter.grad.dtype for parameter in model.parameters()]
     assert dtypes[patched] == dtypes[stock]
-    ours, theirs = (relative_error(all_gradients(m), all_gradients(exact)) for m in (patched, stock))
+    ours, theirs = (
+        relative_error(all_gradients(m), all_gradients(exact)) for m in (patched, stock)
+    )
     assert ours <= 1.2 * theirs
 
 

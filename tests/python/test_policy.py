@@ -88,7 +88,10 @@ def test_explain_says_why_adam_is_native_when_vendors_are_preferred():
     ("options", "rule"),
     [
         ({"deny_vendors": "intel"}, "deny_vendors names intel"),
-        ({"allow_vendors": ["nvidia", "ascend"]}, "allow_vendors=nvidia,ascend does not name intel"),
+        (
+            {"allow_vendors": ["nvidia", "ascend"]},
+            "allow_vendors=nvidia,ascend does not name intel",
+        ),
         ({"allow_vendors": "intel", "deny_vendors": "INTEL"}, "deny_vendors names intel"),
         ({"per_op": {"linear": "native"}}, "per_op linear=native does not list it"),
     ],

@@ -121,7 +121,9 @@ def test_the_loss_of_any_shape(device, data, rows, width, vocabulary):
 @given(st.data(), st.lists(st.integers(1, 3), max_size=3), widths, dtypes)
 def test_in_place_gives_the_values_of_a_new_output(device, data, rows, width, dtype):
     torch.manual_seed(0)
-    x, other = (laid_out(data.draw, t, False) for t in torch.randn(2, *rows, 1, width).to(device, dtype))
+    x, other = (
+        laid_out(data.draw, t, False) for t in torch.randn(2, *rows, 1, width).to(device, dtype)
+    )
     for call in (
         lambda **out: treadle.rms_norm(x, None, **out),
         lambda **out: treadle.geglu(other, x, **out),

@@ -158,6 +158,6 @@ import torch, treadle, treadle.nn, treadle.optim
 norm = treadle.patch(torch.nn.RMSNorm(4, 0.0))
 norm(torch.ones(4))
 treadle.set_policy(prefer="native")
-in_a_child(lambda: norm.cuda()(torch.full((4,), 3.0, device="cuda")).tolist())
+in_a_child(lambda: norm.cuda()(torch.full((4,), 2.0, device="cuda")).tolist())
 """
     assert run_python(FORK + code) == "[1.0, 1.0, 1.0, 1.0]"

@@ -29,7 +29,7 @@ def patch(model: Model, *, fused_loss: bool | None = None) -> Model:
     patched_any = False
     unrecognized = set()
     for module in model.modules():
-        stock = stock_class(type(module))
+        stock = stock_class(module.__class__)
         known = recognize(stock)
         if known is None:
             if resembles_known_layer(stock):
@@ -55,7 +55,7 @@ def unpatch(model: Model) -> Model:
     """Undoes `patch`, and returns the model."""
     _check_model("unpatch", model)
     for module in model.modules():
-        stock = stock_class(type(module))
+        stock = stock_class(module.__class__)
         if type(module) is not stock:
             set_class(module, stock)
             vars(module).pop(FUSED_LOSS_OPTION, None)

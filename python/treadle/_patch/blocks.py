@@ -15,9 +15,10 @@ from torch.nn import Module
 
 import treadle.nn
 from treadle._patch.families import KnownLayer
-from treadle._patch.kernels import Kernels, can_bypass, is_plain_tensor, kernels_for, promote
+from treadle._patch.kernels import Kernels, kernels_for, promote
 from treadle._patch.norms import add_norm, branch_norm, norm_and_rotate
 from treadle._patch.projections import fusable_parameters, project, takes_over
+from treadle._torch.plain import can_bypass, is_plain_tensor
 
 
 def _activations() -> dict[type, str]:

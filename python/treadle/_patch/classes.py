@@ -9,12 +9,15 @@ from __future__ import annotations
 import functools
 import inspect
 from types import MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from treadle._patch import blocks, head, norms
 from treadle._patch.families import Role, recognize
+
+# A subclass of torch.nn.Module.
+ModuleClass: TypeAlias = Any
 
 _FORWARD_MAKERS = {
     Role.NORM: norms.make_norm_forward,
@@ -30,7 +33,7 @@ _BOUND_FORWARDS = ("forward", "_old_forward", "_original_forward")
 
 
 @functools.cache
-def patched_class(stock: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def patched_class(stock: ModuleClass) -> ModuleClass:
     known = recognize(stock)
     if known is None:
         return stock
@@ -59,14 +62,14 @@ def patched_class(stock: type[torch.nn.Module]) -> type[torch.nn.Module]:
     return patched
 
 
-def new_patched_module(stock: type[torch.nn.Module]) -> torch.nn.Module:
+def new_patched_module(stock: ModuleClass) -> torch.nn.Module:
     """Pickles name this function, so it can never move or change its arguments."""
     cls = patched_class(stock)
     return cls.__new__(cls)
 
 
 @functools.cache
-def stock_class(cls: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def stock_class(cls: ModuleClass) -> ModuleClass:
     """The class that a module would have if it had never been patched."""
     if not hasattr(cls, _STOCK_CLASS):
         return cls
@@ -78,7 +81,7 @@ def stock_class(cls: type[torch.nn.Module]) -> type[torch.nn.Module]:
     return type(cls.__name__, tuple(map(stock_class, cls.__bases__)), members)
 
 
-def set_class(module: torch.nn.Module, cls: type[torch.nn.Module]) -> None:
+def set_class(module: torch.nn.Module, cls: ModuleClass) -> None:
     attributes = vars(module)
     for name in _BOUND_FORWARDS:
         if getattr(attributes.get(name), "__func__", None) is type(module).forward:

@@ -120,7 +120,7 @@ def _is_from_transformers(function: Any) -> bool:
 
 
 @functools.cache
-def recognize(cls: type[torch.nn.Module]) -> KnownLayer | None:
+def recognize(cls: Any) -> KnownLayer | None:
     """Describes a class whose forward, its own or inherited, is one that we can replace."""
     if cls.forward is torch.nn.RMSNorm.forward:
         return KnownLayer(Role.TORCH_NORM, _LLAMA, cls.forward)

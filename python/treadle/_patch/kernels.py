@@ -1,4 +1,4 @@
-"""Decides, at each call, whether a tensor or a module can be given to our operators."""
+"""Decides, at each call, whether a tensor can be given to our operators."""
 
 from __future__ import annotations
 
@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import _has_any_global_hook
 
 import treadle
-
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
+from treadle._torch.plain import FLOAT_DTYPES, PLAIN_TYPES
 
 Operator = Callable[..., Any]
 
@@ -64,7 +61,7 @@ def _has_back_end(device: str) -> bool:
 
 def kernels_for(x: Any) -> Kernels | None:
     """None sends the call to the stock code: float64, meta, tensor subclasses, tracers."""
-    if type(x) not in _PLAIN_TYPES or x.dtype not in FLOAT_DTYPES or x.is_nested:
+    if type(x) not in PLAIN_TYPES or x.dtype not in FLOAT_DTYPES or x.is_nested:
         return None
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()):
@@ -75,22 +72,6 @@ def kernels_for(x: Any) -> Kernels | None:
         return _COMPLETE if _has_back_end("cpu") else None
     # A refusal cannot be caught inside a compiled graph.
     return _PARTIAL if x.device.type == "npu" and not is_compiling else None
-
-
-def is_plain_tensor(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN_TYPES and tensor.dtype in FLOAT_DTYPES
-
-
-def can_bypass(module: torch.nn.Module) -> bool:
-    """Whether nothing but its class's forward would see a call of this module."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or _has_any_global_hook()
-    )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -11,8 +11,9 @@ from torch.nn import Module
 
 from treadle import _policy
 from treadle._patch.families import KnownLayer
-from treadle._patch.kernels import Kernels, can_bypass, is_plain_tensor, kernels_for, promote
+from treadle._patch.kernels import Kernels, kernels_for, promote
 from treadle._torch.norm import add_rms_norm_backward, rms_norm
+from treadle._torch.plain import can_bypass, is_plain_tensor
 
 # An attribute of every patched norm class of transformers.
 IS_GEMMA_NORM = "_treadle_is_gemma_norm"

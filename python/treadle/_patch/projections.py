@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 import treadle
-from treadle._patch.kernels import Kernels, autocast_dtype, can_bypass, is_plain_tensor
+from treadle._patch.kernels import Kernels, autocast_dtype
+from treadle._torch.plain import can_bypass, is_plain_tensor
 from treadle._torch.tensors import autocast
 
 # Up to here a product is bound by reading the weight, which our streaming kernels do faster.

@@ -16,10 +16,7 @@ def _define(name: str, inputs: tuple[str, ...], options: tuple[str, ...]) -> Fun
 
     def forward(run: Run, x: Tensor, *rest: Any) -> Tensor:
         *others, dtype = rest
-        if count == 1:
-            out = empty(x, halved_shape(x, others[0]), dtype)
-        else:
-            out = empty_like(x, dtype)
+        out = empty(x, halved_shape(x, others[0]), dtype) if count == 1 else empty_like(x, dtype)
         run(name, x, *others[: count - 1], out, *others[count - 1 :])
         return out
 

@@ -53,7 +53,7 @@ def draw(environment: Environment, rows: Sequence[Row], path: Path) -> None:
     across = min(len(ops), _PANELS_ACROSS)
     down = math.ceil(len(ops) / across)
     figure = Figure(figsize=(max(7, 5 * across), 3.2 * down + 0.7), layout="constrained")
-    legend = {}
+    legend: dict[str, object] = {}
     for index, op in enumerate(ops, 1):
         axes = figure.add_subplot(down, across, index)
         own = [row for row in bounded if row.case.op == op]

@@ -102,8 +102,8 @@ def _read(path: Path) -> tuple[Environment, list[Row]]:
             raise ValueError(f"its format is {stored['format']!r}")
         if stored["version"] != VERSION:
             raise ValueError(f"it has version {stored['version']}; this Treadle reads {VERSION}")
-        texts = (str(stored[key]) for key in ("device", "hardware", "instruction_set", "date"))
-        environment = Environment(*texts, versions=dict(stored["versions"]))  # type: ignore[misc]
+        texts = {key: str(stored[key]) for key in ("device", "hardware", "instruction_set", "date")}
+        environment = Environment(**texts, versions=dict(stored["versions"]))
         return environment, [_parse_row(record) for record in stored["rows"]]
     except KeyError as error:
         raise ValueError(

@@ -50,7 +50,7 @@ def _loss(op: str, memory: Memory, shape: Shape) -> Work:
     hidden = memory.random(tokens, width) / math.sqrt(width)
     inputs = hidden, memory.random(vocabulary, width), memory.indices(vocabulary, tokens)
 
-    def run(**provider: str) -> Any:
+    def run(**provider: Any) -> Any:
         loss = functools.partial(treadle.linear_cross_entropy, reduction="sum", **provider)
         return work.call_of(loss)()
 
