@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "binding/allocate.h"
 #include "binding/call.h"
 #include "binding/operator.h"
 #include "binding/tensor.h"
@@ -142,6 +143,9 @@ void Bind(nb::module_& module) {
   module.attr("DIRECT") = static_cast<int>(Route::kDirect);
   module.attr("AUTOGRAD") = static_cast<int>(Route::kAutograd);
   module.def("is_autocasting", IsAutocasting);
+  module.def("empty_like", EmptyLike, nb::arg().none(), nb::arg().none());
+  module.def("empty_for_linear", EmptyForLinear, nb::arg().none(),
+             nb::arg().none());
 
   BindOperator(module);
   nb::class_<Outline>(module, "Outline")

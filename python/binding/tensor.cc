@@ -162,7 +162,8 @@ void RestoreSigns(treadle_tensor* view) {
 
 // A view of freed storage points at its own offset. Real memory is seldom so
 // low, which spares most calls the question.
-bool HasNoStorage(PyObject* tensor, const treadle_tensor& view) {
+bool HasNoStorage(PyObject* tensor, const Torch& torch,
+                  const treadle_tensor& view) {
   constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
   const auto address = reinterpret_cast<uintptr_t>(view.data);
   if (address >= kLargestOffset ||
@@ -170,9 +171,8 @@ bool HasNoStorage(PyObject* tensor, const treadle_tensor& view) {
     return false;
   }
   return address == 0 ||
-         address ==
-             nb::cast<uintptr_t>(nb::handle(tensor).attr("storage_offset")()) *
-                 ElementSize(view);
+         address == static_cast<uintptr_t>(torch.StorageOffset(tensor) *
+                                           ElementSize(view));
 }
 
 void ViewTorch(PyObject* tensor, const Argument& argument, const Torch& torch,
@@ -200,7 +200,7 @@ void ViewTorch(PyObject* tensor, const Argument& argument, const Torch& torch,
     nb::python_error cause;
     RaiseNotExported(cause, tensor, argument);
   }
-  if (HasNoStorage(tensor, *view)) {
+  if (HasNoStorage(tensor, torch, *view)) {
     Raise(PyExc_ValueError,
           "%s: %s has no storage, or it was freed; expected a tensor with data",
           argument.op, argument.name);
@@ -222,7 +222,8 @@ void View(PyObject* object, const Argument& argument, const Torch* torch,
 nb::object ArrayHelper(const char* name) {
   static PyObject* const module =
       nb::module_::import_("treadle._arrays").release().ptr();
-  return nb::getattr(module, name);
+  // Python's cache of attributes would keep thousands of copies of the name.
+  return nb::getattr(module, Own(PyUnicode_InternFromString(name)));
 }
 
 void AdviseHugePages([[maybe_unused]] const treadle_tensor& view) {

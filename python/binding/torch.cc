@@ -13,14 +13,26 @@ int64_t Count(const nb::object& function) {
   return PyLong_AsLongLong(Own(PyObject_CallNoArgs(function.ptr())).ptr());
 }
 
+nb::object Optional(nb::handle owner, const char* name) {
+  return nb::getattr(owner, name, nb::none());
+}
+
+nb::object TupleOf(const int64_t* values, int count) {
+  nb::object tuple = Own(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i,
+                     Own(PyLong_FromLongLong(values[i])).release().ptr());
+  }
+  return tuple;
+}
+
 PyTypeObject* AsType(nb::object type) {
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
 const DLPackExchangeAPI* ExchangeOf(nb::handle type) {
   constexpr const char* kName = "dlpack_exchange_api";
-  const nb::object capsule =
-      nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  const nb::object capsule = Optional(type, "__dlpack_c_exchange_api__");
   if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
   const auto* api = static_cast<const DLPackExchangeAPI*>(
       PyCapsule_GetPointer(capsule.ptr(), kName));
@@ -36,6 +48,7 @@ Torch::Torch(nb::handle module) {
   const nb::object internal = module.attr("_C");
   tensor_ = AsType(tensor);
   parameter_ = AsType(module.attr("nn").attr("Parameter"));
+  dtype_ = AsType(module.attr("dtype"));
   exchange_ = ExchangeOf(tensor);
   default_dispatch_ = tensor.attr("__torch_dispatch__");
   is_neg_ = tensor.attr("is_neg");
@@ -45,10 +58,16 @@ Torch::Torch(nb::handle module) {
   mode_count_ = internal.attr("_len_torch_dispatch_stack");
   thread_count_ = module.attr("get_num_threads");
   increment_version_ = internal.attr("_increment_version");
+  storage_offset_ = tensor.attr("storage_offset");
+  const nb::object guards = Optional(Optional(internal, "_dynamo"), "guards");
+  allocate_on_cpu_ = Optional(guards, "_empty_strided_cpu");
+  allocate_on_cuda_ = Optional(guards, "_empty_strided_cuda");
+  current_cuda_device_ = Optional(internal, "_cuda_getDevice");
   forward_mode_globals_ =
       module.attr("autograd").attr("forward_ad").attr("__dict__");
   requires_grad_name_ = Interned("requires_grad");
   is_meta_name_ = Interned("is_meta");
+  dtype_name_ = Interned("dtype");
   level_name_ = Interned("_current_level");
 }
 
@@ -78,8 +97,30 @@ bool Torch::IsAutocasting() const {
 
 int64_t Torch::ThreadCount() const { return Count(thread_count_); }
 
+int64_t Torch::StorageOffset(PyObject* tensor) const {
+  return PyLong_AsLongLong(
+      Own(PyObject_CallOneArg(storage_offset_.ptr(), tensor)).ptr());
+}
+
 void Torch::IncrementVersions(nb::handle tensors) const {
   Own(PyObject_CallOneArg(increment_version_.ptr(), tensors.ptr()));
+}
+
+nb::object Torch::Allocate(const DLTensor& layout, nb::handle like,
+                           nb::handle dtype) const {
+  nb::handle allocate = nb::none();
+  if (layout.device.device_type == kDLCPU) {
+    allocate = allocate_on_cpu_;
+  } else if (layout.device.device_type == kDLCUDA &&
+             !current_cuda_device_.is_none() &&
+             Count(current_cuda_device_) == layout.device.device_id) {
+    allocate = allocate_on_cuda_;
+  }
+  const nb::object chosen =
+      dtype.is_none() ? nb::getattr(like, dtype_name_) : nb::borrow(dtype);
+  if (allocate.is_none() || Py_TYPE(chosen.ptr()) != dtype_) return {};
+  return allocate(TupleOf(layout.shape, layout.ndim),
+                  TupleOf(layout.strides, layout.ndim), chosen);
 }
 
 bool Torch::IsInForwardMode() const {

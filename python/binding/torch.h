@@ -22,6 +22,9 @@ class Torch {
   // Null until the program has imported torch.
   static const Torch* Find() { return found_ != nullptr ? found_ : Look(); }
 
+  bool IsPlain(PyObject* object) const {
+    return Py_TYPE(object) == tensor_ || Py_TYPE(object) == parameter_;
+  }
   // A tensor of any subclass.
   bool Owns(PyObject* object) const {
     return IsPlain(object) || PyType_IsSubtype(Py_TYPE(object), tensor_) != 0;
@@ -31,7 +34,13 @@ class Torch {
   bool IsNegated(PyObject* tensor) const;
   bool IsAutocasting() const;
   int64_t ThreadCount() const;
+  int64_t StorageOffset(PyObject* tensor) const;
   void IncrementVersions(nb::handle tensors) const;
+
+  // A tensor with the shape, strides and device of `layout`, by default in the
+  // dtype of `like`. Invalid where that would take the dispatcher.
+  nb::object Allocate(const DLTensor& layout, nb::handle like,
+                      nb::handle dtype) const;
 
   // Arguments other than tensors are passed over.
   Route RouteOf(std::span<PyObject* const> arguments) const;
@@ -43,20 +52,20 @@ class Torch {
   explicit Torch(nb::handle module);
   static const Torch* Look();
 
-  bool IsPlain(PyObject* object) const {
-    return Py_TYPE(object) == tensor_ || Py_TYPE(object) == parameter_;
-  }
   bool IsInForwardMode() const;
 
   static inline const Torch* found_ = nullptr;
 
   PyTypeObject* tensor_ = nullptr;
   PyTypeObject* parameter_ = nullptr;
+  PyTypeObject* dtype_ = nullptr;
   const DLPackExchangeAPI* exchange_ = nullptr;
   nb::object default_dispatch_, is_neg_, is_grad_enabled_, is_autocasting_,
       is_tracing_, mode_count_, thread_count_, increment_version_,
-      forward_mode_globals_;
-  nb::object requires_grad_name_, is_meta_name_, level_name_;
+      storage_offset_, forward_mode_globals_;
+  // What compiled graphs allocate with. Each is None if this torch lacks it.
+  nb::object allocate_on_cpu_, allocate_on_cuda_, current_cuda_device_;
+  nb::object requires_grad_name_, is_meta_name_, dtype_name_, level_name_;
 };
 
 }  // namespace treadle::python

@@ -1,6 +1,7 @@
 """What differs between torch, NumPy and CuPy. None of them is imported here.
 
-The allocators return None for any other object, and the operator then names the argument.
+The allocators return None for any other object, and the operator then names the argument. The
+extension has faster forms of two of them, for calls whose route is direct.
 """
 
 import sys
@@ -64,6 +65,10 @@ def empty(like: Array, shape: Sequence[int], dtype: DType | str = None) -> Array
         return numpy.empty(shape, dtype or like.dtype)
     with like.device:
         return cupy.empty(shape, dtype or like.dtype)
+
+
+def empty_for_linear(x: Array, weight: Array, dtype: DType = None) -> Array:
+    return empty(x, (*shape_of(x)[:-1], *shape_of(weight)[:1]), dtype)
 
 
 def check_out_dtype(op: str, out: Array, out_dtype: DType) -> None:

@@ -17,6 +17,8 @@ MIB = 2**20
 
 def resident_bytes():
     gc.collect()
+    # It holds up to 4096 names that extensions have looked up.
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -32,7 +34,7 @@ def assert_flat(step, count, device, warm_up=None):
 
     before, after = run(range(warm_up)), run(range(warm_up, warm_up + count))
     host, objects, on_device = (new - old for old, new in zip(before, after, strict=True))
-    assert host < 4 * MIB and objects < min(count / 2, 1000) and on_device <= 0
+    assert host < 4 * MIB and objects < 300 and on_device <= 0
 
 
 def test_a_million_calls(device):

@@ -68,6 +68,21 @@ def test_rows_of_any_rank_and_mix_of_dtypes(device, data, rows, width):
     assert treadle.swiglu(x, gate).dtype == treadle.rms_norm(x, weight).dtype == x.dtype
 
 
+@settings(max_examples=150)
+@given(
+    st.data(), st.lists(st.integers(1, 3), min_size=1, max_size=5), st.sampled_from([None, *FLOATS])
+)
+def test_results_are_laid_out_as_torchs_are(device, data, shape, dtype):
+    x, weight = laid_out(data.draw, torch.ones(shape, device=device)), torch.ones(5, shape[-1])
+    for result, expected in (
+        (treadle.rms_norm(x, None, out_dtype=dtype), torch.empty_like(x, dtype=dtype)),
+        (treadle.linear(x, weight.to(device)), x.new_empty(*shape[:-1], 5)),
+    ):
+        torch.testing.assert_close(result, expected.copy_(result), check_stride=True)
+        assert result.shape == expected.shape
+        assert result.untyped_storage().nbytes() == result.nbytes
+
+
 @given(st.data(), st.lists(extents, max_size=2), extents, st.integers(0, 70))
 def test_softmax_of_any_shape(device, data, batch, rows, more):
     inputs = variables(data, device, [[*batch, rows, rows + more]], torch.float32)

@@ -1,7 +1,7 @@
 """Gated activations."""
 
-from treadle._arrays import Array, empty, empty_like, shape_of
-from treadle._native import Operator
+from treadle._arrays import Array, empty, shape_of
+from treadle._native import Operator, empty_like
 from treadle._routing import compiling, route, torch_ops
 
 _SILU_AND_MUL = Operator("silu_and_mul")
@@ -61,7 +61,7 @@ def swiglu(
     if compiling() or route(x, gate, out):
         return torch_ops().swiglu.into(out, (x, gate), (), provider)
     if out is None:
-        out = empty_like(x)
+        out = empty_like(x, None)
     _SWIGLU(x, gate, out, provider)
     return out
 
@@ -79,6 +79,6 @@ def geglu(
     if compiling() or route(x, gate, out):
         return torch_ops().geglu.into(out, (x, gate), (exact,), provider)
     if out is None:
-        out = empty_like(x)
+        out = empty_like(x, None)
     _GEGLU(x, gate, out, exact, provider)
     return out

@@ -1,7 +1,8 @@
 """RMS norms over the last axis, with r = 1 / sqrt(mean(x^2) + eps)."""
 
-from treadle._arrays import Array, DType, check_out_dtype, empty, empty_like, shape_of
-from treadle._native import Operator
+from treadle import _arrays
+from treadle._arrays import Array, DType, check_out_dtype, empty, shape_of
+from treadle._native import Operator, empty_like
 from treadle._routing import compiling, route, torch_ops
 
 _RMS_NORM = Operator("rms_norm")
@@ -68,7 +69,7 @@ def add_rms_norm(
     """
     if out_dtype is not None and out is not None:
         check_out_dtype("add_rms_norm", out, out_dtype)
-    run = _ADD_RMS_NORM
+    run, allocate = _ADD_RMS_NORM, empty_like
     if compiling() or route(x, residual, weight, out, rstd_out, residual_out):
         ops = torch_ops()
         outputs = {"out": out, "residual_out": residual_out, "rstd_out": rstd_out}
@@ -80,11 +81,11 @@ def add_rms_norm(
                 x, residual, weight, eps, weight_offset, round_before_weight, dtype, provider
             )
             return ops.deliver("add_rms_norm", results, **outputs)[:2]
-        run = ops.writers["add_rms_norm"]
+        run, allocate = ops.writers["add_rms_norm"], _arrays.empty_like
     if out is None:
-        out = empty_like(x, out_dtype)
+        out = allocate(x, out_dtype)
     if residual_out is None:
-        residual_out = empty_like(residual)
+        residual_out = allocate(residual, None)
     run(
         x,
         residual,
@@ -106,6 +107,6 @@ def gemma_rms_norm(
     """Returns `(x * r * (1 + weight), r)`. r is float32 of shape [..., 1], and has no gradient."""
     if compiling() or route(x, weight):
         return torch_ops().gemma_rms_norm(x, weight, eps, provider)
-    out, rstd = empty_like(x), empty_rstd(x)
+    out, rstd = empty_like(x, None), empty_rstd(x)
     _GEMMA_RMS_NORM(x, weight, out, rstd, eps, provider)
     return out, rstd

@@ -1,7 +1,7 @@
 """Matrix products, with partial sums in float32, and the loss that holds one."""
 
 from treadle._arrays import Array, empty, shape_of
-from treadle._native import Operator, is_autocasting
+from treadle._native import Operator, empty_for_linear, is_autocasting
 from treadle._routing import compiling, route, torch_ops
 
 _LINEAR = Operator("linear")
@@ -10,10 +10,6 @@ _LINEAR_CROSS_ENTROPY = Operator("linear_cross_entropy")
 
 # The values of treadle_reduction.
 REDUCTIONS = {"mean": 0, "sum": 1, "none": 2}
-
-
-def linear_shape(x: Array, weight: Array) -> tuple[int, ...]:
-    return (*shape_of(x)[:-1], *shape_of(weight)[:1])
 
 
 def gemm_shape(a: Array, b: Array, trans_a: bool, trans_b: bool) -> list[int]:
@@ -43,7 +39,7 @@ def linear(
         ops = torch_ops()
         return ops.linear.into(out, ops.autocast(x, weight, bias), (allow_tf32,), provider)
     if out is None:
-        out = empty(x, linear_shape(x, weight))
+        out = empty_for_linear(x, weight)
     _LINEAR(x, weight, bias, out, allow_tf32, provider)
     return out
 

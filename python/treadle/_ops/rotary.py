@@ -1,7 +1,7 @@
 """Rotary position embedding: x' = x * cos - y * sin, y' = y * cos + x * sin."""
 
-from treadle._arrays import Array, DType, empty_like
-from treadle._native import Operator
+from treadle._arrays import Array, DType
+from treadle._native import Operator, empty_like
 from treadle._routing import compiling, route, torch_ops
 
 _ROTARY_EMBEDDING = Operator("rotary_embedding")

@@ -1,7 +1,7 @@
 """Softmax under a causal mask."""
 
-from treadle._arrays import Array, empty_like
-from treadle._native import Operator
+from treadle._arrays import Array
+from treadle._native import Operator, empty_like
 from treadle._routing import compiling, route, torch_ops
 
 _CAUSAL_SOFTMAX = Operator("causal_softmax")
@@ -17,6 +17,6 @@ def causal_softmax(
     if compiling() or route(x, out):
         return torch_ops().causal_softmax.into(out, (x,), (scale,), provider)
     if out is None:
-        out = empty_like(x)
+        out = empty_like(x, None)
     _CAUSAL_SOFTMAX(x, out, scale, provider)
     return out

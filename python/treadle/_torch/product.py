@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle._arrays import empty
-from treadle._ops.product import gemm_shape, linear_shape
+from treadle._arrays import empty, empty_for_linear
+from treadle._ops.product import gemm_shape
 from treadle._torch.functional import Context, Run, functional
 from treadle._torch.tensors import dtype_of, empty_if
 
@@ -32,7 +32,7 @@ def linear(
     allow_tf32: bool,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    out = empty(x, linear_shape(x, weight), out_dtype)
+    out = empty_for_linear(x, weight, out_dtype)
     run("linear", x, weight, bias, out, allow_tf32)
     return out
 

@@ -1,0 +1,16 @@
+// Allocates results around torch's dispatcher, which costs more than a small
+// kernel does. Only for calls whose route is direct, which nothing is tracing.
+#ifndef TREADLE_BINDING_ALLOCATE_H_
+#define TREADLE_BINDING_ALLOCATE_H_
+
+#include "binding/errors.h"
+
+namespace treadle::python {
+
+// Each gives what its namesake in treadle._arrays does.
+nb::object EmptyLike(nb::handle like, nb::handle dtype);
+nb::object EmptyForLinear(nb::handle x, nb::handle weight);
+
+}  // namespace treadle::python
+
+#endif  // TREADLE_BINDING_ALLOCATE_H_
