@@ -80,6 +80,11 @@ def test_a_tangent_is_not_dropped():
         treadle.rms_norm(forward_ad.make_dual(torch.ones(4), torch.ones(4)), None)
 
 
+def test_a_transform_of_torch_func_is_an_error():
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: treadle.rms_norm(x, None).sum())(torch.ones(4))
+
+
 def test_residual_wider_than_x(device):
     inputs = CASES["add_rms_norm"].inputs(device)
     inputs[0] = inputs[0].to(BF16)

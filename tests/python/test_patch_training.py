@@ -23,6 +23,7 @@ from tiny_models import (
 
 import treadle
 import treadle.optim
+from treadle._patch import blocks
 
 
 def all_gradients(model):
@@ -112,6 +113,21 @@ def test_bf16_is_as_accurate_as_stock_and_keeps_its_dtypes(family, weights, devi
         relative_error(all_gradients(m), all_gradients(exact)) for m in (patched, stock)
     )
     assert ours <= 1.2 * theirs
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+def test_the_last_product_adds_the_residual(family, device, monkeypatch):
+    """As it does by default in 16 bits on CUDA; float32 lets the comparison be close."""
+    monkeypatch.setattr(blocks, "_product_can_add", lambda x: True)
+    stock, patched = make_pair(family, device)
+    for model in (stock, patched):
+        model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: 2 * out)
+    with counted_calls() as counts:
+        assert_trains_alike(patched, stock, make_ids(device))
+    with counted_calls() as unfused:
+        monkeypatch.undo()
+        patched(ids := make_ids(device), labels=ids).loss.backward()
+    assert counts["gemm"] == unfused["gemm"] + 1
 
 
 def test_f16_with_a_gradient_scaler(device):

@@ -36,7 +36,7 @@ def patch(model: Model, *, fused_loss: bool | None = None) -> Model:
                 unrecognized.add(stock.__name__)
             continue
         patched_any = True
-        if type(module) is stock:
+        if module.__class__ is stock:
             set_class(module, patched_class(stock))
         if known.role is Role.HEAD:
             vars(module)[FUSED_LOSS_OPTION] = fused_loss

@@ -13,12 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-import treadle.nn
 from treadle._patch.families import KnownLayer
 from treadle._patch.kernels import Kernels, kernels_for, promote
 from treadle._patch.norms import add_norm, branch_norm, norm_and_rotate
 from treadle._patch.projections import fusable_parameters, project, takes_over
+from treadle._torch.gated import gated_projection
 from treadle._torch.plain import can_bypass, is_plain_tensor
+from treadle._torch.tensors import autocast
+
+# An attribute of every patched MLP class, whose forward also takes a residual to add.
+ADDS_RESIDUAL = "_treadle_adds_residual"
 
 
 def _activations() -> dict[type, str]:
@@ -39,13 +43,22 @@ def _gate(kernels: Kernels, activation: str, gate: Tensor, up: Tensor) -> Tensor
     return kernels.geglu(up, gate, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
+def _product_can_add(x: Tensor) -> bool:
+    """Whether our large product, which can add a residual, runs PyTorch's own kernel."""
+    return x.is_cuda and x.dtype != torch.float32
+
+
+def _plus(residual: Tensor | None, x: Tensor) -> Tensor:
+    return x if residual is None else residual + x
+
+
 def make_mlp_forward(stock: type[Module], known: KnownLayer) -> Callable[..., Tensor]:
     activations = _activations()
 
-    def forward(self: Module, x: Tensor) -> Tensor:
+    def forward(self: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
         kernels = kernels_for(x)
         if kernels is None:
-            return stock.forward(self, x)
+            return _plus(residual, stock.forward(self, x))
         children = self._modules
         act_fn, down_proj = children.get("act_fn"), children["down_proj"]
         gate, up = project(kernels, x, (children["gate_proj"], children["up_proj"]))
@@ -56,15 +69,34 @@ def make_mlp_forward(stock: type[Module], known: KnownLayer) -> Callable[..., Te
             # This saves memory, but its products are PyTorch's.
             if kernels.is_complete and torch.is_grad_enabled() and not takes_over(up):
                 parameters = fusable_parameters(down_proj, up)
-                if parameters is not None:
-                    return treadle.nn.gated_projection(gate, up, *parameters, activation=activation)
+                if parameters is not None and gate.shape == up.shape:
+                    weight, bias = autocast(*parameters)
+                    return _project_down(gate, up, weight, bias, residual, activation)
             product = _gate(kernels, activation, gate, up)
         if product is None:
             product = self.act_fn(gate) * up
             kernels = kernels_for(product)
-        return project(kernels, product, (down_proj,))[0]
+        return _plus(residual, project(kernels, product, (down_proj,))[0])
 
     return forward
+
+
+def _project_down(
+    gate: Tensor,
+    up: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str,
+) -> Tensor:
+    if (
+        residual is not None
+        and _are_alike(weight, residual)
+        and _product_can_add(residual)
+        and residual.shape == (*up.shape[:-1], weight.shape[0])
+    ):
+        return gated_projection(gate, up, weight, bias, residual, activation, None)
+    return _plus(residual, gated_projection(gate, up, weight, bias, None, activation, None))
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:
@@ -171,7 +203,14 @@ def make_decoder_layer_forward(stock: type[Module], known: KnownLayer) -> Callab
         if is_gemma:
             x = children["post_attention_layernorm"](x)
         x, residual = add_norm(kernels, children[mlp_norm], x, residual)
-        x = children["mlp"](x)
+        mlp = children["mlp"]
+        if (
+            not (is_gemma or torch.compiler.is_compiling())
+            and ADDS_RESIDUAL in vars(type(mlp))
+            and can_bypass(mlp)
+        ):
+            return mlp.forward(x, residual)
+        x = mlp(x)
         if is_gemma:
             x = children["post_feedforward_layernorm"](x)
         return residual + x

@@ -58,6 +58,8 @@ def patched_class(stock: ModuleClass) -> ModuleClass:
     }
     if known.role is Role.NORM:
         members[norms.IS_GEMMA_NORM] = known.family.is_gemma
+    if known.role is Role.MLP:
+        members[blocks.ADDS_RESIDUAL] = True
     patched = type(stock.__name__, (stock,), members)
     return patched
 

@@ -12,6 +12,7 @@ from torch.nn import Module
 from treadle import _policy
 from treadle._patch.families import KnownLayer
 from treadle._patch.kernels import Kernels, kernels_for, promote
+from treadle._torch.functional import bare_apply
 from treadle._torch.norm import add_rms_norm_backward, rms_norm
 from treadle._torch.plain import can_bypass, is_plain_tensor
 
@@ -87,7 +88,7 @@ def branch_norm(kernels: Kernels, norm: Module, x: Tensor) -> tuple[Tensor, Tens
     if settings is None:
         return norm(x), x
     if x.requires_grad and kernels.is_complete and not torch.compiler.is_compiling():
-        return _NormBesideResidual.apply(x, *settings)
+        return _norm_beside_residual(x, *settings)
     out = _normalize(kernels, x, settings)
     return norm(x) if out is None else out, x
 
@@ -114,6 +115,9 @@ class _NormBesideResidual(torch.autograd.Function):
             ctx, grad_out, grad_residual, x, weight, rstd, *options
         )
         return grad_x, grad_weight, None, None
+
+
+_norm_beside_residual = bare_apply(_NormBesideResidual)
 
 
 def add_norm(kernels: Kernels, norm: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

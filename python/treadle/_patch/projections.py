@@ -11,6 +11,7 @@ from torch.nn import Linear, Module
 
 import treadle
 from treadle._patch.kernels import Kernels, autocast_dtype
+from treadle._torch.functional import bare_apply
 from treadle._torch.plain import can_bypass, is_plain_tensor
 from treadle._torch.tensors import autocast
 
@@ -82,7 +83,7 @@ def _project_together(x: Tensor, linears: Sequence[Module]) -> Sequence[Tensor] 
         if parameters is None:
             return None
         tensors += parameters
-    return _SharedInputProjections.apply(*autocast(*tensors))
+    return _shared_input_projections(*autocast(*tensors))
 
 
 class _SharedInputProjections(torch.autograd.Function):
@@ -114,3 +115,6 @@ class _SharedInputProjections(torch.autograd.Function):
             grad_parameters.append(grad.sum(0) if needs_bias else None)
         assert grad_x is not None
         return grad_x.view(*grads[0].shape[:-1], grad_x.shape[-1]), *grad_parameters
+
+
+_shared_input_projections = bare_apply(_SharedInputProjections)

@@ -17,18 +17,27 @@ Run: TypeAlias = Callable[..., None]
 Context: TypeAlias = Any
 
 
-def _run(provider: str | None, name: str, *members: Any) -> None:
+def _run(name: str, *members: Any) -> None:
+    OPERATORS[name](*members)
+
+
+def _run_on(provider: str, name: str, *members: Any) -> None:
     # A provider that was forced on the forward call may lack the backward.
-    if provider is not None and name.endswith("_backward"):
+    if name.endswith("_backward"):
         able = ("available", "denied")
         reports = reports_on(name, members[0].device)
         if not any(r.provider == provider.strip().lower() and r.verdict in able for r in reports):
-            provider = None
-    OPERATORS[name](*members, provider)
+            return _run(name, *members)
+    return OPERATORS[name](*members, provider)
 
 
 def _skip(name: str, *members: Any) -> None:
     pass
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its costly Python, which serves only torch.func's transforms."""
+    return super(torch.autograd.Function, function).apply
 
 
 class Functional:
@@ -56,6 +65,7 @@ class Functional:
         }
         title = "Treadle" + name.title().replace("_", "")
         self._function: Any = type(title, (torch.autograd.Function,), methods)
+        self._apply = bare_apply(self._function)
 
     def differentiate(
         self, save: Callable[..., None], backward: Callable[..., Sequence[Any]]
@@ -91,13 +101,15 @@ class Functional:
             if route == _native.DIRECT:
                 return self._kernel(*arguments)
             if route == _native.AUTOGRAD:
-                return self._function.apply(*arguments)
+                if torch._C._are_functorch_transforms_active():
+                    return self._function.apply(*arguments)  # It raises torch's own error.
+                return self._apply(*arguments)
         return self._overload(*arguments)
 
     def _kernel(self, *arguments: Any) -> Any:
         # The dispatcher leaves out trailing arguments that have their default.
         provider, policy = (*arguments[self._arity :], None, None)[:2]
-        run = partial(_run, provider)
+        run = _run if provider is None else partial(_run_on, provider)
         if policy is None:
             return self._compute(run, *arguments[: self._arity])
         with _policy.applied(policy):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle._native import is_autocasting
+
 
 def records(*tensors: Any) -> bool:
     """Whether autograd must record a call on these."""
@@ -39,7 +41,9 @@ def is_autocast(tensor: Any) -> bool:
     )
 
 
-def autocast(*tensors: Any) -> list[Any]:
+def autocast(*tensors: Any) -> Sequence[Any]:
+    if not torch.compiler.is_dynamo_compiling() and not is_autocasting():
+        return tensors
     return [t.to(torch.get_autocast_dtype(t.device.type)) if is_autocast(t) else t for t in tensors]
 
 
