@@ -15,9 +15,14 @@ const std::vector<DeviceInfo>& Devices() {
     auto* infos = new std::vector<DeviceInfo>(count);
     for (int index = 0; index < count; ++index) {
       DeviceInfo& info = (*infos)[index];
-      cudaDeviceGetAttribute(&info.major, cudaDevAttrComputeCapabilityMajor, index);
-      cudaDeviceGetAttribute(&info.minor, cudaDevAttrComputeCapabilityMinor, index);
-      cudaDeviceGetAttribute(&info.sm_count, cudaDevAttrMultiProcessorCount, index);
+      cudaDeviceGetAttribute(&info.major, cudaDevAttrComputeCapabilityMajor,
+                             index);
+      cudaDeviceGetAttribute(&info.minor, cudaDevAttrComputeCapabilityMinor,
+                             index);
+      cudaDeviceGetAttribute(&info.sm_count, cudaDevAttrMultiProcessorCount,
+                             index);
+      cudaDeviceGetAttribute(&info.shared_bytes,
+                             cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
     }
     return infos;
   }();
@@ -26,18 +31,25 @@ const std::vector<DeviceInfo>& Devices() {
 
 treadle_status Count(int32_t* count) {
   const cudaError_t error = cudaGetDeviceCount(count);
-  if (error != cudaSuccess) return treadle_fail(TREADLE_UNSUPPORTED, "no usable NVIDIA driver and GPU: %s", cudaGetErrorString(error));
+  if (error != cudaSuccess)
+    return treadle_fail(TREADLE_UNSUPPORTED,
+                        "no usable NVIDIA driver and GPU: %s",
+                        cudaGetErrorString(error));
   for (const DeviceInfo& info : Devices()) {
     if (info.major >= 8) return TREADLE_OK;
   }
-  return treadle_fail(TREADLE_UNSUPPORTED, "no GPU of compute capability 8.0 or later");
+  return treadle_fail(TREADLE_UNSUPPORTED,
+                      "no GPU of compute capability 8.0 or later");
 }
 
 treadle_status Describe(int32_t index, char* text, size_t capacity) {
   cudaDeviceProp properties{};
-  TREADLE_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties"));
-  std::snprintf(text, capacity, "%s, sm_%d%d, %d multiprocessors, %zu MiB", properties.name, properties.major, properties.minor,
-                properties.multiProcessorCount, properties.totalGlobalMem >> 20);
+  TREADLE_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index),
+                                "cudaGetDeviceProperties"));
+  std::snprintf(text, capacity, "%s, sm_%d%d, %d multiprocessors, %zu MiB",
+                properties.name, properties.major, properties.minor,
+                properties.multiProcessorCount,
+                properties.totalGlobalMem >> 20);
   return TREADLE_OK;
 }
 
@@ -52,15 +64,21 @@ treadle_status Allocate(int32_t index, size_t bytes, void** data) {
   return OnDevice(index, "cudaMalloc", [&] { return cudaMalloc(data, bytes); });
 }
 
-treadle_status Release(int32_t index, void* data) { return OnDevice(index, "cudaFree", [&] { return cudaFree(data); }); }
+treadle_status Release(int32_t index, void* data) {
+  return OnDevice(index, "cudaFree", [&] { return cudaFree(data); });
+}
 
-treadle_status Synchronize(int32_t index) { return OnDevice(index, "cudaDeviceSynchronize", cudaDeviceSynchronize); }
+treadle_status Synchronize(int32_t index) {
+  return OnDevice(index, "cudaDeviceSynchronize", cudaDeviceSynchronize);
+}
 
 // cudaMemcpy alone neither waits for non-blocking streams nor, from pageable
 // memory, for its own end.
 treadle_status Copy(int32_t index, void* to, const void* from, size_t bytes) {
   TREADLE_RETURN_IF_ERROR(Synchronize(index));
-  TREADLE_RETURN_IF_ERROR(OnDevice(index, "cudaMemcpy", [&] { return cudaMemcpy(to, from, bytes, cudaMemcpyDefault); }));
+  TREADLE_RETURN_IF_ERROR(OnDevice(index, "cudaMemcpy", [&] {
+    return cudaMemcpy(to, from, bytes, cudaMemcpyDefault);
+  }));
   return Synchronize(index);
 }
 
@@ -71,7 +89,9 @@ const DeviceInfo& InfoOf(int index) { return Devices()[index]; }
 treadle_status Check(cudaError_t error, const char* what) {
   if (error == cudaSuccess) return TREADLE_OK;
   cudaGetLastError();  // So that a later call does not report it again.
-  return treadle_fail(error == cudaErrorMemoryAllocation ? TREADLE_OUT_OF_MEMORY : TREADLE_DEVICE_ERROR, "%s: %s", what, cudaGetErrorString(error));
+  return treadle_fail(error == cudaErrorMemoryAllocation ? TREADLE_OUT_OF_MEMORY
+                                                         : TREADLE_DEVICE_ERROR,
+                      "%s: %s", what, cudaGetErrorString(error));
 }
 
 DeviceGuard::DeviceGuard(int index) {
@@ -92,7 +112,12 @@ DeviceGuard::~DeviceGuard() {
 }  // namespace treadle::cuda
 
 const treadle_device_api& treadle::DeviceApi() {
-  static const treadle_device_api kApi{.count = cuda::Count, .describe = cuda::Describe, .allocate = cuda::Allocate,
-      .release = cuda::Release, .upload = cuda::Copy, .download = cuda::Copy, .synchronize = cuda::Synchronize};
+  static const treadle_device_api kApi{.count = cuda::Count,
+                                       .describe = cuda::Describe,
+                                       .allocate = cuda::Allocate,
+                                       .release = cuda::Release,
+                                       .upload = cuda::Copy,
+                                       .download = cuda::Copy,
+                                       .synchronize = cuda::Synchronize};
   return kApi;
 }

@@ -14,6 +14,7 @@ struct DeviceInfo {
   int major = 0;
   int minor = 0;
   int sm_count = 0;
+  int shared_bytes = 0;  // The most that a block can have.
 };
 
 // For the index of a device that exists.
@@ -22,9 +23,14 @@ const DeviceInfo& InfoOf(int index);
 // Turns an error into a status and a message.
 treadle_status Check(cudaError_t error, const char* what);
 
-inline cudaStream_t StreamOf(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+inline cudaStream_t StreamOf(const Context& context) {
+  return static_cast<cudaStream_t>(context.stream);
+}
 
-inline int Knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
+inline int Knob(const char* name, int otherwise) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : otherwise;
+}  // KNOB
 
 // Makes a device current, and restores the caller's afterwards.
 class DeviceGuard {

@@ -1,6 +1,7 @@
 // linear and gemm by cuBLASLt. A row-major result is the column-major product
 // of the transposes, in the other order.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -16,16 +17,28 @@ constexpr DataType kF32 = DataType::kFloat32;
 constexpr int64_t kMostBatch = 65535;  // The extent of a grid's third axis.
 
 // The transposes of `x`, which is [rows, columns], with the last batch axis.
-std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows, int64_t columns, const RowShape& batch) {
-  Layout layout{.dtype = x.dtype, .batch_stride = batch.extents[batch.rank - 1] > 1 ? x.strides[batch.rank - 1] : 0};
-  layout.transposed = !((columns == 1 || x.step == 1) && (rows == 1 || x.row_stride >= columns));
-  if (layout.transposed && !((rows == 1 || x.row_stride == 1) && (columns == 1 || x.step >= rows))) return std::nullopt;
+std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
+                                  int64_t columns, const RowShape& batch) {
+  Layout layout{.dtype = x.dtype,
+                .batch_stride = batch.extents[batch.rank - 1] > 1
+                                    ? x.strides[batch.rank - 1]
+                                    : 0};
+  layout.transposed = !((columns == 1 || x.step == 1) &&
+                        (rows == 1 || x.row_stride >= columns));
+  if (layout.transposed &&
+      !((rows == 1 || x.row_stride == 1) && (columns == 1 || x.step >= rows)))
+    return std::nullopt;
   layout.rows = layout.transposed ? rows : columns;
   layout.columns = layout.transposed ? columns : rows;
-  layout.leading = layout.columns == 1 ? layout.rows : layout.transposed ? x.step : x.row_stride;
-  if (layout.batch_stride < 0 || std::max({layout.leading, rows, columns}) > INT32_MAX) return std::nullopt;
+  layout.leading = layout.columns == 1 ? layout.rows
+                   : layout.transposed ? x.step
+                                       : x.row_stride;
+  if (layout.batch_stride < 0 ||
+      std::max({layout.leading, rows, columns}) > INT32_MAX)
+    return std::nullopt;
   auto bits = reinterpret_cast<uintptr_t>(x.data) | 256;
-  for (int axis = 0; axis < batch.rank && batch.count > 1; ++axis) bits |= x.strides[axis] * SizeOf(x.dtype);
+  for (int axis = 0; axis < batch.rank && batch.count > 1; ++axis)
+    bits |= x.strides[axis] * SizeOf(x.dtype);
   const auto alignment = static_cast<uint32_t>(bits & -bits);
   layout.alignment = alignment == 256 ? alignment : std::min(alignment, 16U);
   return layout;
@@ -35,33 +48,58 @@ std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows, int64_t colum
 GemmProblem Transposed(GemmProblem p) {
   std::swap(p.m, p.n);
   std::swap(p.a, p.b);
-  for (Matrices* x : {&p.a, &p.b, &p.c, &p.out}) std::swap(x->row_stride, x->step);
+  for (Matrices* x : {&p.a, &p.b, &p.c, &p.out})
+    std::swap(x->row_stride, x->step);
   return p;
 }
 
 // A problem that cuBLAS solves alone.
 struct Direct {
   static std::optional<Direct> Of(const GemmProblem& given) {
-    const GemmProblem p = given.out.step != 1 && given.n > 1 && !given.bias ? Transposed(given) : given;
+    const GemmProblem p = given.out.step != 1 && given.n > 1 && !given.bias
+                              ? Transposed(given)
+                              : given;
     const auto a = TransposeOf(p.a, p.m, p.k, p.batch);
     const auto b = TransposeOf(p.b, p.k, p.n, p.batch);
     const auto out = TransposeOf(p.out, p.m, p.n, p.batch);
     const auto c = p.c ? TransposeOf(p.c, p.m, p.n, p.batch) : out;
-    if (!a || !b || !out || !c || out->transposed || c->transposed || c->dtype != out->dtype) return std::nullopt;
+    if (!a || !b || !out || !c || out->transposed || c->transposed ||
+        c->dtype != out->dtype)
+      return std::nullopt;
     if (out->dtype != a->dtype && out->dtype != kF32) return std::nullopt;
-    if (p.bias && (p.bias.dtype != out->dtype || out->dtype != a->dtype || p.bias.step != 1 || reinterpret_cast<uintptr_t>(p.bias.data) % 16 != 0)) return std::nullopt;
+    if (p.bias && (p.bias.dtype != out->dtype || out->dtype != a->dtype ||
+                   p.bias.step != 1 ||
+                   reinterpret_cast<uintptr_t>(p.bias.data) % 16 != 0))
+      return std::nullopt;
     const int64_t batch = p.batch.extents[p.batch.rank - 1];
     if (batch > kMostBatch) return std::nullopt;
-    const Matmul matmul{p.device.index, *b, *a, *c, *out, static_cast<int32_t>(batch), static_cast<bool>(p.bias), p.allow_tf32 && a->dtype == kF32};
+    const Matmul matmul{p.device.index,
+                        *b,
+                        *a,
+                        *c,
+                        *out,
+                        static_cast<int32_t>(batch),
+                        static_cast<bool>(p.bias),
+                        p.allow_tf32 && a->dtype == kF32};
     const auto algorithm = Choose(matmul);
     if (!algorithm) return std::nullopt;
     return Direct{p, matmul, *algorithm};
   }
 
   treadle_status Run(const Context& context) const {
+    // Given exactly 1, cuBLAS rounds the product to 16 bits before it adds c.
+    // The float next to it errs no more than an f32 multiplication does.
+    const float beta = p.beta == 1 && p.out.dtype != kF32
+                           ? std::nextafter(1.0F, 0.0F)
+                           : p.beta;
     for (int64_t entry = 0; entry < p.batch.count; entry += matmul.batch) {
-      const auto at = [&](const Matrices& x) { return p.batch.Row(x, entry).data; };
-      TREADLE_RETURN_IF_ERROR(cublas::Run(context, matmul, algorithm, {at(p.b), at(p.a), at(p.c ? p.c : p.out), p.bias.data, at(p.out), p.alpha, p.beta}));
+      const auto at = [&](const Matrices& x) {
+        return p.batch.Row(x, entry).data;
+      };
+      TREADLE_RETURN_IF_ERROR(
+          cublas::Run(context, matmul, algorithm,
+                      {at(p.b), at(p.a), at(p.c ? p.c : p.out), p.bias.data,
+                       at(p.out), p.alpha, beta}));
     }
     return TREADLE_OK;
   }
@@ -86,32 +124,46 @@ GemmProblem Bare(GemmProblem p, void* sums) {
   return p;
 }
 
-int64_t SumsBytes(const GemmProblem& p) { return RoundUp(p.batch.count * p.m * p.n * SizeOf(kF32), 256); }
+int64_t SumsBytes(const GemmProblem& p) {
+  return RoundUp(p.batch.count * p.m * p.n * SizeOf(kF32), 256);
+}
 
 struct Product : NativeProvider {
   static constexpr const char* kName = "cublas";
   static constexpr const char* kVendor = "nvidia";
   static constexpr treadle_provider_kind kKind = TREADLE_KIND_VENDOR;
 
-  static const char* Unavailable() { return Lt().missing.empty() ? nullptr : Lt().missing.c_str(); }
+  static const char* Unavailable() {
+    return Lt().missing.empty() ? nullptr : Lt().missing.c_str();
+  }
 
   static Answer Accepts(const Context& /*context*/, const GemmProblem& p) {
-    if (p.batch.count == 0 || p.m == 0 || p.n == 0 || p.k == 0) return Refuse("a factor is empty");
+    if (p.batch.count == 0 || p.m == 0 || p.n == 0 || p.k == 0)
+      return Refuse("a factor is empty");
     if (p.a.dtype != p.b.dtype) return Refuse("the factors differ in dtype");
     // With an alpha of 0 it reads no factor, and so would hide their NaNs.
-    if (const auto direct = p.alpha != 0 ? Direct::Of(p) : std::nullopt) return Tuned(direct->algorithm.workspace_size);
-    if (const auto bare = Direct::Of(Bare(p, reinterpret_cast<void*>(uintptr_t{256})))) return Tuned(SumsBytes(p) + bare->algorithm.workspace_size);
-    return Refuse("cuBLAS has no kernel for factors with these strides and this alignment");
+    if (const auto direct = p.alpha != 0 ? Direct::Of(p) : std::nullopt)
+      return Tuned(direct->algorithm.workspace_size);
+    if (const auto bare =
+            Direct::Of(Bare(p, reinterpret_cast<void*>(uintptr_t{256}))))
+      return Tuned(SumsBytes(p) + bare->algorithm.workspace_size);
+    return Refuse(
+        "cuBLAS has no kernel for factors with these strides and this "
+        "alignment");
   }
 
   static treadle_status Run(const Context& context, const GemmProblem& p) {
-    if (const auto direct = p.alpha != 0 ? Direct::Of(p) : std::nullopt) return direct->Run(context);
+    if (const auto direct = p.alpha != 0 ? Direct::Of(p) : std::nullopt)
+      return direct->Run(context);
     const auto bare = Direct::Of(Bare(p, context.workspace));
-    if (!bare) return treadle_fail(TREADLE_DEVICE_ERROR, "cuBLAS withdrew the kernel that it had offered");
+    if (!bare)
+      return treadle_fail(TREADLE_DEVICE_ERROR,
+                          "cuBLAS withdrew the kernel that it had offered");
     Context rest = context;
     rest.workspace = static_cast<char*>(context.workspace) + SumsBytes(p);
     TREADLE_RETURN_IF_ERROR(bare->Run(rest));
-    return FinishProduct(context, p, static_cast<const float*>(context.workspace));
+    return FinishProduct(context, p,
+                         static_cast<const float*>(context.workspace));
   }
 };
 const Registration<Product, GemmOps> kProduct;

@@ -13,7 +13,8 @@
 #include "core/rows.h"
 
 // A loop whose index selects registers.
-#define TREADLE_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define TREADLE_UNROLLED(i, count) \
+  _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 namespace treadle::cuda {
 
@@ -32,8 +33,10 @@ struct Floats {
 
 // The 16-bit value in the low or the high half of a word.
 TREADLE_DEVICE float WidenHalf(uint32_t word, bool high, DataType dtype) {
-  if (dtype == kBF16) return __uint_as_float(high ? word & 0xffff0000U : word << 16);
-  return __half2float(__ushort_as_half(static_cast<uint16_t>(high ? word >> 16 : word)));
+  if (dtype == kBF16)
+    return __uint_as_float(high ? word & 0xffff0000U : word << 16);
+  return __half2float(
+      __ushort_as_half(static_cast<uint16_t>(high ? word >> 16 : word)));
 }
 
 TREADLE_DEVICE uint32_t NarrowPair(float low, float high, DataType dtype) {
@@ -47,25 +50,64 @@ TREADLE_DEVICE uint32_t NarrowPair(float low, float high, DataType dtype) {
 }
 
 TREADLE_DEVICE float LoadFloat(const Vector& tensor, int64_t offset) {
-  if (tensor.dtype == kF32) return static_cast<const float*>(tensor.data)[offset];
-  return WidenHalf(static_cast<const uint16_t*>(tensor.data)[offset], false, tensor.dtype);
+  if (tensor.dtype == kF32)
+    return static_cast<const float*>(tensor.data)[offset];
+  return WidenHalf(static_cast<const uint16_t*>(tensor.data)[offset], false,
+                   tensor.dtype);
 }
 
-TREADLE_DEVICE void StoreFloat(const Vector& tensor, int64_t offset, float value) {
+TREADLE_DEVICE void StoreFloat(const Vector& tensor, int64_t offset,
+                               float value) {
   if (tensor.dtype == kF32) {
     static_cast<float*>(tensor.data)[offset] = value;
   } else {
-    static_cast<uint16_t*>(tensor.data)[offset] = static_cast<uint16_t>(NarrowPair(value, 0, tensor.dtype));
+    static_cast<uint16_t*>(tensor.data)[offset] =
+        static_cast<uint16_t>(NarrowPair(value, 0, tensor.dtype));
   }
 }
 
 TREADLE_DEVICE int64_t LoadIndex(const Vector& tensor, int64_t offset) {
-  if (tensor.dtype == DataType::kInt64) return static_cast<const int64_t*>(tensor.data)[offset];
+  if (tensor.dtype == DataType::kInt64)
+    return static_cast<const int64_t*>(tensor.data)[offset];
   return static_cast<const int32_t*>(tensor.data)[offset];
+}
+
+// For results of 16 bits, where the error of about 1e-6 is far inside the
+// rounding. It flushes what is below 1e-38 to zero.
+TREADLE_DEVICE float FastExp(float x) {
+  x *= 1.4426950408889634F;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <bool kFast>
+TREADLE_DEVICE float Exp(float x) {
+  return kFast ? FastExp(x) : expf(x);
 }
 
 TREADLE_DEVICE float NotANumber() { return __uint_as_float(0x7fc00000U); }
 TREADLE_DEVICE float MinusInfinity() { return __uint_as_float(0xff800000U); }
+
+// Stores value j at to[32 j], if that is below `left`; `to` is the warp's start
+// plus the lane. Partly written sectors are slow, so lanes that lie past the
+// warp's first aligned boundary run a step behind the others.
+template <typename Bits>
+TREADLE_DEVICE void ScatterBySectors(Bits* to, int left,
+                                     const uint32_t (&values)[kPack]) {
+  const bool late = reinterpret_cast<uintptr_t>(to) / sizeof(Bits) % kWarp <
+                    threadIdx.x % kWarp;
+  if (late) {
+    to -= kWarp;
+    left += kWarp;
+  }
+  if (!late && left > 0) to[0] = static_cast<Bits>(values[0]);
+  TREADLE_UNROLLED (j, kPack - 1) {
+    if ((j + 1) * kWarp < left)
+      to[(j + 1) * kWarp] = static_cast<Bits>(late ? values[j] : values[j + 1]);
+  }
+  if (late && kPack * kWarp < left)
+    to[kPack * kWarp] = static_cast<Bits>(values[kPack - 1]);
+}
 
 // Packed rows are aligned, dense and a whole number of packs; a pack is eight
 // neighbours, moved 16 bytes at a time. In other rows a warp shares 256 columns
@@ -84,19 +126,26 @@ struct Access {
   };
 
   static TREADLE_HOST_DEVICE int64_t PackCount(int64_t width) {
-    return kPacked ? CeilDiv(width, kPack) : CeilDiv(width, kPack * kWarp) * kWarp;
+    return kPacked ? CeilDiv(width, kPack)
+                   : CeilDiv(width, kPack * kWarp) * kWarp;
   }
 
   template <typename I>
   static TREADLE_DEVICE I Column(I pack, int j) {
-    return kPacked ? pack * kPack + j : (pack & ~I{kWarp - 1}) * kPack + (pack & (kWarp - 1)) + j * kWarp;
+    return kPacked ? pack * kPack + j
+                   : (pack & ~I{kWarp - 1}) * kPack + (pack & (kWarp - 1)) +
+                         j * kWarp;
   }
 
-  static TREADLE_DEVICE DataType Type(const Vector& row) { return kFixed ? kDtype : row.dtype; }
+  static TREADLE_DEVICE DataType Type(const Vector& row) {
+    return kFixed ? kDtype : row.dtype;
+  }
 
   // The row that starts `offset` elements further on.
   static TREADLE_DEVICE Vector At(const Vector& tensor, int64_t offset) {
-    return {static_cast<char*>(tensor.data) + offset * (Type(tensor) == kF32 ? 4 : 2), Type(tensor), kGeneral ? tensor.step : 1};
+    return {static_cast<char*>(tensor.data) +
+                offset * (Type(tensor) == kF32 ? 4 : 2),
+            Type(tensor), kGeneral ? tensor.step : 1};
   }
 
   // Columns from `width` on read as 0; in a packed row, packs from there on.
@@ -106,7 +155,8 @@ struct Access {
     const bool wide = Type(row) == kF32;
     if constexpr (kPacked) {
       if (pack * kPack >= width) return raw;
-      const uint4* from = static_cast<const uint4*>(row.data) + (wide ? 2 * pack : pack);
+      const uint4* from =
+          static_cast<const uint4*>(row.data) + (wide ? 2 * pack : pack);
       Unpack(from[0], raw.word);
       if constexpr (!kHalf) {
         if (wide) Unpack(from[1], raw.word + 4);
@@ -120,19 +170,22 @@ struct Access {
   }
 
   template <typename I>
-  static TREADLE_DEVICE void StoreRaw(const Vector& row, I pack, I width, const Raw& raw) {
+  static TREADLE_DEVICE void StoreRaw(const Vector& row, I pack, I width,
+                                      const Raw& raw) {
     const bool wide = Type(row) == kF32;
     if constexpr (kPacked) {
       if (pack * kPack >= width) return;
       uint4* to = static_cast<uint4*>(row.data) + (wide ? 2 * pack : pack);
       to[0] = make_uint4(raw.word[0], raw.word[1], raw.word[2], raw.word[3]);
       if constexpr (!kHalf) {
-        if (wide) to[1] = make_uint4(raw.word[4], raw.word[5], raw.word[6], raw.word[7]);
+        if (wide)
+          to[1] =
+              make_uint4(raw.word[4], raw.word[5], raw.word[6], raw.word[7]);
       }
     } else if (wide) {
-      Scatter<uint32_t>(row, pack, width, raw);
+      Scatter<uint32_t>(row, pack, width, raw.word);
     } else {
-      Scatter<uint16_t>(row, pack, width, raw);
+      Scatter<uint16_t>(row, pack, width, raw.word);
     }
   }
 
@@ -140,47 +193,77 @@ struct Access {
     if constexpr (!kHalf) {
       if (Type(row) == kF32) {
         Floats x;
-        TREADLE_UNROLLED(j, kPack) x[j] = __uint_as_float(raw.word[j]);
+        TREADLE_UNROLLED (j, kPack) x[j] = __uint_as_float(raw.word[j]);
         return x;
       }
     }
-    return Type(row) == kBF16 ? WidenHalves(raw, kBF16) : WidenHalves(raw, kF16);
+    return Type(row) == kBF16 ? WidenHalves(raw, kBF16)
+                              : WidenHalves(raw, kF16);
   }
 
   static TREADLE_DEVICE Raw Narrow(const Floats& x, const Vector& row) {
     if constexpr (!kHalf) {
       if (Type(row) == kF32) {
         Raw raw;
-        TREADLE_UNROLLED(j, kPack) raw.word[j] = __float_as_uint(x[j]);
+        TREADLE_UNROLLED (j, kPack) raw.word[j] = __float_as_uint(x[j]);
         return raw;
       }
     }
     return Type(row) == kBF16 ? NarrowHalves(x, kBF16) : NarrowHalves(x, kF16);
   }
 
-  static TREADLE_DEVICE Floats Round(const Floats& x, const Vector& row) { return Widen(Narrow(x, row), row); }
+  static TREADLE_DEVICE Floats Round(const Floats& x, const Vector& row) {
+    return Widen(Narrow(x, row), row);
+  }
 
   template <typename I>
-  static TREADLE_DEVICE Floats Read(const Vector& row, I pack, I width) { return Widen(Load(row, pack, width), row); }
+  static TREADLE_DEVICE Floats Read(const Vector& row, I pack, I width) {
+    return Widen(Load(row, pack, width), row);
+  }
 
   template <typename I>
-  static TREADLE_DEVICE void Write(const Vector& row, I pack, I width, const Floats& x) { StoreRaw(row, pack, width, Narrow(x, row)); }
+  static TREADLE_DEVICE void Write(const Vector& row, I pack, I width,
+                                   const Floats& x) {
+    StoreRaw(row, pack, width, Narrow(x, row));
+  }
 
   // A norm's weight, which may be absent.
   template <typename I>
-  static TREADLE_DEVICE Raw LoadWeight(const Vector& weight, I pack, I width) { return Load(weight, pack, weight ? width : 0); }
-  static TREADLE_DEVICE Floats Scale(const Raw& raw, const Vector& weight, float offset) {
+  static TREADLE_DEVICE Raw LoadWeight(const Vector& weight, I pack, I width) {
+    return Load(weight, pack, weight ? width : 0);
+  }
+  static TREADLE_DEVICE Floats Scale(const Raw& raw, const Vector& weight,
+                                     float offset) {
     Floats scale = Widen(raw, weight);
     // Adding -0 changes nothing, not even the sign of a weight of zero.
     const float addend = !weight ? 1 + offset : offset == 0 ? -0.0F : offset;
-    TREADLE_UNROLLED(j, kPack) scale[j] += addend;
+    TREADLE_UNROLLED (j, kPack) scale[j] += addend;
     return scale;
   }
 
   // Over all its packs, this covers a row of step 1.
   template <typename I>
   static TREADLE_DEVICE void Prefetch(const Vector& row, I pack, I width) {
-    if (!kGeneral && pack * kPack < width) PrefetchToL2(At(row, pack * kPack).data);
+    if (!kGeneral && pack * kPack < width)
+      PrefetchToL2(At(row, pack * kPack).data);
+  }
+
+  // For rows that are not packed.
+  template <typename Bits, typename I>
+  static TREADLE_DEVICE void Scatter(const Vector& row, I pack, I width,
+                                     const uint32_t (&values)[kPack]) {
+    const int64_t step = kGeneral ? row.step : 1;
+    Bits* to = static_cast<Bits*>(row.data) + Column(pack, 0) * step;
+    const I left = width - Column(pack, 0);
+    if constexpr (kGeneral) {
+      TREADLE_UNROLLED (j, kPack) {
+        if (j * kWarp < left)
+          to[j * kWarp * step] = static_cast<Bits>(values[j]);
+      }
+    } else {
+      ScatterBySectors(to, static_cast<int>(min(left, I{kPack * kWarp})),
+                       values);
+    }
   }
 
  private:
@@ -192,34 +275,28 @@ struct Access {
   }
 
   template <typename Bits, typename I>
-  static TREADLE_DEVICE void Gather(const Vector& row, I pack, I width, Raw& raw) {
+  static TREADLE_DEVICE void Gather(const Vector& row, I pack, I width,
+                                    Raw& raw) {
     const int64_t step = kGeneral ? row.step : 1;
-    const Bits* from = static_cast<const Bits*>(row.data) + Column(pack, 0) * step;
+    const Bits* from =
+        static_cast<const Bits*>(row.data) + Column(pack, 0) * step;
     const I left = width - Column(pack, 0);
-    TREADLE_UNROLLED(j, kPack) {
+    TREADLE_UNROLLED (j, kPack) {
       if (j * kWarp < left) raw.word[j] = from[j * kWarp * step];
-    }
-  }
-
-  template <typename Bits, typename I>
-  static TREADLE_DEVICE void Scatter(const Vector& row, I pack, I width, const Raw& raw) {
-    const int64_t step = kGeneral ? row.step : 1;
-    Bits* to = static_cast<Bits*>(row.data) + Column(pack, 0) * step;
-    const I left = width - Column(pack, 0);
-    TREADLE_UNROLLED(j, kPack) {
-      if (j * kWarp < left) to[j * kWarp * step] = static_cast<Bits>(raw.word[j]);
     }
   }
 
   static TREADLE_DEVICE Floats WidenHalves(const Raw& raw, DataType dtype) {
     Floats x;
-    TREADLE_UNROLLED(j, kPack) x[j] = WidenHalf(raw.word[kPacked ? j / 2 : j], kPacked && j % 2 == 1, dtype);
+    TREADLE_UNROLLED (j, kPack)
+      x[j] = WidenHalf(raw.word[kPacked ? j / 2 : j], kPacked && j % 2 == 1,
+                       dtype);
     return x;
   }
 
   static TREADLE_DEVICE Raw NarrowHalves(const Floats& x, DataType dtype) {
     Raw raw = {};
-    TREADLE_UNROLLED(j, kPack / 2) {
+    TREADLE_UNROLLED (j, kPack / 2) {
       const uint32_t pair = NarrowPair(x[2 * j], x[2 * j + 1], dtype);
       raw.word[kPacked ? j : 2 * j] = pair;
       if constexpr (!kPacked) raw.word[2 * j + 1] = pair >> 16;
@@ -240,21 +317,26 @@ class Profile {
  public:
   // Widths past 2^30 need 64-bit columns, unless the kernel brings its own.
   explicit Profile(int64_t width, bool any_width = false)
-      : packed_(width % kPack == 0), dense_(any_width || width < (int64_t{1} << 30)) {}
+      : packed_(width % kPack == 0),
+        dense_(any_width || width < (int64_t{1} << 30)) {}
 
-  Profile& Add(const Vector& tensor, std::initializer_list<int64_t> strides = {}) {
+  Profile& Add(const Vector& tensor,
+               std::initializer_list<int64_t> strides = {}) {
     if (!tensor) return *this;
     dtype_ = !seen_ || dtype_ == tensor.dtype ? tensor.dtype : kAnyFloat;
     seen_ = true;
     dense_ = dense_ && tensor.step == 1;
     packed_ = packed_ && reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
-    for (const int64_t stride : strides) packed_ = packed_ && stride * SizeOf(tensor.dtype) % 16 == 0;
+    for (const int64_t stride : strides)
+      packed_ = packed_ && stride * SizeOf(tensor.dtype) % 16 == 0;
     return *this;
   }
 
-  Profile& Add(const RowShape& rows, std::initializer_list<const Operand*> operands) {
+  Profile& Add(const RowShape& rows,
+               std::initializer_list<const Operand*> operands) {
     for (const Operand* operand : operands) {
-      for (int axis = 0; axis < rows.rank; ++axis) Add(*operand, {operand->strides[axis]});
+      for (int axis = 0; axis < rows.rank; ++axis)
+        Add(*operand, {operand->strides[axis]});
     }
     return *this;
   }

@@ -6,27 +6,30 @@
 
 namespace treadle::cuda {
 
-// x / (1 + exp(-z)). The fast form is good to about 1e-6, far inside the
-// rounding of a 16-bit result; f32 results get the exact one.
+// x / (1 + exp(-z)), in its fast form for results of 16 bits.
 template <bool kFast>
 TREADLE_DEVICE float TimesSigmoid(float x, float z) {
-  return kFast ? __fdividef(x, 1 + __expf(-z)) : x / (1 + expf(-z));
+  return kFast ? __fdividef(x, 1 + FastExp(-z)) : x / (1 + expf(-z));
 }
 
 // The tanh form of GELU is x * sigmoid(x * (kLinear + kCubic * x^2)).
 inline constexpr float kGeluLinear = 1.5957691216057308F;
 inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
-TREADLE_DEVICE float NormalCdf(float x) { return 0.5F * erfcf(-0.70710678118654752F * x); }
+TREADLE_DEVICE float NormalCdf(float x) {
+  return 0.5F * erfcf(-0.70710678118654752F * x);
+}
 
 template <bool kFast>
 TREADLE_DEVICE Floats Activate(Floats x, Activation activation) {
   if (activation == Activation::kSilu) {
-    TREADLE_UNROLLED(j, kPack) x[j] = TimesSigmoid<kFast>(x[j], x[j]);
+    TREADLE_UNROLLED (j, kPack) x[j] = TimesSigmoid<kFast>(x[j], x[j]);
   } else if (activation == Activation::kGeluTanh) {
-    TREADLE_UNROLLED(j, kPack) x[j] = TimesSigmoid<kFast>(x[j], x[j] * fmaf(kGeluCubic * x[j], x[j], kGeluLinear));
+    TREADLE_UNROLLED (j, kPack)
+      x[j] = TimesSigmoid<kFast>(
+          x[j], x[j] * fmaf(kGeluCubic * x[j], x[j], kGeluLinear));
   } else {
-    TREADLE_UNROLLED(j, kPack) x[j] *= NormalCdf(x[j]);
+    TREADLE_UNROLLED (j, kPack) x[j] *= NormalCdf(x[j]);
   }
   return x;
 }
@@ -36,19 +39,21 @@ template <bool kFast>
 TREADLE_DEVICE Floats ActivateWithSlope(Floats& x, Activation activation) {
   Floats slope;
   if (activation == Activation::kGeluErf) {
-    TREADLE_UNROLLED(j, kPack) {
+    TREADLE_UNROLLED (j, kPack) {
       const float cdf = NormalCdf(x[j]);
-      slope[j] = fmaf(0.3989422804014327F * x[j], expf(-0.5F * x[j] * x[j]), cdf);
+      slope[j] =
+          fmaf(0.3989422804014327F * x[j], expf(-0.5F * x[j] * x[j]), cdf);
       x[j] *= cdf;
     }
     return slope;
   }
   const bool silu = activation == Activation::kSilu;
-  TREADLE_UNROLLED(j, kPack) {
+  TREADLE_UNROLLED (j, kPack) {
     // Past this the sigmoid is 0 or 1, and an infinite square would give NaN.
     const float square = fminf(x[j] * x[j], 1e4F);
     const float z = silu ? x[j] : x[j] * fmaf(kGeluCubic, square, kGeluLinear);
-    const float z_slope = silu ? 1.0F : fmaf(3 * kGeluCubic, square, kGeluLinear);
+    const float z_slope =
+        silu ? 1.0F : fmaf(3 * kGeluCubic, square, kGeluLinear);
     const float sigmoid = TimesSigmoid<kFast>(1, z);
     x[j] *= sigmoid;
     slope[j] = fmaf(x[j] * (1 - sigmoid), z_slope, sigmoid);

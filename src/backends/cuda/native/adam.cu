@@ -1,7 +1,7 @@
 // Adam over many tensors. Their addresses travel in the kernel's parameters, so
 // a call copies nothing to the device and can be captured in a graph.
-#include <cmath>
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cuda/native/teams.cuh"
 
@@ -13,13 +13,26 @@ constexpr int kSpans = 320;  // To a launch; parameters may take 32 KB.
 
 struct Settings {
   explicit Settings(const MultiTensorAdamArgs& a)
-      : lr_tensor(VectorOf(a.lr_tensor)), grad_scale(VectorOf(a.grad_scale)), skip(VectorOf(a.skip)),
-        log_beta1(a.no_bias_correction != 0 ? -INFINITY : std::log(a.beta1)), log_beta2(a.no_bias_correction != 0 ? -INFINITY : std::log(a.beta2)),
-        step(static_cast<double>(a.step)), lr(static_cast<float>(a.lr)), eps(static_cast<float>(a.eps)),
-        beta1(static_cast<float>(a.beta1)), beta2(static_cast<float>(a.beta2)), rest1(static_cast<float>(1 - a.beta1)), rest2(static_cast<float>(1 - a.beta2)),
-        l2_decay(a.l2_decay != 0 ? static_cast<float>(a.weight_decay) : 0), decoupled_decay(a.l2_decay != 0 ? 0 : static_cast<float>(a.weight_decay)) {}
+      : lr_tensor(VectorOf(a.lr_tensor)),
+        grad_scale(VectorOf(a.grad_scale)),
+        skip(VectorOf(a.skip)),
+        log_beta1(a.no_bias_correction != 0 ? -INFINITY : std::log(a.beta1)),
+        log_beta2(a.no_bias_correction != 0 ? -INFINITY : std::log(a.beta2)),
+        step(static_cast<double>(a.step)),
+        lr(static_cast<float>(a.lr)),
+        eps(static_cast<float>(a.eps)),
+        beta1(static_cast<float>(a.beta1)),
+        beta2(static_cast<float>(a.beta2)),
+        rest1(static_cast<float>(1 - a.beta1)),
+        rest2(static_cast<float>(1 - a.beta2)),
+        l2_decay(a.l2_decay != 0 ? static_cast<float>(a.weight_decay) : 0),
+        decoupled_decay(a.l2_decay != 0 ? 0
+                                        : static_cast<float>(a.weight_decay)) {}
 
-  TREADLE_DEVICE bool Skips() const { return skip && (skip.dtype == kF32 ? LoadFloat(skip, 0) != 0 : LoadIndex(skip, 0) != 0); }
+  TREADLE_DEVICE bool Skips() const {
+    return skip && (skip.dtype == kF32 ? LoadFloat(skip, 0) != 0
+                                       : LoadIndex(skip, 0) != 0);
+  }
 
   Vector lr_tensor, grad_scale, skip;
   double log_beta1, log_beta2;
@@ -67,12 +80,13 @@ class Step {
     Floats p = A::Widen(raw_p, source);
     Floats m = A::Widen(raw_m, rows.exp_avg);
     Floats v = A::Widen(raw_v, rows.exp_avg_sq);
-    TREADLE_UNROLLED(j, kPack) {
+    TREADLE_UNROLLED (j, kPack) {
       float g = grad[j] * unscale_;
       if (s_.l2_decay != 0) g = fmaf(s_.l2_decay, p[j], g);
       m[j] = fmaf(s_.beta1, m[j], s_.rest1 * g);
       v[j] = fmaf(s_.beta2, v[j], s_.rest2 * g * g);
-      float u = Quotient(m[j] * uncorrect1_, SquareRoot(v[j] * uncorrect2_) + s_.eps);
+      float u =
+          Quotient(m[j] * uncorrect1_, SquareRoot(v[j] * uncorrect2_) + s_.eps);
       if (s_.decoupled_decay != 0) u = fmaf(s_.decoupled_decay, p[j], u);
       p[j] = fmaf(-lr_, u, p[j]);
     }
@@ -104,7 +118,8 @@ struct SpanParams {
 };
 
 template <typename A>
-__global__ void __launch_bounds__(kThreads) AdamKernel(const __grid_constant__ SpanParams p) {
+__global__ void __launch_bounds__(kThreads)
+    AdamKernel(const __grid_constant__ SpanParams p) {
   const int block = blockIdx.x;
   int index = 0;
   for (int end = p.count; end - index > 1;) {
@@ -114,13 +129,17 @@ __global__ void __launch_bounds__(kThreads) AdamKernel(const __grid_constant__ S
   const Span& span = p.spans[index];
   const int64_t first = int64_t{block - p.first_block[index]} * p.chunk;
   const int width = static_cast<int>(min(span.size - first, int64_t{p.chunk}));
-  const auto row = [&](int i) { return A::At({span.data[i], static_cast<DataType>(span.dtypes[i])}, first); };
-  const Rows rows{row(0), row(1), row(2), row(3), span.data[4] != nullptr ? row(4) : Vector()};
+  const auto row = [&](int i) {
+    return A::At({span.data[i], static_cast<DataType>(span.dtypes[i])}, first);
+  };
+  const Rows rows{row(0), row(1), row(2), row(3),
+                  span.data[4] != nullptr ? row(4) : Vector()};
   WaitForEarlierKernels();
   if (p.settings.Skips()) return;
   const Step step(p.settings, span.steps_taken);
 #pragma unroll 1
-  for (int pack = threadIdx.x; A::Column(pack, 0) < width; pack += kThreads) step.Update<A>(rows, pack, width);
+  for (int pack = threadIdx.x; A::Column(pack, 0) < width; pack += kThreads)
+    step.Update<A>(rows, pack, width);
 }
 
 struct StridedParams {
@@ -129,7 +148,8 @@ struct StridedParams {
   PackGrid grid;
 };
 
-__global__ void __launch_bounds__(kThreads) StridedAdamKernel(const __grid_constant__ StridedParams p) {
+__global__ void __launch_bounds__(kThreads)
+    StridedAdamKernel(const __grid_constant__ StridedParams p) {
   using A = GeneralAccess;
   const AdamSlot& s = p.slot;
   int64_t row;
@@ -139,7 +159,11 @@ __global__ void __launch_bounds__(kThreads) StridedAdamKernel(const __grid_const
   Locate(s.rows, row, at, s.grad, s.param, s.exp_avg, s.exp_avg_sq, s.master);
   WaitForEarlierKernels();
   if (p.settings.Skips()) return;
-  Step(p.settings, s.step).Update<A>({A::At(s.grad, at[0]), A::At(s.param, at[1]), A::At(s.exp_avg, at[2]), A::At(s.exp_avg_sq, at[3]), A::At(s.master, at[4])}, pack, s.width);
+  Step(p.settings, s.step)
+      .Update<A>(
+          {A::At(s.grad, at[0]), A::At(s.param, at[1]), A::At(s.exp_avg, at[2]),
+           A::At(s.exp_avg_sq, at[3]), A::At(s.master, at[4])},
+          pack, s.width);
 }
 
 struct CountParams {
@@ -150,34 +174,47 @@ struct CountParams {
 
 __global__ void CountStepKernel(const __grid_constant__ CountParams p) {
   WaitForEarlierKernels();
-  if (static_cast<int>(GlobalThread()) < p.count && !p.settings.Skips()) *p.steps[GlobalThread()] += 1;
+  if (static_cast<int>(GlobalThread()) < p.count && !p.settings.Skips())
+    *p.steps[GlobalThread()] += 1;
 }
 
 // Gathers spans for one kernel, and launches it whenever it is full.
 class Batch {
  public:
-  Batch(void (*kernel)(SpanParams), const Context& context, Device device, const Settings& settings)
-      : kernel_(kernel), context_(context), device_(device), params_{settings, Knob("K_ADAM_CHUNK", 8192), 0, {}, {}} {}
+  Batch(void (*kernel)(SpanParams), const Context& context, Device device,
+        const Settings& settings)
+      : kernel_(kernel),
+        context_(context),
+        device_(device),
+        params_{settings, Knob("K_ADAM_CHUNK", 2048), 0, {}, {}} {}
 
   treadle_status Add(const AdamSlot& slot, int64_t first, int64_t size) {
     if (size == 0) return TREADLE_OK;
     const int64_t blocks = CeilDiv(size, params_.chunk);
-    if (params_.count == kSpans || params_.first_block[params_.count] + blocks > INT32_MAX) TREADLE_RETURN_IF_ERROR(Flush());
+    if (params_.count == kSpans ||
+        params_.first_block[params_.count] + blocks > INT32_MAX)
+      TREADLE_RETURN_IF_ERROR(Flush());
     Span& span = params_.spans[params_.count];
     int i = 0;
-    for (const Operand* tensor : {&slot.grad, &slot.param, &slot.exp_avg, &slot.exp_avg_sq, &slot.master}) {
-      span.data[i] = *tensor ? static_cast<char*>(tensor->data) + first * SizeOf(tensor->dtype) : nullptr;
+    for (const Operand* tensor : {&slot.grad, &slot.param, &slot.exp_avg,
+                                  &slot.exp_avg_sq, &slot.master}) {
+      span.data[i] = *tensor ? static_cast<char*>(tensor->data) +
+                                   first * SizeOf(tensor->dtype)
+                             : nullptr;
       span.dtypes[i++] = static_cast<uint8_t>(tensor->dtype);
     }
     span.steps_taken = slot.step;
     span.size = size;
-    params_.first_block[params_.count + 1] = params_.first_block[params_.count] + static_cast<int>(blocks);
+    params_.first_block[params_.count + 1] =
+        params_.first_block[params_.count] + static_cast<int>(blocks);
     ++params_.count;
     return TREADLE_OK;
   }
 
   treadle_status Flush() {
-    const treadle_status status = Launch(kernel_, {params_.first_block[params_.count], dim3(kThreads)}, context_, device_, params_);
+    const treadle_status status =
+        Launch(kernel_, {params_.first_block[params_.count], dim3(kThreads)},
+               context_, device_, params_);
     params_.count = 0;
     return status;
   }
@@ -189,18 +226,26 @@ class Batch {
   SpanParams params_;
 };
 
-treadle_status CountSteps(const Context& context, Device device, const Settings& settings, const MultiTensorAdamArgs& a) {
+treadle_status CountSteps(const Context& context, Device device,
+                          const Settings& settings,
+                          const MultiTensorAdamArgs& a) {
   CountParams p{settings, 0, {}};
-  for (int64_t first = 0; a.steps != nullptr && first < a.count; first += p.count) {
-    p.count = static_cast<int>(std::min<int64_t>(a.count - first, kMostThreads));
-    for (int i = 0; i < p.count; ++i) p.steps[i] = static_cast<float*>(a.steps[first + i]->data);
-    TREADLE_RETURN_IF_ERROR(Launch(CountStepKernel, {CeilDiv(p.count, kWarp), dim3(kWarp)}, context, device, p));
+  for (int64_t first = 0; a.steps != nullptr && first < a.count;
+       first += p.count) {
+    p.count =
+        static_cast<int>(std::min<int64_t>(a.count - first, kMostThreads));
+    for (int i = 0; i < p.count; ++i)
+      p.steps[i] = static_cast<float*>(a.steps[first + i]->data);
+    TREADLE_RETURN_IF_ERROR(Launch(CountStepKernel,
+                                   {CeilDiv(p.count, kWarp), dim3(kWarp)},
+                                   context, device, p));
   }
   return TREADLE_OK;
 }
 
 struct Adam : AlwaysTuned {
-  static treadle_status Run(const Context& context, const MultiTensorAdamArgs& a) {
+  static treadle_status Run(const Context& context,
+                            const MultiTensorAdamArgs& a) {
     if (a.count == 0) return TREADLE_OK;
     const Device device = DeviceOf(*a.params[0]);
     const Settings settings(a);
@@ -211,17 +256,23 @@ struct Adam : AlwaysTuned {
       const AdamSlot slot = SlotOf(a, i);
       if (slot.rows.count == 0 || slot.width == 0) continue;
       Profile profile(0);
-      profile.Add(slot.rows, {&slot.grad, &slot.param, &slot.exp_avg, &slot.exp_avg_sq, &slot.master});
+      profile.Add(slot.rows, {&slot.grad, &slot.param, &slot.exp_avg,
+                              &slot.exp_avg_sq, &slot.master});
       if (slot.rows.count > 1 || !profile.dense()) {
-        const PackGrid grid(slot.rows.count, GeneralAccess::PackCount(slot.width));
-        TREADLE_RETURN_IF_ERROR(Launch(StridedAdamKernel, grid.ToLaunch(device), context, device, StridedParams{settings, slot, grid}));
+        const PackGrid grid(slot.rows.count,
+                            GeneralAccess::PackCount(slot.width));
+        TREADLE_RETURN_IF_ERROR(Launch(StridedAdamKernel, grid.ToLaunch(device),
+                                       context, device,
+                                       StridedParams{settings, slot, grid}));
         continue;
       }
       const int64_t packed = profile.packed() ? slot.width / kPack * kPack : 0;
-      TREADLE_RETURN_IF_ERROR((profile.dtype() == kBF16 ? all_bf16 : mixed).Add(slot, 0, packed));
+      TREADLE_RETURN_IF_ERROR(
+          (profile.dtype() == kBF16 ? all_bf16 : mixed).Add(slot, 0, packed));
       TREADLE_RETURN_IF_ERROR(unaligned.Add(slot, packed, slot.width - packed));
     }
-    for (Batch* batch : {&all_bf16, &mixed, &unaligned}) TREADLE_RETURN_IF_ERROR(batch->Flush());
+    for (Batch* batch : {&all_bf16, &mixed, &unaligned})
+      TREADLE_RETURN_IF_ERROR(batch->Flush());
     return CountSteps(context, device, settings, a);
   }
 };

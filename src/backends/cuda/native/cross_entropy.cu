@@ -2,14 +2,15 @@
 #include <cfloat>
 
 #include "backends/common/device_steps.h"
-#include "backends/cuda/native/teams.cuh"
+#include "backends/cuda/native/reduce.cuh"
 
 namespace treadle::cuda {
 namespace {
 
 constexpr int kLoads = 4;
 
-TREADLE_DEVICE int64_t TargetOf(const RowShape& shape, const Operand& targets, int64_t row) {
+TREADLE_DEVICE int64_t TargetOf(const RowShape& shape, const Operand& targets,
+                                int64_t row) {
   int64_t at[1];
   Locate(shape, row, at, targets);
   return LoadIndex(targets, at[0]);
@@ -18,37 +19,43 @@ TREADLE_DEVICE int64_t TargetOf(const RowShape& shape, const Operand& targets, i
 // A block to a row, which it reads twice. The second pass runs backwards, to
 // meet what the first left in the cache.
 template <typename A, bool kCaps>
-__global__ void __launch_bounds__(kMostThreads) CrossEntropyKernel(const __grid_constant__ CrossEntropyRows p) {
+__global__ void __launch_bounds__(kMostThreads)
+    CrossEntropyKernel(const __grid_constant__ CrossEntropyRows p) {
   const Vector logits = A::At(p.logits, blockIdx.x * p.row_stride);
   const int64_t round = kLoads * blockDim.x;
   const int64_t rounds = CeilDiv(A::PackCount(p.vocabulary), round);
-  const auto capped = [&](float z) { return kCaps ? p.softcap * tanhf(z / p.softcap) : z; };
-  const auto exponential = [](float z) { return A::kHalf ? __expf(z) : expf(z); };
+  const auto capped = [&](float z) {
+    return kCaps ? p.softcap * tanhf(z / p.softcap) : z;
+  };
   // Calls body(pack, scores) for this thread's packs of one round.
   const auto visit = [&](int64_t number, auto body) {
     const int64_t first = number * round + threadIdx.x;
     typename A::Raw raw[kLoads];
-    TREADLE_UNROLLED(k, kLoads) raw[k] = A::Load(logits, first + k * blockDim.x, p.vocabulary);
-    TREADLE_UNROLLED(k, kLoads) {
+    TREADLE_UNROLLED (k, kLoads)
+      raw[k] = A::Load(logits, first + k * blockDim.x, p.vocabulary);
+    TREADLE_UNROLLED (k, kLoads) {
       const int64_t pack = first + k * blockDim.x;
       Floats z = A::Widen(raw[k], logits);
-      TREADLE_UNROLLED(j, kPack) z[j] = capped(z[j]);
+      TREADLE_UNROLLED (j, kPack) z[j] = capped(z[j]);
       if (const int64_t left = p.vocabulary - pack * kPack; left < kPack) {
         if (left <= 0) break;
-        TREADLE_UNROLLED(j, kPack) z[j] = j < left ? z[j] : MinusInfinity();
+        TREADLE_UNROLLED (j, kPack) z[j] = j < left ? z[j] : MinusInfinity();
       }
       body(pack, z);
     }
   };
   WaitForEarlierKernels();
 
-  const int64_t target = TargetOf(p.target_shape, p.targets, p.first_row + blockIdx.x);
+  const int64_t target =
+      TargetOf(p.target_shape, p.targets, p.first_row + blockIdx.x);
   const bool ignored = target == p.ignore_index;
   if (ignored || target < 0 || target >= p.vocabulary) {
     Floats fill;
-    TREADLE_UNROLLED(j, kPack) fill[j] = ignored ? 0.0F : NotANumber();
+    TREADLE_UNROLLED (j, kPack) fill[j] = ignored ? 0.0F : NotANumber();
     if (p.losses != nullptr && threadIdx.x == 0) p.losses[blockIdx.x] = fill[0];
-    for (int64_t pack = threadIdx.x; p.write_gradient && pack * kPack < p.vocabulary; pack += blockDim.x) A::Write(logits, pack, p.vocabulary, fill);
+    for (int64_t pack = threadIdx.x;
+         p.write_gradient && pack * kPack < p.vocabulary; pack += blockDim.x)
+      A::Write(logits, pack, p.vocabulary, fill);
     return;
   }
   const float target_score = capped(LoadFloat(logits, target));
@@ -57,27 +64,32 @@ __global__ void __launch_bounds__(kMostThreads) CrossEntropyKernel(const __grid_
   for (int64_t number = 0; number < rounds; ++number) {
     visit(number, [&](int64_t /*pack*/, const Floats& z) {
       const float before = own_top;
-      TREADLE_UNROLLED(j, kPack) own_top = fmaxf(own_top, z[j]);
-      total *= exponential(before - own_top);
-      TREADLE_UNROLLED(j, kPack) total += exponential(z[j] - own_top);
+      TREADLE_UNROLLED (j, kPack) own_top = fmaxf(own_top, z[j]);
+      total *= Exp<A::kHalf>(before - own_top);
+      TREADLE_UNROLLED (j, kPack) total += Exp<A::kHalf>(z[j] - own_top);
     });
   }
   const float top = ReduceTeam<Max>(own_top, 0);
-  total = ReduceTeam<Sum>(total * exponential(own_top - top), 1);
-  if (p.losses != nullptr && threadIdx.x == 0) p.losses[blockIdx.x] = (top - target_score) + logf(total);
+  total = ReduceTeam<Sum>(total * Exp<A::kHalf>(own_top - top), 1);
+  if (p.losses != nullptr && threadIdx.x == 0)
+    p.losses[blockIdx.x] = (top - target_score) + logf(total);
   if (!p.write_gradient) return;
 
-  const float weight = p.gradient_scale * (p.row_weights != nullptr ? p.row_weights[blockIdx.x] : 1.0F);
+  const float weight =
+      p.gradient_scale *
+      (p.row_weights != nullptr ? p.row_weights[blockIdx.x] : 1.0F);
   const float factor = weight / total;
   for (int64_t number = rounds - 1; number >= 0; --number) {
     visit(number, [&](int64_t pack, const Floats& z) {
       Floats gradient;
-      TREADLE_UNROLLED(j, kPack) gradient[j] = exponential(z[j] - top) * factor;
+      TREADLE_UNROLLED (j, kPack)
+        gradient[j] = Exp<A::kHalf>(z[j] - top) * factor;
       if (pack == target / kPack) {
-        TREADLE_UNROLLED(j, kPack) gradient[j] -= j == target % kPack ? weight : 0.0F;
+        TREADLE_UNROLLED (j, kPack)
+          gradient[j] -= j == target % kPack ? weight : 0.0F;
       }
       if constexpr (kCaps) {
-        TREADLE_UNROLLED(j, kPack) {
+        TREADLE_UNROLLED (j, kPack) {
           const float tanh = z[j] / p.softcap;
           gradient[j] *= fmaf(-tanh, tanh, 1);
         }
@@ -87,27 +99,34 @@ __global__ void __launch_bounds__(kMostThreads) CrossEntropyKernel(const __grid_
   }
 }
 
-__global__ void __launch_bounds__(kMostThreads) LossTotalsKernel(const __grid_constant__ LossTotals p) {
+__global__ void __launch_bounds__(kMostThreads)
+    LossTotalsKernel(const __grid_constant__ LossTotals p) {
   WaitForEarlierKernels();
   float count = 0;
   float sum = 0;
 #pragma unroll 4
-  for (int64_t row = threadIdx.x; row < p.target_shape.count; row += kMostThreads) {
-    if (p.mean && TargetOf(p.target_shape, p.targets, row) != p.ignore_index) ++count;
+  for (int64_t row = threadIdx.x; row < p.target_shape.count;
+       row += kMostThreads) {
+    if (p.mean && TargetOf(p.target_shape, p.targets, row) != p.ignore_index)
+      ++count;
     if (p.total != nullptr) sum += p.losses[row];
   }
   count = ReduceTeam<Sum>(count, 0);
   sum = ReduceTeam<Sum>(sum, 1);
   const float divisor = p.mean ? count : 1.0F;
-  if (p.total != nullptr && threadIdx.x == 0) *p.total = divisor > 0 ? sum / divisor : NotANumber();
+  if (p.total != nullptr && threadIdx.x == 0)
+    *p.total = divisor > 0 ? sum / divisor : NotANumber();
   if (p.factor == nullptr) return;
   float largest = 0;
   if (p.upstream_count == 1) {
     largest = *p.upstream;
   } else {
-    for (int64_t i = threadIdx.x; i < p.upstream_count; i += kMostThreads) largest = fmaxf(largest, fabsf(p.upstream[i]));
-    largest = ReduceTeam<Max>(largest, 0);
-    for (int64_t i = threadIdx.x; largest != 0 && i < p.upstream_count; i += kMostThreads) p.upstream[i] /= largest;
+    for (int64_t i = threadIdx.x; i < p.upstream_count; i += kMostThreads)
+      largest = fmaxf(largest, fabsf(p.upstream[i]));
+    largest = ReduceTeam<Max>(largest, 2);
+    for (int64_t i = threadIdx.x; largest != 0 && i < p.upstream_count;
+         i += kMostThreads)
+      p.upstream[i] /= largest;
   }
   if (threadIdx.x == 0) *p.factor = largest / fmaxf(divisor, 1);
 }
@@ -117,17 +136,26 @@ __global__ void __launch_bounds__(kMostThreads) LossTotalsKernel(const __grid_co
 
 namespace treadle {
 
-treadle_status RunCrossEntropyRows(const Context& context, const CrossEntropyRows& step) {
-  return cuda::Profile(0).Add(step.logits).ChoosePacked<cuda::kNoExtras>([&]<typename A>(A) {
-    const auto kernel = step.softcap != 0 ? cuda::CrossEntropyKernel<A, true> : cuda::CrossEntropyKernel<A, false>;
-    // At least two warps, so that a barrier parts the target's read from its write.
-    const int threads = cuda::TeamSize<A>(step.vocabulary, cuda::kLoads, 2 * cuda::kWarp);
-    return cuda::Launch(kernel, {step.rows, dim3(threads)}, context, step.device, step);
-  });
+treadle_status RunCrossEntropyRows(const Context& context,
+                                   const CrossEntropyRows& step) {
+  return cuda::Profile(0)
+      .Add(step.logits)
+      .ChoosePacked<cuda::kNoExtras>([&]<typename A>(A) {
+        const auto kernel = step.softcap != 0
+                                ? cuda::CrossEntropyKernel<A, true>
+                                : cuda::CrossEntropyKernel<A, false>;
+        // At least two warps, so that a barrier parts the target's read from
+        // its write.
+        const int threads =
+            cuda::TeamSize<A>(step.vocabulary, cuda::kLoads, 2 * cuda::kWarp);
+        return cuda::Launch(kernel, {step.rows, dim3(threads)}, context,
+                            step.device, step);
+      });
 }
 
 treadle_status RunLossTotals(const Context& context, const LossTotals& step) {
-  return cuda::Launch(cuda::LossTotalsKernel, {1, dim3(cuda::kMostThreads)}, context, step.device, step);
+  return cuda::Launch(cuda::LossTotalsKernel, {1, dim3(cuda::kMostThreads)},
+                      context, step.device, step);
 }
 
 }  // namespace treadle

@@ -9,18 +9,65 @@ __global__ void EmptyKernel() {}
 
 }  // namespace
 
-bool KernelsWait(int device_index) {
+bool HasHopperKernels(int device_index) {
   if (InfoOf(device_index).major < 9) return false;
   constexpr int kRemembered = 64;
   static std::atomic<int> ptx_versions[kRemembered];
-  int version = device_index < kRemembered ? ptx_versions[device_index].load(std::memory_order_relaxed) : 0;
+  int version = device_index < kRemembered
+                    ? ptx_versions[device_index].load(std::memory_order_relaxed)
+                    : 0;
   if (version == 0) {
+    const DeviceGuard guard(device_index);
     cudaFuncAttributes attributes{};
-    if (cudaFuncGetAttributes(&attributes, EmptyKernel) != cudaSuccess) return false;
+    if (cudaFuncGetAttributes(&attributes, EmptyKernel) != cudaSuccess)
+      return false;
     version = attributes.ptxVersion;
-    if (device_index < kRemembered) ptx_versions[device_index].store(version, std::memory_order_relaxed);
+    if (device_index < kRemembered)
+      ptx_versions[device_index].store(version, std::memory_order_relaxed);
   }
   return version >= 90;
+}
+
+size_t MostSharedBytes(Device device) {
+  constexpr int kStaticBytes = 2 << 10;
+  return InfoOf(device.index).shared_bytes - kStaticBytes;
+}
+
+treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
+                             const Context& context, Device device,
+                             const void* params) {
+  if (grid.blocks == 0) return TREADLE_OK;
+  if (grid.blocks > INT32_MAX)
+    return treadle_fail(TREADLE_UNSUPPORTED,
+                        "the work needs more than 2^31 blocks");
+  const DeviceGuard guard(device.index);
+  TREADLE_RETURN_IF_ERROR(guard.status());
+  if (grid.shared_bytes > (40 << 10)) {
+    // One value for all calls, since threads share the attribute.
+    TREADLE_RETURN_IF_ERROR(
+        Check(cudaFuncSetAttribute(kernel,
+                                   cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   static_cast<int>(MostSharedBytes(device))),
+              "cudaFuncSetAttribute"));
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {1, grid.parts, 1};
+  const unsigned count = grid.parts > 1                   ? 2
+                         : HasHopperKernels(device.index) ? 1
+                                                          : 0;
+  const cudaLaunchConfig_t config{
+      dim3(static_cast<unsigned>(grid.blocks), grid.parts),
+      grid.threads,
+      grid.shared_bytes,
+      StreamOf(context),
+      attributes,
+      count};
+  void* arguments[] = {const_cast<void*>(params)};
+  return Check(cudaLaunchKernelExC(&config, kernel, arguments),
+               "launching a kernel");
 }
 
 }  // namespace treadle::cuda

@@ -16,6 +16,7 @@ namespace treadle::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr int kMostThreads = 1024;
+inline constexpr int kMostParts = 8;  // Blocks in a cluster.
 
 // Every kernel calls this before it touches global memory: until then, the
 // kernel before it in the stream may still be writing.
@@ -27,43 +28,38 @@ TREADLE_DEVICE void WaitForEarlierKernels() {
 }
 
 // Only a hint, and L2 is coherent, so it may also come before the wait.
-TREADLE_DEVICE void PrefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+TREADLE_DEVICE void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
-// For whole, aligned pieces of 16 bytes. Only Hopper overlaps kernels, so it is
-// nothing elsewhere.
-TREADLE_DEVICE void PrefetchRangeToL2([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
+TREADLE_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 struct Grid {
   int64_t blocks = 1;
   dim3 threads;
   size_t shared_bytes = 0;
+  unsigned parts = 1;  // The grid's y axis, which is one cluster.
 };
 
-// Whether the kernels on this device were compiled with the wait above. Those
-// that the driver compiled from an older architecture's PTX were not.
-bool KernelsWait(int device_index);
+// Whether the kernels on this device have the wait above, and clusters. Those
+// that the driver compiled from an older architecture's PTX do not.
+bool HasHopperKernels(int device_index);
+
+// The most dynamic shared memory that a kernel may ask for.
+size_t MostSharedBytes(Device device);
+
+treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
+                             const Context& context, Device device,
+                             const void* params);
 
 template <typename Params>
-treadle_status Launch(void (*kernel)(Params), const Grid& grid, const Context& context, Device device, const Params& params) {
-  if (grid.blocks == 0) return TREADLE_OK;
-  if (grid.blocks > INT32_MAX) return treadle_fail(TREADLE_UNSUPPORTED, "the work needs more than 2^31 blocks");
-  const DeviceGuard guard(device.index);
-  TREADLE_RETURN_IF_ERROR(guard.status());
-  // One value for all calls, since threads share the attribute.
-  constexpr int kMostSharedBytes = 96 << 10;
-  if (grid.shared_bytes > (40 << 10)) {
-    TREADLE_RETURN_IF_ERROR(Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes), "cudaFuncSetAttribute"));
-  }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)), grid.threads, grid.shared_bytes, StreamOf(context), &overlap, KernelsWait(device.index) ? 1U : 0U};
-  void* arguments[] = {const_cast<Params*>(&params)};
-  return Check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments), "launching a kernel");
+treadle_status Launch(void (*kernel)(Params), const Grid& grid,
+                      const Context& context, Device device,
+                      const Params& params) {
+  return LaunchUntyped(reinterpret_cast<const void*>(kernel), grid, context,
+                       device, &params);
 }
 
 // A provider that serves every call with no workspace.
@@ -71,7 +67,9 @@ struct AlwaysTuned : NativeProvider {
   static Answer Accepts(const Context& /*context*/) { return Tuned(); }
 };
 
-TREADLE_DEVICE int64_t GlobalThread() { return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x; }
+TREADLE_DEVICE int64_t GlobalThread() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
 
 // Divides by a constant with one multiplication, where both fit in 31 bits.
 class Divider {
@@ -80,7 +78,8 @@ class Divider {
   explicit Divider(int64_t divisor) : divisor_(divisor) {
     if (divisor > INT32_MAX || divisor < 1) return;
     while ((int64_t{1} << shift_) < divisor) ++shift_;
-    magic_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1);
+    magic_ = static_cast<uint32_t>(
+        (((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1);
   }
 
   TREADLE_HOST_DEVICE int64_t divisor() const { return divisor_; }

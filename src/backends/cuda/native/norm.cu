@@ -6,7 +6,7 @@ namespace {
 
 struct Params : NormProblem {
   float inverse_width;
-  int64_t rows_ahead;
+  Lookahead ahead;
 };
 
 template <typename A, int kHeld, bool kAdds>
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kMostThreads)
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   // With few packs, the weight's latency hides behind the row's.
-  constexpr bool kWeightFirst = kHeld <= 2 && A::kPacked;
+  constexpr bool kWeightFirst = A::kHalf && (A::kPacked ? kHeld <= 2 : !kAdds);
   const int64_t row = TeamIndex();
   const bool has_row = row < p.rows.count;
   const Index width = has_row ? static_cast<Index>(p.width) : 0;
@@ -26,21 +26,30 @@ __global__ void __launch_bounds__(kMostThreads)
   const Vector sum = A::At(p.sum, at[2]);
   const Vector out = A::At(p.out, at[3]);
   const Vector& source = kAdds ? sum : x;
+  if (p.ahead.Serves(row)) {
+    p.ahead.Prefetch<A, kHeld>(x, p.x, width);
+    if constexpr (kAdds)
+      p.ahead.Prefetch<A, kHeld>(residual, p.residual, width);
+  }
+  WarpExchange::Prepare();
   WaitForEarlierKernels();
 
   Raw held[kHeld];
   Raw weight[kHeld];
-  const auto meanwhile = [&] {
-    if constexpr (kWeightFirst) {
-      TREADLE_UNROLLED(k, kHeld)
+  const auto load_weight = [&] {
+    TREADLE_UNROLLED (k, kHeld)
       weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
-    }
-    PrefetchAhead<A, kHeld>(p, row, x, p.x, width);
-    if constexpr (kAdds)
-      PrefetchAhead<A, kHeld>(p, row, residual, p.residual, width);
   };
-  const float squares =
-      ReadRow<A, kAdds>(x, residual, sum, width, held, meanwhile);
+  float squares = 0;
+  ReadRow<A, kAdds>(
+      x, residual, sum, width, held,
+      [&] {
+        if (kWeightFirst) load_weight();
+      },
+      [&](int /*k*/, Index /*pack*/, const Floats& values) {
+        squares += SumOfSquares(values);
+      });
+  if (!kWeightFirst) load_weight();
   const float rstd = Rstd(ReduceTeam<Sum>(squares), p.inverse_width, p.eps);
 
   const auto give = [&](Index pack, const Raw& raw, const Raw& raw_weight) {
@@ -49,27 +58,24 @@ __global__ void __launch_bounds__(kMostThreads)
                            A::Scale(raw_weight, p.weight, p.weight_offset),
                            p.round_before_weight, source));
   };
-  if constexpr (!kWeightFirst) {
-    TREADLE_UNROLLED(k, kHeld)
-    weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
-  }
-  TREADLE_UNROLLED(k, kHeld) give(OwnPack<A>(k), held[k], weight[k]);
-  ForSpilledPacks<A>(kHeld, width, [&](Index pack) {
+  TREADLE_UNROLLED (k, kHeld) give(OwnPack<A>(k), held[k], weight[k]);
+  ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
     give(pack, A::Load(source, pack, width),
          A::LoadWeight(p.weight, pack, width));
   });
-  if (p.rstd && has_row && threadIdx.x == 0)
+  if (p.rstd && has_row && Member() == 0)
     static_cast<float*>(p.rstd.data)[at[4]] = rstd;
 }
 
 template <typename A, int kHeld>
 treadle_status LaunchNorm(const Context& context, const NormProblem& p) {
-  const int team_size = TeamSize<A>(p.width, kHeld);
   return Launch(
       p.residual ? NormKernel<A, kHeld, true> : NormKernel<A, kHeld, false>,
-      TeamGrid(p.rows.count, team_size, Knob("K_NORM_THREADS", 128), p.device),
+      SplitTeamGrid(p.rows.count, TeamSize<A>(p.width, kHeld),
+                    Knob("K_NORM_THREADS", 128), p.device),
       context, p.device,
-      Params{p, InverseWidth(p.width), RowsAhead(p.rows, team_size, p.device)});
+      Params{p, InverseWidth(p.width),
+             Lookahead(p.rows, p.width, {&p.x, &p.residual})});
 }
 
 struct Norm : AlwaysTuned {
@@ -89,8 +95,6 @@ treadle_status RunNorm(const Context& context, const NormProblem& p) {
         if constexpr (A::kPacked && A::kHalf) {
           if (p.width > Knob("K_NORM_4", 8192))
             return LaunchNorm<A, 4>(context, p);
-          if (p.width <= Knob("K_NORM_1", 0))
-            return LaunchNorm<A, 1>(context, p);
         }
         return LaunchNorm<A, A::kGeneral ? 1 : 2>(context, p);
       });

@@ -1,213 +1,376 @@
 // The norms' gradients in one pass. Resident blocks stride over the rows, each
-// adding up its share of the weight's gradient in shared memory.
+// keeping its share of the weight's gradient in registers. Rows of 16-bit
+// values arrive through a ring in shared memory, so that loads never pause.
 #include <algorithm>
+#include <optional>
 
 #include "backends/cuda/native/norm.cuh"
+#include "backends/cuda/native/partials.cuh"
+#include "backends/cuda/native/staging.cuh"
 
 namespace treadle::cuda {
 namespace {
 
 struct Params : NormBackwardProblem {
   float inverse_width;
-  float* partials;  // A row for each block; null without a grad_weight.
-  int ahead;  // KNOB
+  int stages;
+  float* partials;  // Null if one block writes grad_weight, or none is wanted.
 };
 
 template <typename A>
-constexpr int kHeld = A::kGeneral ? 1 : 2;
-
-// A thread's running sums for one pack, laid out free of bank conflicts.
-class SharedSums {
- public:
-  TREADLE_DEVICE SharedSums(int k, unsigned team) {
-    extern __shared__ float4 sums[];
-    threads_ = blockDim.x * blockDim.y;
-    own_ = sums + 2 * k * threads_ + team * blockDim.x + threadIdx.x;
-  }
-  TREADLE_DEVICE Floats Get() const {
-    const float4 a = own_[0];
-    const float4 b = own_[threads_];
-    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-  }
-  TREADLE_DEVICE void Set(const Floats& x) const {
-    own_[0] = make_float4(x[0], x[1], x[2], x[3]);
-    own_[threads_] = make_float4(x[4], x[5], x[6], x[7]);
-  }
-
- private:
-  float4* own_;
-  unsigned threads_;
-};
+constexpr int kHeld = A::kPacked ? 2 : 1;
+template <typename A>
+constexpr int kBlock = A::kHalf && !A::kPacked ? kMostThreads : 512;
 
 TREADLE_DEVICE Floats Plus(Floats a, const Floats& b) {
-  TREADLE_UNROLLED(j, kPack) a[j] += b[j];
+  TREADLE_UNROLLED (j, kPack) a[j] += b[j];
   return a;
 }
 
-// Adds the teams' sums in a tree, which leaves the total with the first team.
-TREADLE_DEVICE void AddTeams(int held) {
-  for (unsigned gap = 1; gap < blockDim.y; gap *= 2) {
-    __syncthreads();
-    if (threadIdx.y % (2 * gap) != 0 || threadIdx.y + gap >= blockDim.y) continue;
-    for (int k = 0; k < held; ++k) {
-      const SharedSums own(k, threadIdx.y);
-      own.Set(Plus(own.Get(), SharedSums(k, threadIdx.y + gap).Get()));
+TREADLE_DEVICE uint4* SharedMemory() {
+  extern __shared__ uint4 memory[];
+  return memory;
+}
+
+// The inputs of a team's rows, in the order in which it takes them.
+template <typename A>
+class Inputs {
+ public:
+  using Index = typename A::Index;
+  using Staged = StagedRow<A, kHeld<A>>;
+  enum Input { kGradOut, kX, kGradSum };
+
+  TREADLE_DEVICE Inputs(const Params& p, int64_t stride)
+      : p_(p), stride_(stride) {}
+
+  TREADLE_DEVICE void Start(int64_t row) const {
+#pragma unroll 1
+    for (int stage = 0; stage < p_.stages; ++stage)
+      Request(row + stage * stride_, stage);
+  }
+
+  TREADLE_DEVICE void Await(int64_t row) {
+    Find(row, rows_, rstd_);
+    if constexpr (A::kHalf) AwaitStage(p_.stages);
+    if constexpr (A::kHalf && !A::kPacked) __syncthreads();
+  }
+
+  TREADLE_DEVICE typename A::Raw Load(Input input, int k, Index width) const {
+    if constexpr (A::kHalf)
+      return Staged::Load(Image(stage_, input), rows_[input], k, width);
+    else
+      return A::Load(rows_[input], OwnPack<A>(k), width);
+  }
+
+  TREADLE_DEVICE const Vector& row(Input input) const { return rows_[input]; }
+  TREADLE_DEVICE float rstd() const {
+    return A::kHalf ? *StagedRstd(stage_) : *rstd_;
+  }
+
+  // Once the whole team has loaded this row.
+  TREADLE_DEVICE void Release(int64_t row) {
+    Request(row + p_.stages * stride_, stage_);
+    stage_ = stage_ + 1 == p_.stages ? 0 : stage_ + 1;
+  }
+
+ private:
+  TREADLE_DEVICE int InputCount() const { return p_.grad_sum ? 3 : 2; }
+  static TREADLE_DEVICE unsigned Threads() { return blockDim.x * blockDim.y; }
+
+  TREADLE_DEVICE uint4* Image(int stage, int input) const {
+    return SharedMemory() +
+           ((stage * InputCount() + input) * blockDim.y + threadIdx.y) *
+               blockDim.x * kHeld<A>;
+  }
+  TREADLE_DEVICE float* StagedRstd(int stage) const {
+    return reinterpret_cast<float*>(SharedMemory() + p_.stages * InputCount() *
+                                                         Threads() * kHeld<A>) +
+           stage * Threads() + threadIdx.y * blockDim.x + threadIdx.x;
+  }
+
+  TREADLE_DEVICE void Find(int64_t row, Vector (&rows)[3],
+                           const float*& rstd) const {
+    int64_t at[4];
+    Locate(p_.rows, row, at, p_.grad_out, p_.x, p_.grad_sum, p_.rstd);
+    rows[kGradOut] = A::At(p_.grad_out, at[0]);
+    rows[kX] = A::At(p_.x, at[1]);
+    rows[kGradSum] = A::At(p_.grad_sum, at[2]);
+    rstd = static_cast<const float*>(p_.rstd.data) + at[3];
+  }
+
+  TREADLE_DEVICE void Request(int64_t row, int stage) const {
+    if (row < p_.rows.count) {
+      const auto width = static_cast<Index>(p_.width);
+      Vector rows[3];
+      const float* rstd;
+      Find(row, rows, rstd);
+      TREADLE_UNROLLED (input, 3) {
+        if (input >= InputCount()) break;
+        if constexpr (A::kHalf) {
+          Staged::Copy(Image(stage, input), rows[input], width);
+        } else {
+          TREADLE_UNROLLED (k, kHeld<A>)
+            A::Prefetch(rows[input], OwnPack<A>(k), width);
+        }
+      }
+      if constexpr (A::kHalf) CopyWordAsync(StagedRstd(stage), rstd);
     }
+    if constexpr (A::kHalf) EndStage();
+  }
+
+  const Params& p_;
+  int64_t stride_;
+  int stage_ = 0;
+  Vector rows_[3];
+  const float* rstd_ = nullptr;
+};
+
+// Adds the sums of the block's teams, and stores them.
+template <typename A>
+TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
+                              const Floats (&sums)[kHeld<A>]) {
+  using F32 = Access<kF32, A::kPacked>;
+  const auto width = static_cast<typename A::Index>(p.width);
+  if (blockDim.y == 1) {
+    TREADLE_UNROLLED (k, kHeld<A>) {
+      if (p.partials != nullptr)
+        F32::Write(partial, OwnPack<A>(k), width, sums[k]);
+      else
+        A::Write(p.grad_weight, OwnPack<A>(k), width, sums[k]);
+    }
+    return;
+  }
+  const unsigned columns = blockDim.x * kHeld<A> * kPack;
+  auto* of_team = reinterpret_cast<float*>(SharedMemory());
+  __syncthreads();
+  TREADLE_UNROLLED (k, kHeld<A>)
+    F32::Write({of_team + threadIdx.y * columns}, OwnPack<A>(k), width,
+               sums[k]);
+  __syncthreads();
+  for (unsigned column = threadIdx.y * blockDim.x + threadIdx.x; column < width;
+       column += blockDim.x * blockDim.y) {
+    float sum = 0;
+#pragma unroll 8
+    for (unsigned team = 0; team < blockDim.y; ++team)
+      sum += of_team[team * columns + column];
+    if (p.partials != nullptr)
+      StoreFloat(partial, column, sum);
+    else
+      StoreFloat(p.grad_weight, column * p.grad_weight.step, sum);
   }
 }
 
 template <typename A>
-__global__ void __launch_bounds__(kMostThreads) NormBackwardKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kBlock<A>, 1)
+    NormBackwardKernel(const __grid_constant__ Params p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
+  using In = Inputs<A>;
   using F32 = Access<kF32, A::kPacked>;
   const auto full_width = static_cast<Index>(p.width);
-  const Vector partial{p.partials + blockIdx.x * p.width};
+  const Vector partial{p.partials + blockIdx.x * PartialStride(p.width)};
   const int64_t teams = static_cast<int64_t>(gridDim.x) * blockDim.y;
-  TREADLE_UNROLLED(k, kHeld<A>) SharedSums(k, threadIdx.y).Set({});
+  In inputs(p, teams);
+  WarpExchange::Prepare();
   WaitForEarlierKernels();
 
-  int slot = 0;
-  for (int64_t row = TeamIndex(); row - threadIdx.y < p.rows.count; row += teams, slot ^= 1) {
+  inputs.Start(TeamIndex());
+  const auto scale_of = [&](Index pack) {
+    return A::Scale(A::LoadWeight(p.weight, pack, full_width), p.weight,
+                    p.weight_offset);
+  };
+  Floats scales[kHeld<A>];
+  TREADLE_UNROLLED (k, kHeld<A>) scales[k] = scale_of(OwnPack<A>(k));
+  Floats sums[kHeld<A>] = {};
+  unsigned turn = 0;
+  for (int64_t row = TeamIndex(); row - threadIdx.y < p.rows.count;
+       row += teams, ++turn) {
     const Index width = row < p.rows.count ? full_width : 0;
-    int64_t at[6];
-    Locate(p.rows, row, at, p.grad_out, p.x, p.grad_sum, p.rstd, p.grad_x, p.grad_residual);
-    const Vector grad_out = A::At(p.grad_out, at[0]);
-    const Vector x = A::At(p.x, at[1]);
-    const Vector grad_sum = A::At(p.grad_sum, at[2]);
-    Raw held_grad[kHeld<A>];
-    Raw held_x[kHeld<A>];
-    TREADLE_UNROLLED(k, kHeld<A>) {
-      held_grad[k] = A::Load(grad_out, OwnPack<A>(k), width);
-      held_x[k] = A::Load(x, OwnPack<A>(k), width);
-    }
-    const float rstd = width > 0 ? static_cast<const float*>(p.rstd.data)[at[3]] : 0.0F;
-    // The next row travels to L2 meanwhile, which takes no registers.
-    if (p.ahead > 0 && p.rows.rank == 1 && row + teams * p.ahead < p.rows.count) {
-      const auto prefetch = [&](Index pack) {
-        A::Prefetch(A::At(grad_out, teams * p.ahead * p.grad_out.strides[0]), pack, width);
-        A::Prefetch(A::At(x, teams * p.ahead * p.x.strides[0]), pack, width);
-        if (p.grad_sum) A::Prefetch(A::At(grad_sum, teams * p.ahead * p.grad_sum.strides[0]), pack, width);
-      };
-      TREADLE_UNROLLED(k, kHeld<A>) prefetch(OwnPack<A>(k));
-      ForSpilledPacks<A>(kHeld<A>, width, prefetch);
-      if (threadIdx.x == 0) PrefetchToL2(static_cast<const float*>(p.rstd.data) + at[3] + teams * p.ahead * p.rstd.strides[0]);
-    }
-    const auto scale_of = [&](Index pack) { return A::Scale(A::LoadWeight(p.weight, pack, width), p.weight, p.weight_offset); };
-
+    inputs.Await(row);
+    const float rstd = width > 0 ? inputs.rstd() : 0.0F;
+    // Becomes x * rstd and grad_out * scale.
+    struct Pack {
+      Floats x, grad;
+    };
     float dot = 0;
-    // Returns this row's term of the weight's gradient.
-    const auto take = [&](Index pack, const Raw& raw_grad, const Raw& raw_x) {
-      const Floats scale = scale_of(pack);
-      const Floats value = A::Widen(raw_x, x);
-      Floats term = A::Widen(raw_grad, grad_out);
-      TREADLE_UNROLLED(j, kPack) {
-        term[j] *= value[j] * rstd;
+    const auto take = [&](Index pack, Pack in, const Floats& scale,
+                          Floats& sum) {
+      TREADLE_UNROLLED (j, kPack) {
         // Past the row's end, an infinite rstd would make a NaN of 0.
-        if (A::Column(pack, A::kPacked ? 0 : j) < width) dot = fmaf(term[j], scale[j], dot);
+        in.x[j] *= A::Column(pack, A::kPacked ? 0 : j) < width ? rstd : 0.0F;
+        sum[j] = fmaf(in.grad[j], in.x[j], sum[j]);
+        in.grad[j] *= scale[j];
+        dot = fmaf(in.grad[j], in.x[j], dot);
       }
-      return term;
+      return in;
     };
-    TREADLE_UNROLLED(k, kHeld<A>) {
-      const SharedSums sums(k, threadIdx.y);
-      sums.Set(Plus(take(OwnPack<A>(k), held_grad[k], held_x[k]), sums.Get()));
+    const auto reread = [&](Index pack, Floats& sum) {
+      return take(pack,
+                  {A::Read(inputs.row(In::kX), pack, width),
+                   A::Read(inputs.row(In::kGradOut), pack, width)},
+                  scale_of(pack), sum);
+    };
+    Raw raw[kHeld<A>][3];
+    TREADLE_UNROLLED (k, kHeld<A>) {
+      raw[k][0] = inputs.Load(In::kX, k, width);
+      raw[k][1] = inputs.Load(In::kGradOut, k, width);
+      raw[k][2] = inputs.Load(In::kGradSum, k, p.grad_sum ? width : 0);
     }
-    ForSpilledPacks<A>(kHeld<A>, width, [&](Index pack) {
-      const Floats term = take(pack, A::Load(grad_out, pack, width), A::Load(x, pack, width));
-      if (p.partials != nullptr) F32::Write(partial, pack, width, Plus(term, F32::Read(partial, pack, row < teams ? 0 : width)));
-    });
-    const float mean = ReduceTeam<Sum>(dot, slot) * p.inverse_width;
+    Pack held[kHeld<A>];
+    TREADLE_UNROLLED (k, kHeld<A>)
+      held[k] =
+          take(OwnPack<A>(k),
+               {A::Widen(raw[k][0], p.x), A::Widen(raw[k][1], p.grad_out)},
+               scales[k], sums[k]);
+    if constexpr (!A::kHalf) {
+      ForSpilledPacks<A, kHeld<A>>(width, [&](Index pack) {
+        Floats sum = F32::Read(partial, pack,
+                               p.partials == nullptr || turn == 0 ? 0 : width);
+        reread(pack, sum);
+        if (p.partials != nullptr) F32::Write(partial, pack, width, sum);
+      });
+    }
+    const float mean = ReduceTeam<Sum>(dot, turn) * p.inverse_width;
+    if constexpr (!A::kPacked) __syncwarp();
+    inputs.Release(row);
 
-    const auto give = [&](Index pack, const Raw& raw_grad, const Raw& raw_x) {
-      const Floats scale = scale_of(pack);
-      const Floats value = A::Widen(raw_x, x);
-      Floats grad = A::Widen(raw_grad, grad_out);
-      TREADLE_UNROLLED(j, kPack) grad[j] = rstd * (grad[j] * scale[j] - value[j] * rstd * mean);
-      if (p.grad_sum) grad = Plus(grad, A::Read(grad_sum, pack, width));
-      A::Write(A::At(p.grad_x, at[4]), pack, width, grad);
-      if (p.grad_residual) A::Write(A::At(p.grad_residual, at[5]), pack, width, grad);
+    int64_t at[2];
+    Locate(p.rows, row, at, p.grad_x, p.grad_residual);
+    const auto give = [&](Index pack, Pack in, const Raw& raw_grad_sum) {
+      TREADLE_UNROLLED (j, kPack)
+        in.grad[j] = rstd * fmaf(-mean, in.x[j], in.grad[j]);
+      if (p.grad_sum)
+        in.grad = Plus(in.grad, A::Widen(raw_grad_sum, p.grad_sum));
+      A::Write(A::At(p.grad_x, at[0]), pack, width, in.grad);
+      if (p.grad_residual)
+        A::Write(A::At(p.grad_residual, at[1]), pack, width, in.grad);
     };
-    TREADLE_UNROLLED(k, kHeld<A>) give(OwnPack<A>(k), held_grad[k], held_x[k]);
-    ForSpilledPacks<A>(kHeld<A>, width, [&](Index pack) { give(pack, A::Load(grad_out, pack, width), A::Load(x, pack, width)); });
+    TREADLE_UNROLLED (k, kHeld<A>) give(OwnPack<A>(k), held[k], raw[k][2]);
+    if constexpr (!A::kHalf) {
+      ForSpilledPacks<A, kHeld<A>>(width, [&](Index pack) {
+        Floats unused = {};
+        give(pack, reread(pack, unused),
+             A::Load(inputs.row(In::kGradSum), pack, p.grad_sum ? width : 0));
+      });
+    }
   }
-
-  if (p.partials == nullptr) return;
-  AddTeams(kHeld<A>);
-  if (threadIdx.y != 0) return;
-  TREADLE_UNROLLED(k, kHeld<A>) F32::Write(partial, OwnPack<A>(k), full_width, SharedSums(k, 0).Get());
+  if (p.grad_weight) WriteSums<A>(p, partial, sums);
 }
 
-struct PartialsParams {
-  Partials sets[2];
-  int64_t width;
-  int64_t blocks_per_set;
+struct Plan {
+  void (*kernel)(Params) = nullptr;
+  Grid grid;
+  int stages = 1;
+  bool has_partials = false;
 };
 
-// Eight columns are one 32-byte sector, and narrow blocks make many blocks.
-constexpr int kPartialColumns = 8;
-constexpr int kPartialThreads = 256;
+// Nothing if a staged row would not fit.
+template <typename A>
+std::optional<Plan> PlanFor(const NormBackwardProblem& p) {
+  const int64_t packs =
+      A::PackCount(p.width + (A::kHalf && !A::kPacked ? kPack - 1 : 0));
+  const int64_t wanted_parts = CeilDiv(packs, kHeld<A> * kBlock<A>);
+  const bool spills = !A::kHalf && wanted_parts > 1;
+  const int parts =
+      spills
+          ? 1
+          : static_cast<int>(std::clamp<int64_t>(wanted_parts, 1, kMostParts));
+  if (parts > (A::kPacked ? 4 : 1) ||
+      (parts > 1 && !HasHopperKernels(p.device.index)))
+    return std::nullopt;
+  const int team_size =
+      std::min(TeamSize<A>(CeilDiv(packs, parts) * kPack, kHeld<A>), kBlock<A>);
+  if (parts * team_size > 64 * kWarp) return std::nullopt;
+  const int most_threads =
+      parts > 1 ? team_size : std::min(Knob("K_BWD_THREADS", 1024), kBlock<A>);
 
-__global__ void __launch_bounds__(kPartialThreads) AddPartialsKernel(const __grid_constant__ PartialsParams p) {
-  constexpr int kRows = kPartialThreads / kPartialColumns;
-  __shared__ float sums[kRows][kPartialColumns + 1];
-  const bool second = blockIdx.x >= p.blocks_per_set;
-  const Partials& set = p.sets[second ? 1 : 0];
-  const int64_t first_column = (blockIdx.x - (second ? p.blocks_per_set : 0)) * kPartialColumns;
-  WaitForEarlierKernels();
-  if (!set.total) return;
-  float sum = 0;
-  if (const int64_t column = first_column + threadIdx.x % kPartialColumns; column < p.width) {
-#pragma unroll 1
-    for (int64_t first = threadIdx.x / kPartialColumns; first < set.count; first += kRows * 9) {
-      float terms[9];
-      TREADLE_UNROLLED(i, 9) terms[i] = first + i * kRows < set.count ? set.data[(first + i * kRows) * set.stride + column] : 0.0F;
-      TREADLE_UNROLLED(i, 9) sum += terms[i];
-    }
+  Plan plan{NormBackwardKernel<A>,
+            TeamGrid(p.rows.count, team_size, most_threads, p.device)};
+  Grid& grid = plan.grid;
+  // One block saves the second kernel.
+  const int64_t all_teams =
+      RoundUp(p.rows.count, std::max(kWarp / team_size, 1));
+  if (all_teams > 0 &&
+      all_teams * team_size <= std::min(Knob("K_BWD_ONE", 512), most_threads))
+    grid = {1, dim3(team_size, static_cast<unsigned>(all_teams))};
+  grid.parts = parts;
+  // A cluster lies within one group of multiprocessors; larger ones leave some
+  // over.
+  const int sm_count = InfoOf(p.device.index).sm_count;
+  const int per_sm = Knob("K_BWD_BLOCKS", 1);
+  grid.blocks = std::min<int64_t>(
+      grid.blocks, per_sm * (parts > 2 ? sm_count * 7 / 8 : sm_count) / parts);
+
+  const size_t threads = size_t{grid.threads.x} * grid.threads.y;
+  grid.shared_bytes =
+      grid.threads.y > 1 ? threads * kHeld<A> * sizeof(Floats) : 0;
+  if constexpr (A::kHalf) {
+    const size_t stage_bytes =
+        threads *
+        ((p.grad_sum ? 3 : 2) * kHeld<A> * sizeof(uint4) + sizeof(float));
+    const int64_t rounds = CeilDiv(
+        p.rows.count, std::max<int64_t>(grid.blocks * grid.threads.y, 1));
+    plan.stages = static_cast<int>(std::clamp<int64_t>(
+        std::min<int64_t>(rounds,
+                          MostSharedBytes(p.device) / per_sm / stage_bytes),
+        1, Knob("K_BWD_STAGES", 3)));
+    grid.shared_bytes = plan.stages * stage_bytes;
   }
-  sums[threadIdx.x / kPartialColumns][threadIdx.x % kPartialColumns] = sum;
-  __syncthreads();
-  const int64_t column = first_column + threadIdx.x / kWarp;
-  sum = ReduceLanes<Sum>(sums[threadIdx.x % kWarp][threadIdx.x / kWarp]);
-  if (threadIdx.x % kWarp == 0 && column < p.width) StoreFloat(set.total, column * set.total.step, sum);
+  const Profile outputs = Profile(p.width).Add(p.x).Add(p.grad_weight);
+  const bool writes_weight =
+      A::kGeneral || ((A::kPacked ? outputs.packed() : outputs.dense()) &&
+                      (!A::kFixed || outputs.dtype() != kAnyFloat));
+  plan.has_partials =
+      p.grad_weight && (grid.blocks != 1 || spills || !writes_weight);
+  return plan;
 }
 
-template <typename Body>
-auto WithGrid(const NormBackwardProblem& p, Body body) {
-  return Profile(p.width).Add(p.rows, {&p.grad_out, &p.grad_sum, &p.x, &p.grad_x, &p.grad_residual}).Add(p.weight)
-      .Choose<kUnaligned>([&]<typename A>(A access) {
-        Grid grid = TeamGrid(p.rows.count, TeamSize<A>(p.width, kHeld<A>), Knob("K_BWD_THREADS", 512), p.device);
-        const int threads = static_cast<int>(grid.threads.x * grid.threads.y);
-        grid.blocks = std::min<int64_t>(grid.blocks, InfoOf(p.device.index).sm_count * (kMostThreads / threads));
-        grid.shared_bytes = sizeof(Floats) * kHeld<A> * threads;
-        return body(access, grid);
-      });
+Plan PlanOf(const NormBackwardProblem& p) {
+  const Profile profile = Profile(p.width)
+                              .Add(p.rows, {&p.grad_out, &p.grad_sum, &p.x,
+                                            &p.grad_x, &p.grad_residual})
+                              .Add(p.weight);
+  if (const auto plan = profile.Choose<kUnaligned>(
+          [&]<typename A>(A) { return PlanFor<A>(p); }))
+    return *plan;
+  return *(profile.packed() ? PlanFor<MixedAccess>(p)
+                            : PlanFor<GeneralAccess>(p));
 }
 
 struct NormBackward : NativeProvider {
-  static Answer Accepts(const Context& /*context*/, const NormBackwardProblem& p) { return Tuned(NormBackwardWorkspace(p)); }
-  static treadle_status Run(const Context& context, const NormBackwardProblem& p) { return RunNormBackward(context, p); }
+  static Answer Accepts(const Context& /*context*/,
+                        const NormBackwardProblem& p) {
+    return Tuned(NormBackwardWorkspace(p));
+  }
+  static treadle_status Run(const Context& context,
+                            const NormBackwardProblem& p) {
+    return RunNormBackward(context, p);
+  }
 };
 const Registration<NormBackward, NormBackwardOps> kNormBackward;
 
 }  // namespace
 
-treadle_status AddPartials(const Context& context, Device device, int64_t width, const Partials& first, const Partials& second) {
-  const int64_t blocks = CeilDiv(width, kPartialColumns);
-  const int sets = second.total ? 2 : first.total ? 1 : 0;
-  return Launch(AddPartialsKernel, {blocks * sets, dim3(kPartialThreads)}, context, device, PartialsParams{{first, second}, width, blocks});
-}
-
 size_t NormBackwardWorkspace(const NormBackwardProblem& p) {
-  if (!p.grad_weight) return 0;
-  return WithGrid(p, [&](auto, const Grid& grid) { return grid.blocks * p.width * sizeof(float); });
+  const Plan plan = PlanOf(p);
+  return plan.has_partials
+             ? plan.grid.blocks * PartialStride(p.width) * sizeof(float)
+             : 0;
 }
 
-treadle_status RunNormBackward(const Context& context, const NormBackwardProblem& p) {
-  return WithGrid(p, [&]<typename A>(A, const Grid& grid) {
-    auto* partials = p.grad_weight ? static_cast<float*>(context.workspace) : nullptr;
-    TREADLE_RETURN_IF_ERROR(Launch(NormBackwardKernel<A>, grid, context, p.device, Params{p, InverseWidth(p.width), partials, Knob("K_BWD_AHEAD", 1)}));
-    return AddPartials(context, p.device, p.width, {partials, grid.blocks, p.width, p.grad_weight});
-  });
+treadle_status RunNormBackward(const Context& context,
+                               const NormBackwardProblem& p) {
+  const Plan plan = PlanOf(p);
+  auto* partials =
+      plan.has_partials ? static_cast<float*>(context.workspace) : nullptr;
+  if (p.width == 0) return TREADLE_OK;
+  TREADLE_RETURN_IF_ERROR(
+      Launch(plan.kernel, plan.grid, context, p.device,
+             Params{p, InverseWidth(p.width), plan.stages, partials}));
+  return plan.has_partials
+             ? AddPartials(context, p.device, p.width,
+                           {partials, plan.grid.blocks, p.grad_weight})
+             : TREADLE_OK;
 }
 
 }  // namespace treadle::cuda

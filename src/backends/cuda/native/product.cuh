@@ -8,12 +8,23 @@
 
 namespace treadle::cuda {
 
-// Stores alpha * sum + beta * c + bias. The offsets are those of the batch.
-TREADLE_DEVICE void FinishElement(const GemmProblem& p, int64_t c_at, int64_t out_at, int64_t row, int64_t column, float sum) {
-  sum *= p.alpha;
-  if (p.c) sum = fmaf(p.beta, LoadFloat(p.c, c_at + row * p.c.row_stride + column * p.c.step), sum);
-  if (p.bias) sum += LoadFloat(p.bias, column * p.bias.step);
-  StoreFloat(p.out, out_at + row * p.out.row_stride + column * p.out.step, sum);
+// beta * c + bias, or -0, which adds nothing. The offsets are those of the
+// batch.
+TREADLE_DEVICE float Addend(const GemmProblem& p, int64_t c_at, int64_t row,
+                            int64_t column) {
+  const float bias = p.bias ? LoadFloat(p.bias, column * p.bias.step) : -0.0F;
+  return p.c ? fmaf(p.beta,
+                    LoadFloat(p.c,
+                              c_at + row * p.c.row_stride + column * p.c.step),
+                    bias)
+             : bias;
+}
+
+TREADLE_DEVICE void FinishElement(const GemmProblem& p, int64_t c_at,
+                                  int64_t out_at, int64_t row, int64_t column,
+                                  float sum) {
+  StoreFloat(p.out, out_at + row * p.out.row_stride + column * p.out.step,
+             fmaf(p.alpha, sum, Addend(p, c_at, row, column)));
 }
 
 // Null, or why RunFewRows cannot serve this product.

@@ -11,77 +11,94 @@ namespace {
 template <typename Problem>
 struct Params : Problem {
   float inverse_width;
-  int64_t rows_ahead;
+  Lookahead ahead;
 };
 
 constexpr int kBlockLanes = 128 / kPack;
 
-TREADLE_DEVICE float Amax(const Floats& y, int first, int count, float most = kSmallestAmax) {
-  TREADLE_UNROLLED(j, count) most = fmaxf(most, fabsf(y[first + j]));
+TREADLE_DEVICE float Amax(const Floats& y, int first, int count,
+                          float most = 0) {
+  TREADLE_UNROLLED (j, count) most = fmaxf(most, fabsf(y[first + j]));
   return most;
 }
 
-// Scales and stores a team's row.
+// Stores a team's row, whose results are `factor` times the values it is given.
 template <typename A>
 class Quantizer {
  public:
   using Index = typename A::Index;
 
-  TREADLE_DEVICE Quantizer(const QuantizedRows& p, int64_t out_at, int64_t scale_at, bool has_row)
-      : p_(p), out_(static_cast<uint8_t*>(p.out.data) + out_at), scales_(static_cast<float*>(p.scale_out.data) + scale_at),
-        width_(has_row ? static_cast<Index>(p.width) : 0), has_row_(has_row) {}
+  TREADLE_DEVICE Quantizer(const QuantizedRows& p, int64_t out_at,
+                           int64_t scale_at, bool has_row, float factor)
+      : p_(p),
+        out_(static_cast<uint8_t*>(p.out.data) + out_at),
+        scales_(static_cast<float*>(p.scale_out.data) + scale_at),
+        width_(has_row ? static_cast<Index>(p.width) : 0),
+        has_row_(has_row),
+        factor_(factor) {}
 
-  // `recompute(pack)` gives the results that are not held. The whole block calls this.
+  // `most` is the row's largest magnitude, and `recompute(pack)` gives the
+  // values that are not held. Whole warps call this.
   template <int kHeld, typename Recompute>
-  TREADLE_DEVICE void Store(const Floats (&held)[kHeld], Recompute recompute) const {
+  TREADLE_DEVICE void Store(const Floats (&held)[kHeld], float most,
+                            Recompute recompute) const {
     if (p_.scale_block != 0) {
-      TREADLE_UNROLLED(k, kHeld) StoreInBlocks(OwnPack<A>(k), held[k]);
-      ForSpilledPacks<A>(kHeld, width_, [&](Index pack) { StoreInBlocks(pack, recompute(pack)); });
+      TREADLE_UNROLLED (k, kHeld) StoreInBlocks(OwnPack<A>(k), held[k]);
+      ForSpilledPacks<A, kHeld>(
+          width_, [&](Index pack) { StoreInBlocks(pack, recompute(pack)); });
       return;
     }
-    float scale;
-    if (p_.scale != nullptr) {
-      scale = *p_.scale;
-    } else {
-      float most = kSmallestAmax;
-      TREADLE_UNROLLED(k, kHeld) most = Amax(held[k], 0, kPack, most);
-      ForSpilledPacks<A>(kHeld, width_, [&](Index pack) { most = Amax(recompute(pack), 0, kPack, most); });
-      scale = ReduceTeam<Max>(most, 1) / kFloat8Max;
-      if (has_row_ && threadIdx.x == 0) *scales_ = scale;
-    }
-    const float inverse = __frcp_rn(scale);
-    TREADLE_UNROLLED(k, kHeld) StorePack(OwnPack<A>(k), held[k], inverse, inverse);
-    ForSpilledPacks<A>(kHeld, width_, [&](Index pack) { StorePack(pack, recompute(pack), inverse, inverse); });
+    const float gain =
+        p_.scale != nullptr ? factor_ / *p_.scale : GainFor(most);
+    TREADLE_UNROLLED (k, kHeld) StorePack(OwnPack<A>(k), held[k], gain, gain);
+    ForSpilledPacks<A, kHeld>(width_, [&](Index pack) {
+      StorePack(pack, recompute(pack), gain, gain);
+    });
+    if (p_.scale == nullptr && has_row_ && Member() == 0)
+      *scales_ = ScaleFor(most);
   }
 
  private:
+  TREADLE_DEVICE float ScaleFor(float most) const {
+    return fmaxf(most * factor_, kSmallestAmax) * (1 / kFloat8Max);
+  }
+  TREADLE_DEVICE float GainFor(float most) const {
+    return __fdividef(factor_, ScaleFor(most));
+  }
+
   // A block is 16 packed packs, or half of each of a warp's other packs.
   TREADLE_DEVICE void StoreInBlocks(Index pack, const Floats& y) const {
     constexpr int kParts = A::kPacked ? 1 : 2;
-    float inverses[kParts];
-    TREADLE_UNROLLED(part, kParts) {
+    float gains[kParts];
+    TREADLE_UNROLLED (part, kParts) {
       const int first = part * kPack / kParts;
-      const float most = ReduceLanes<Max>(Amax(y, first, kPack / kParts), kBlockLanes * kParts);
+      const float most = ReduceLanes<Max>(Amax(y, first, kPack / kParts),
+                                          kBlockLanes * kParts);
       const Index column = A::Column(pack, first);
-      if (column % 128 == 0 && column < width_) scales_[column / 128 * p_.scale_out.step] = most * (1 / kFloat8Max);
-      inverses[part] = __fdividef(kFloat8Max, most);
+      if (column % 128 == 0 && column < width_)
+        scales_[column / 128 * p_.scale_out.step] = ScaleFor(most);
+      gains[part] = GainFor(most);
     }
-    StorePack(pack, y, inverses[0], inverses[kParts - 1]);
+    StorePack(pack, y, gains[0], gains[kParts - 1]);
   }
 
-  TREADLE_DEVICE void StorePack(Index pack, const Floats& y, float low_inverse, float high_inverse) const {
+  TREADLE_DEVICE void StorePack(Index pack, const Floats& y, float low_gain,
+                                float high_gain) const {
     uint32_t pairs[kPack / 2];
-    TREADLE_UNROLLED(j, kPack / 2) {
-      const float inverse = j < kPack / 4 ? low_inverse : high_inverse;
-      pairs[j] = __nv_cvt_float2_to_fp8x2({y[2 * j] * inverse, y[2 * j + 1] * inverse}, __NV_SATFINITE, __NV_E4M3);
+    TREADLE_UNROLLED (j, kPack / 2) {
+      const float gain = j < kPack / 4 ? low_gain : high_gain;
+      pairs[j] = __nv_cvt_float2_to_fp8x2(
+          {y[2 * j] * gain, y[2 * j + 1] * gain}, __NV_SATFINITE, __NV_E4M3);
     }
     if constexpr (A::kPacked) {
-      if (pack * kPack < width_) reinterpret_cast<uint2*>(out_)[pack] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+      if (pack * kPack < width_)
+        reinterpret_cast<uint2*>(out_)[pack] = {pairs[0] | pairs[1] << 16,
+                                                pairs[2] | pairs[3] << 16};
     } else {
-      TREADLE_UNROLLED(j, kPack) {
-        const Index column = A::Column(pack, j);
-        if (column < width_) out_[A::kGeneral ? column * p_.out.step : column] = static_cast<uint8_t>(pairs[j / 2] >> j % 2 * 8);
-      }
+      uint32_t bytes[kPack];
+      TREADLE_UNROLLED (j, kPack) bytes[j] = pairs[j / 2] >> j % 2 * 8;
+      A::template Scatter<uint8_t>({out_, p_.out.dtype, p_.out.step}, pack,
+                                   width_, bytes);
     }
   }
 
@@ -90,41 +107,64 @@ class Quantizer {
   float* scales_;
   Index width_;
   bool has_row_;
+  float factor_;
 };
 
-template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads) NormFp8Kernel(const __grid_constant__ Params<NormFp8Problem> p) {
+template <typename A, int kHeld, bool kAdds>
+__global__ void __launch_bounds__(kMostThreads)
+    NormFp8Kernel(const __grid_constant__ Params<NormFp8Problem> p) {
   using Index = typename A::Index;
+  using Raw = typename A::Raw;
   const int64_t row = TeamIndex();
   const Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
   int64_t at[4];
   Locate(p.rows, row, at, p.x, p.residual, p.out, p.scale_out);
   const Vector x = A::At(p.x, at[0]);
   const Vector residual = A::At(p.residual, at[1]);
-  const Vector source = p.residual ? residual : x;
+  const Vector source = kAdds ? residual : x;
+  if (p.ahead.Serves(row)) {
+    p.ahead.template Prefetch<A, kHeld>(x, p.x, width);
+    if (kAdds) p.ahead.template Prefetch<A, kHeld>(residual, p.residual, width);
+  }
+  WarpExchange::Prepare();
   WaitForEarlierKernels();
 
-  typename A::Raw raw[kHeld];
-  const auto prefetch = [&] {
-    PrefetchAhead<A, kHeld>(p, row, x, p.x, width);
-    if (p.residual) PrefetchAhead<A, kHeld>(p, row, residual, p.residual, width);
+  // rstd joins the scale, so that the squares and the maximum take one pass.
+  const auto weighted = [&](Floats values, const Raw& raw_weight) {
+    const Floats scale = A::Scale(raw_weight, p.weight, p.weight_offset);
+    TREADLE_UNROLLED (j, kPack) values[j] *= scale[j];
+    return values;
   };
-  const float squares = p.residual ? ReadRow<A, true>(x, residual, residual, width, raw, prefetch) : ReadRow<A, false>(x, residual, residual, width, raw, prefetch);
-  typename A::Raw weight[kHeld];
-  TREADLE_UNROLLED(k, kHeld) weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
-  const float rstd = Rstd(ReduceTeam<Sum>(squares), p.inverse_width, p.eps);
-  const auto result = [&](const typename A::Raw& value, const typename A::Raw& raw_weight) {
-    return Normalized<A>(A::Widen(value, source), rstd, A::Scale(raw_weight, p.weight, p.weight_offset), false, source);
-  };
+  Raw raw[kHeld];
+  Raw weight[kHeld];
   Floats held[kHeld];
-  TREADLE_UNROLLED(k, kHeld) held[k] = result(raw[k], weight[k]);
-  Quantizer<A>(p, at[2], at[3], row < p.rows.count).Store(held, [&](Index pack) {
-    return result(A::Load(source, pack, width), A::LoadWeight(p.weight, pack, width));
-  });
+  float squares = 0;
+  float most = 0;
+  const auto load_weight = [&] {
+    TREADLE_UNROLLED (k, kHeld)
+      weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
+  };
+  ReadRow<A, kAdds>(
+      x, residual, residual, width, raw, load_weight,
+      [&](int k, Index pack, const Floats& values) {
+        squares += SumOfSquares(values);
+        const Floats y = weighted(
+            values, k < 0 ? A::LoadWeight(p.weight, pack, width) : weight[k]);
+        most = Amax(y, 0, kPack, most);
+        if (k >= 0) held[k] = y;
+      });
+  ReduceSumAndMax(squares, most);
+  Quantizer<A>(p, at[2], at[3], row < p.rows.count,
+               Rstd(squares, p.inverse_width, p.eps))
+      .Store(held, most, [&](Index pack) {
+        return weighted(A::Read(source, pack, width),
+                        A::LoadWeight(p.weight, pack, width));
+      });
 }
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads) SiluAndMulFp8Kernel(const __grid_constant__ Params<SiluAndMulFp8Problem> p) {
+__global__ void __launch_bounds__(kMostThreads) SiluAndMulFp8Kernel(
+    const __grid_constant__ Params<SiluAndMulFp8Problem> p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   const int64_t row = TeamIndex();
@@ -133,60 +173,95 @@ __global__ void __launch_bounds__(kMostThreads) SiluAndMulFp8Kernel(const __grid
   Locate(p.rows, row, at, p.x, p.out, p.scale_out);
   const Vector gate = A::At(p.x, at[0]);
   const Vector value = A::At(gate, p.width * gate.step);
+  if (p.ahead.Serves(row)) {
+    p.ahead.template Prefetch<A, kHeld>(gate, p.x, width);
+    p.ahead.template Prefetch<A, kHeld>(value, p.x, width);
+  }
+  WarpExchange::Prepare();
   WaitForEarlierKernels();
 
   Raw raw_gate[kHeld];
   Raw raw_value[kHeld];
-  TREADLE_UNROLLED(k, kHeld) {
+  TREADLE_UNROLLED (k, kHeld) {
     raw_gate[k] = A::Load(gate, OwnPack<A>(k), width);
     raw_value[k] = A::Load(value, OwnPack<A>(k), width);
   }
-  PrefetchAhead<A, kHeld>(p, row, gate, p.x, width);
-  PrefetchAhead<A, kHeld>(p, row, value, p.x, width);
   const auto result = [&](const Raw& gate_bits, const Raw& value_bits) {
     Floats y = Activate<A::kHalf>(A::Widen(gate_bits, gate), Activation::kSilu);
     const Floats factor = A::Widen(value_bits, gate);
-    TREADLE_UNROLLED(j, kPack) y[j] *= factor[j];
+    TREADLE_UNROLLED (j, kPack) y[j] *= factor[j];
     return y;
   };
-  Floats held[kHeld];
-  TREADLE_UNROLLED(k, kHeld) held[k] = result(raw_gate[k], raw_value[k]);
-  Quantizer<A>(p, at[1], at[2], row < p.rows.count).Store(held, [&](Index pack) {
+  const auto recompute = [&](Index pack) {
     return result(A::Load(gate, pack, width), A::Load(value, pack, width));
-  });
+  };
+  Floats held[kHeld];
+  TREADLE_UNROLLED (k, kHeld) held[k] = result(raw_gate[k], raw_value[k]);
+  float most = 0;
+  if (p.scale == nullptr && p.scale_block == 0) {
+    TREADLE_UNROLLED (k, kHeld) most = Amax(held[k], 0, kPack, most);
+    ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
+      most = Amax(recompute(pack), 0, kPack, most);
+    });
+    most = ReduceTeam<Max>(most);
+  }
+  Quantizer<A>(p, at[1], at[2], row < p.rows.count, 1)
+      .Store(held, most, recompute);
 }
 
 // Calls kernel_for(access, held) for the kernel, and launches it.
 template <typename Problem, typename KernelFor>
-treadle_status LaunchRows(const Context& context, const Problem& p, Profile profile, KernelFor kernel_for) {
+treadle_status LaunchRows(const Context& context, const Problem& p,
+                          Profile profile, Lookahead ahead,
+                          KernelFor kernel_for) {
   bool out_is_packed = reinterpret_cast<uintptr_t>(p.out.data) % kPack == 0;
-  for (int axis = 0; axis < p.rows.rank; ++axis) out_is_packed = out_is_packed && p.out.strides[axis] % kPack == 0;
-  const auto launch = [&]<typename A, int kHeld>(A access, std::integral_constant<int, kHeld> held) {
-    const int team_size = TeamSize<A>(p.width, kHeld, p.scale_block != 0 ? kBlockLanes : 1);
-    return Launch(kernel_for(access, held), TeamGrid(p.rows.count, team_size, Knob("K_FP8_THREADS", 128), p.device), context, p.device,
-                  Params<Problem>{p, InverseWidth(p.width), RowsAhead(p.rows, team_size, p.device)});
+  for (int axis = 0; axis < p.rows.rank; ++axis)
+    out_is_packed = out_is_packed && p.out.strides[axis] % kPack == 0;
+  const auto launch = [&]<typename A, int kHeld>(
+                          A access, std::integral_constant<int, kHeld> held) {
+    const int team_size =
+        TeamSize<A>(p.width, kHeld, p.scale_block != 0 ? kBlockLanes : 1);
+    return Launch(kernel_for(access, held),
+                  SplitTeamGrid(p.rows.count, team_size,
+                                Knob("K_FP8_THREADS", 128), p.device),
+                  context, p.device,
+                  Params<Problem>{p, InverseWidth(p.width), ahead});
   };
-  if (p.out.step != 1) return launch(GeneralAccess(), std::integral_constant<int, 1>());
-  return profile.RequireForPacks(out_is_packed).template Choose<kUnaligned>([&]<typename A>(A access) {
-    if constexpr (A::kPacked && A::kHalf) {
-      if (p.width > Knob("K_FP8_4", 4096)) return launch(access, std::integral_constant<int, 4>());
-    }
-    return launch(access, std::integral_constant<int, A::kGeneral ? 1 : 2>());
-  });
+  if (p.out.step != 1)
+    return launch(GeneralAccess(), std::integral_constant<int, 1>());
+  return profile.RequireForPacks(out_is_packed)
+      .template Choose<kUnaligned>([&]<typename A>(A access) {
+        if constexpr (A::kPacked && A::kHalf) {
+          if (p.width > Knob("K_FP8_4", 4096))
+            return launch(access, std::integral_constant<int, 4>());
+        }
+        return launch(access,
+                      std::integral_constant<int, A::kGeneral ? 1 : 2>());
+      });
 }
 
 struct NormFp8 : AlwaysTuned {
   static treadle_status Run(const Context& context, const NormFp8Problem& p) {
-    return LaunchRows(context, p, Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight),
-                      []<typename A, typename Held>(A, Held) { return NormFp8Kernel<A, Held::value>; });
+    return LaunchRows(
+        context, p,
+        Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight),
+        Lookahead(p.rows, p.width, {&p.x, &p.residual}),
+        [&]<typename A, typename Held>(A, Held) {
+          return p.residual ? NormFp8Kernel<A, Held::value, true>
+                            : NormFp8Kernel<A, Held::value, false>;
+        });
   }
 };
 const Registration<NormFp8, NormFp8Ops> kNormFp8;
 
 struct SiluAndMulFp8 : AlwaysTuned {
-  static treadle_status Run(const Context& context, const SiluAndMulFp8Problem& p) {
+  static treadle_status Run(const Context& context,
+                            const SiluAndMulFp8Problem& p) {
     return LaunchRows(context, p, Profile(p.width).Add(p.rows, {&p.x}),
-                      []<typename A, typename Held>(A, Held) { return SiluAndMulFp8Kernel<A, Held::value>; });
+                      Lookahead(p.rows, 2 * p.width, {&p.x}),
+                      []<typename A, typename Held>(A, Held) {
+                        return SiluAndMulFp8Kernel<A, Held::value>;
+                      });
   }
 };
 const Registration<SiluAndMulFp8, SiluAndMulFp8Ops> kSiluAndMulFp8;

@@ -6,106 +6,146 @@ namespace treadle::cuda {
 namespace {
 
 struct Params : RotaryProblem {
-  PackGrid grid;  // Its rows are heads, and its packs are their slots.
-  Divider heads_of_token;
+  PackGrid
+      grid;  // Its rows are groups of heads, and its packs are their slots.
+  Divider groups_of_token;
   Divider tokens_of_batch;
   float inverse_width;
+  Lookahead ahead;  // Its rows are tokens.
 };
 
 // What one thread works on.
 struct Place {
-  TREADLE_DEVICE explicit Place(const Params& p) {
+  TREADLE_DEVICE Place(const Params& p, int heads_of_group) {
     exists = p.grid.Find(batch, slot);
-    head = p.heads_of_token.Split(batch);
+    head = p.groups_of_token.Split(batch) * heads_of_group;
+    prefetches = exists && p.ahead.Serves(batch);
     token = p.tokens_of_batch.Split(batch);
     side = head < p.query.heads ? &p.query : &p.key;
     if (head >= p.query.heads) head -= p.query.heads;
   }
 
-  TREADLE_DEVICE int64_t Of(const Heads& heads) const { return heads.Offset(batch, token, head); }
+  TREADLE_DEVICE int64_t Of(const Heads& heads) const {
+    return heads.Offset(batch, token, head);
+  }
 
   // Returns whether the token's position is inside the table.
-  TREADLE_DEVICE bool FindTable(const Params& p, int64_t& cos, int64_t& sin) const {
-    cos = p.cos.Offset(batch, token, 0);
-    sin = p.sin.Offset(batch, token, 0);
-    if (!p.positions) return true;
-    const int64_t position = LoadIndex(p.positions, p.positions.Offset(batch, token, 0));
+  TREADLE_DEVICE bool FindTable(const Params& p, int64_t& cos,
+                                int64_t& sin) const {
+    if (!p.positions) {
+      cos = p.cos.Offset(batch, token, 0);
+      sin = p.sin.Offset(batch, token, 0);
+      return true;
+    }
+    const int64_t position =
+        LoadIndex(p.positions, p.positions.Offset(batch, token, 0));
     const bool inside = position >= 0 && position < p.max_position;
     cos = sin = (inside ? position : 0) * p.cos.token_stride;
     return inside;
   }
 
-  bool exists;
+  bool exists, prefetches;
   int64_t slot = 0;
   int64_t batch, token, head;
   const RotarySide* side;
 };
 
-template <typename A, bool kNormalizes>
-__global__ void __launch_bounds__(256) RotaryKernel(const __grid_constant__ Params p) {
-  const Place place(p);
+// Many heads share the cost of finding their place and their table.
+template <typename A, bool kNormalizes, int kHeads>
+__global__ void __launch_bounds__(256)
+    RotaryKernel(const __grid_constant__ Params p) {
+  using Raw = typename A::Raw;
+  const Place place(p, kHeads);
   if (!kNormalizes && !place.exists) return;
-  const Vector in = A::At(place.side->in, place.Of(place.side->in));
-  const Vector out = A::At(place.side->out, place.Of(place.side->out));
-  const int width = place.exists ? static_cast<int>(p.head_size) : 0;
+  const RotarySide& side = *place.side;
+  const Vector in = A::At(side.in, place.Of(side.in));
+  const Vector out = A::At(side.out, place.Of(side.out));
   const int slot = static_cast<int>(place.slot);
   const int rotating_slots = static_cast<int>(p.rotary_dim) / kTwoPacks;
-  const bool rotates = kNormalizes || slot < rotating_slots;
+  const bool rotates = slot < rotating_slots;
+  const int width = !kNormalizes || (place.exists && rotates)
+                        ? static_cast<int>(p.head_size)
+                        : 0;
   const bool apart = kNormalizes || (rotates && !p.interleaved);
   const int first = apart ? slot : 2 * slot;
   const int second = first + (apart ? rotating_slots : 1);
+  if (place.prefetches) {
+    TREADLE_UNROLLED (h, kHeads) {
+      const Vector later = A::At(
+          in, p.ahead.rows() * side.in.token_stride + h * side.in.head_stride);
+      A::Prefetch(later, first, width);
+      A::Prefetch(later, second, width);
+    }
+  }
   WaitForEarlierKernels();
 
-  const auto raw_x = A::Load(in, first, width);
-  const auto raw_y = A::Load(in, second, width);
+  Raw raw_x[kHeads];
+  Raw raw_y[kHeads];
+  TREADLE_UNROLLED (h, kHeads) {
+    raw_x[h] = A::Load(A::At(in, h * side.in.head_stride), first, width);
+    raw_y[h] = A::Load(A::At(in, h * side.in.head_stride), second, width);
+  }
   int64_t cos_at;
   int64_t sin_at;
   const bool inside = place.FindTable(p, cos_at, sin_at);
-  const auto raw_cos = A::Load(A::At(p.cos, cos_at), slot, rotates && inside ? width : 0);
-  const auto raw_sin = A::Load(A::At(p.sin, sin_at), slot, rotates && inside ? width : 0);
-  Floats x;
-  Floats y;
-  if constexpr (kNormalizes) {
-    const Vector& weight = place.side->weight;
-    const auto x_weight = A::LoadWeight(weight, first, width);
-    const auto y_weight = A::LoadWeight(weight, second, width);
-    x = A::Widen(raw_x, in);
-    y = A::Widen(raw_y, in);
-    const float rstd = Rstd(ReduceLanes<Sum>(SumOfSquares(x) + SumOfSquares(y), rotating_slots), p.inverse_width, p.eps);
-    x = A::Round(Normalized<A>(x, rstd, A::Scale(x_weight, weight, p.weight_offset), p.round_before_weight, in), out);
-    y = A::Round(Normalized<A>(y, rstd, A::Scale(y_weight, weight, p.weight_offset), p.round_before_weight, in), out);
-  } else {
-    x = A::Widen(raw_x, in);
-    y = A::Widen(raw_y, in);
-  }
-  if (rotates) {
-    const Floats cos = A::Widen(raw_cos, p.cos);
-    Floats sin = A::Widen(raw_sin, p.sin);
-    const float sign = !inside ? NotANumber() : p.inverse ? -1.0F : 1.0F;
-    TREADLE_UNROLLED(j, kPack) sin[j] *= sign;
+  const Raw raw_cos =
+      A::Load(A::At(p.cos, cos_at), slot, rotates && inside ? width : 0);
+  const Raw raw_sin =
+      A::Load(A::At(p.sin, sin_at), slot, rotates && inside ? width : 0);
+  const Raw x_weight =
+      A::LoadWeight(side.weight, first, kNormalizes ? width : 0);
+  const Raw y_weight =
+      A::LoadWeight(side.weight, second, kNormalizes ? width : 0);
+  const Floats cos = A::Widen(raw_cos, p.cos);
+  Floats sin = A::Widen(raw_sin, p.sin);
+  const float sign = !inside ? NotANumber() : p.inverse ? -1.0F : 1.0F;
+  TREADLE_UNROLLED (j, kPack) sin[j] *= sign;
+
+  TREADLE_UNROLLED (h, kHeads) {
+    Floats x = A::Widen(raw_x[h], in);
+    Floats y = A::Widen(raw_y[h], in);
+    if constexpr (kNormalizes) {
+      const float squares =
+          HeadSquares(SumOfSquares(x), SumOfSquares(y), slot, rotating_slots,
+                      static_cast<int>(p.grid.packs.divisor()));
+      const float rstd = Rstd(squares, p.inverse_width, p.eps);
+      x = A::Round(
+          Normalized<A>(x, rstd,
+                        A::Scale(x_weight, side.weight, p.weight_offset),
+                        p.round_before_weight, in),
+          out);
+      y = A::Round(
+          Normalized<A>(y, rstd,
+                        A::Scale(y_weight, side.weight, p.weight_offset),
+                        p.round_before_weight, in),
+          out);
+    }
     if (apart) {
-      TREADLE_UNROLLED(j, kPack) RotatePair(x[j], y[j], cos[j], sin[j]);
-    } else {
-      TREADLE_UNROLLED(j, kPack / 2) {
+      TREADLE_UNROLLED (j, kPack) RotatePair(x[j], y[j], cos[j], sin[j]);
+    } else if (rotates) {
+      TREADLE_UNROLLED (j, kPack / 2) {
         RotatePair(x[2 * j], x[2 * j + 1], cos[j], sin[j]);
-        RotatePair(y[2 * j], y[2 * j + 1], cos[j + kPack / 2], sin[j + kPack / 2]);
+        RotatePair(y[2 * j], y[2 * j + 1], cos[j + kPack / 2],
+                   sin[j + kPack / 2]);
       }
     }
+    A::Write(A::At(out, h * side.out.head_stride), first, width, x);
+    A::Write(A::At(out, h * side.out.head_stride), second, width, y);
   }
-  A::Write(out, first, width, x);
-  A::Write(out, second, width, y);
 }
 
 // For any layout: a pair to a thread.
-__global__ void __launch_bounds__(256) RotaryPairKernel(const __grid_constant__ Params p) {
-  const Place place(p);
+__global__ void __launch_bounds__(256)
+    RotaryPairKernel(const __grid_constant__ Params p) {
+  const Place place(p, 1);
   if (!place.exists) return;
   const Heads& in = place.side->in;
   const Heads& out = place.side->out;
   const bool rotates = place.slot < p.rotary_dim / 2;
   const bool apart = rotates && !p.interleaved;
   const int64_t first = apart ? place.slot : 2 * place.slot;
-  const int64_t second = min(first + (apart ? p.rotary_dim / 2 : 1), p.head_size - 1);
+  const int64_t second =
+      min(first + (apart ? p.rotary_dim / 2 : 1), p.head_size - 1);
   WaitForEarlierKernels();
   float x = LoadFloat(in, place.Of(in) + first * in.step);
   float y = LoadFloat(in, place.Of(in) + second * in.step);
@@ -114,7 +154,8 @@ __global__ void __launch_bounds__(256) RotaryPairKernel(const __grid_constant__ 
     int64_t sin_at;
     if (place.FindTable(p, cos_at, sin_at)) {
       const float sin = LoadFloat(p.sin, sin_at + place.slot * p.sin.step);
-      RotatePair(x, y, LoadFloat(p.cos, cos_at + place.slot * p.cos.step), p.inverse ? -sin : sin);
+      RotatePair(x, y, LoadFloat(p.cos, cos_at + place.slot * p.cos.step),
+                 p.inverse ? -sin : sin);
     } else {
       x = y = NotANumber();
     }
@@ -125,7 +166,8 @@ __global__ void __launch_bounds__(256) RotaryPairKernel(const __grid_constant__ 
 
 treadle_status NormalizeThenRotate(const Context& context, RotaryProblem p) {
   for (RotarySide* side : {&p.query, &p.key}) {
-    TREADLE_RETURN_IF_ERROR(RunNorm(context, HeadNorm(p, *side, side->in, side->out)));
+    TREADLE_RETURN_IF_ERROR(
+        RunNorm(context, HeadNorm(p, *side, side->in, side->out)));
     side->in = side->out;
     side->weight = {};
   }
@@ -134,7 +176,9 @@ treadle_status NormalizeThenRotate(const Context& context, RotaryProblem p) {
 }
 
 struct Rotary : AlwaysTuned {
-  static treadle_status Run(const Context& context, const RotaryProblem& p) { return RunRotary(context, p); }
+  static treadle_status Run(const Context& context, const RotaryProblem& p) {
+    return RunRotary(context, p);
+  }
 };
 const Registration<Rotary, RotaryOps> kRotary;
 
@@ -142,14 +186,37 @@ const Registration<Rotary, RotaryOps> kRotary;
 
 treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
   const Profile profile = ProfileOf(p);
-  if (p.normalize && !NormFuses(p, profile)) return NormalizeThenRotate(context, p);
+  if (p.normalize && !NormFuses(p, profile))
+    return NormalizeThenRotate(context, p);
   const int64_t heads = p.query.heads + p.key.heads;
-  const bool in_place = p.query.in.data == p.query.out.data && p.key.in.data == p.key.out.data;
-  const PackGrid grid(p.batch * p.tokens * heads, CeilDiv(in_place ? p.rotary_dim : p.head_size, profile.packed() ? kTwoPacks : 2));
-  const auto kernel = !profile.packed() ? RotaryPairKernel : profile.ChoosePacked<kNoExtras>([&]<typename A>(A) {
-    return p.normalize ? RotaryKernel<A, true> : RotaryKernel<A, false>;
+  const bool in_place =
+      p.query.in.data == p.query.out.data && p.key.in.data == p.key.out.data;
+  const int64_t width = in_place ? p.rotary_dim : p.head_size;
+  const auto launch = [&](void (*kernel)(Params), int heads_of_group,
+                          int64_t slots) {
+    const PackGrid grid(p.batch * p.tokens * heads / heads_of_group, slots);
+    return Launch(kernel, grid.ToLaunch(p.device), context, p.device,
+                  Params{p, grid, Divider(heads / heads_of_group),
+                         Divider(p.tokens), InverseWidth(p.head_size),
+                         LookaheadOf(p, {&p.query.in, &p.key.in}, width)});
+  };
+  if (!profile.packed()) return launch(RotaryPairKernel, 1, CeilDiv(width, 2));
+  const int64_t slots =
+      p.normalize ? LanesOfHead(width) : CeilDiv(width, kTwoPacks);
+  return profile.ChoosePacked<kNoExtras>([&]<typename A>(A) {
+    if constexpr (A::kHalf) {
+      const bool is_large =
+          p.batch * p.tokens * heads * slots >
+          int64_t{Knob("K_ROT_LARGE", 1024)} * InfoOf(p.device.index).sm_count;
+      if (is_large && p.query.heads % 2 == 0 && p.key.heads % 2 == 0)
+        return launch(
+            p.normalize ? RotaryKernel<A, true, 2> : RotaryKernel<A, false, 2>,
+            2, slots);
+    }
+    return launch(
+        p.normalize ? RotaryKernel<A, true, 1> : RotaryKernel<A, false, 1>, 1,
+        slots);
   });
-  return Launch(kernel, grid.ToLaunch(p.device), context, p.device, Params{p, grid, Divider(heads), Divider(p.tokens), InverseWidth(p.head_size)});
 }
 
 }  // namespace treadle::cuda

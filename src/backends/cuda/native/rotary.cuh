@@ -2,7 +2,6 @@
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_ROTARY_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_ROTARY_CUH_
 
-#include <bit>
 #include <cstdint>
 #include <initializer_list>
 
@@ -19,28 +18,68 @@ TREADLE_DEVICE void RotatePair(float& x, float& y, float cos, float sin) {
   x = first;
 }
 
-inline Profile ProfileOf(const RotaryProblem& p, std::initializer_list<const Heads*> others = {}) {
+inline Profile ProfileOf(const RotaryProblem& p,
+                         std::initializer_list<const Heads*> others = {}) {
   Profile profile(p.head_size);
-  for (const auto& list : {{&p.query.in, &p.query.out, &p.key.in, &p.key.out, &p.cos, &p.sin}, others}) {
-    for (const Heads* heads : list) profile.Add(*heads, {heads->batch_stride, heads->token_stride, heads->head_stride});
+  for (const auto& list :
+       {{&p.query.in, &p.query.out, &p.key.in, &p.key.out, &p.cos, &p.sin},
+        others}) {
+    for (const Heads* heads : list)
+      profile.Add(*heads, {heads->batch_stride, heads->token_stride,
+                           heads->head_stride});
   }
-  return profile.Add(p.query.weight).Add(p.key.weight).RequireForPacks(p.rotary_dim % kTwoPacks == 0);
+  return profile.Add(p.query.weight)
+      .Add(p.key.weight)
+      .RequireForPacks(p.rotary_dim % kTwoPacks == 0);
 }
 
-// Whether a head's rotating threads are the team that rms_norm would give it,
-// so that fusing the two changes no bit.
+// Whether one warp or part of it can both normalise and rotate a head.
 inline bool NormFuses(const RotaryProblem& p, const Profile& profile) {
-  return profile.packed() && p.rotary_dim == p.head_size && p.head_size <= kTwoPacks * kWarp && std::has_single_bit(static_cast<uint64_t>(p.head_size));
+  return profile.packed() && p.rotary_dim == p.head_size && p.head_size > 0 &&
+         p.head_size <= kTwoPacks * kWarp;
+}
+
+inline int LanesOfHead(int64_t head_size) {
+  return TeamSize<MixedAccess>(head_size, 2);
+}
+
+// A head's sum of squares, from those of each slot's two packs, which lie
+// `slots` apart. They are added as rms_norm adds them, so that fusing changes
+// no bit.
+TREADLE_DEVICE float HeadSquares(float first, float second, int slot, int slots,
+                                 int lanes) {
+  if (slots != lanes) {
+    const float moved = __shfl_sync(
+        kAllLanes, second, slot - slots + (slot < slots ? lanes : 0), lanes);
+    second = slot + lanes < 2 * slots ? moved : 0.0F;
+    if (slot >= slots) first = moved;
+  }
+  return ReduceLanes<Sum>(first + second, lanes);
+}
+
+// Over tokens, for a kernel that reads `width` elements for each head.
+inline Lookahead LookaheadOf(const RotaryProblem& p,
+                             std::initializer_list<const Heads*> inputs,
+                             int64_t width) {
+  for (const Heads* in : inputs) {
+    if (*in && p.batch > 1 && in->batch_stride != p.tokens * in->token_stride)
+      return {};
+  }
+  return {p.batch * p.tokens,
+          (p.query.heads + p.key.heads) * width * SizeOf(p.query.in.dtype)};
 }
 
 inline RowShape HeadRows(const RotaryProblem& p, const RotarySide& side) {
   return {3, p.batch * p.tokens * side.heads, {p.batch, p.tokens, side.heads}};
 }
 
-inline Operand HeadOperand(const Heads& heads) { return {heads, {heads.batch_stride, heads.token_stride, heads.head_stride}}; }
+inline Operand HeadOperand(const Heads& heads) {
+  return {heads, {heads.batch_stride, heads.token_stride, heads.head_stride}};
+}
 
 // The norm of one side's heads, as a step of its own.
-inline NormProblem HeadNorm(const RotaryProblem& p, const RotarySide& side, const Heads& in, const Heads& out) {
+inline NormProblem HeadNorm(const RotaryProblem& p, const RotarySide& side,
+                            const Heads& in, const Heads& out) {
   NormProblem norm;
   norm.device = p.device;
   norm.rows = HeadRows(p, side);

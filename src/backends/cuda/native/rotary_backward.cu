@@ -2,6 +2,7 @@
 // one side, and keep their share of its weight's gradient in registers.
 #include <algorithm>
 
+#include "backends/cuda/native/partials.cuh"
 #include "backends/cuda/native/rotary.cuh"
 
 namespace treadle::cuda {
@@ -26,63 +27,94 @@ struct Params {
   float* partials;  // A row for each block.
   int width;
   float inverse_width, eps, weight_offset;
+  Lookahead ahead;
 };
 
 // Adds one value of each team of the block, for each of its members.
-TREADLE_DEVICE void WritePartial(const Floats (&sums)[2], int width, float* partial) {
+TREADLE_DEVICE void WritePartial(Floats (&sums)[2], int width, float* partial) {
   constexpr int kWarps = kThreads / kWarp;
-  __shared__ float of_warp[kWarps][kTwoPacks * kWarp];
+  __shared__ alignas(16) float of_warp[kWarps][kTwoPacks * kWarp];
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-  TREADLE_UNROLLED(j, kTwoPacks) {
-    float sum = sums[j / kPack][j % kPack];
-    for (unsigned gap = blockDim.x; gap < kWarp; gap *= 2) sum += __shfl_xor_sync(0xffffffffU, sum, gap);
-    if (thread % kWarp < blockDim.x) of_warp[thread / kWarp][OwnPack<MixedAccess>(j / kPack) * kPack + j % kPack] = sum;
+#pragma unroll 1
+  for (unsigned gap = blockDim.x; gap < kWarp; gap *= 2) {
+    TREADLE_UNROLLED (j, kTwoPacks)
+      sums[j / kPack][j % kPack] +=
+          __shfl_xor_sync(kAllLanes, sums[j / kPack][j % kPack], gap);
+  }
+  const int slots = width / kTwoPacks;
+  if (static_cast<int>(thread % kWarp) < slots) {
+    TREADLE_UNROLLED (k, 2)
+      Access<kF32, true>::Write({of_warp[thread / kWarp]},
+                                static_cast<int>(threadIdx.x) + k * slots,
+                                width, sums[k]);
   }
   __syncthreads();
   for (int column = thread; column < width; column += kThreads) {
     float sum = 0;
-    TREADLE_UNROLLED(warp, kWarps) sum += of_warp[warp][column];
+    TREADLE_UNROLLED (warp, kWarps) sum += of_warp[warp][column];
     partial[column] = sum;
   }
 }
 
 template <typename A>
-__global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2) QkNormRotaryBackwardKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2)
+    QkNormRotaryBackwardKernel(const __grid_constant__ Params p) {
   using Raw = typename A::Raw;
   const bool is_key = static_cast<int>(blockIdx.x) >= p.sides[0].blocks;
   const Side& side = p.sides[is_key ? 1 : 0];
   const int64_t block = blockIdx.x - (is_key ? p.sides[0].blocks : 0);
   const int lanes = blockDim.x;
+  const int slots = p.width / kTwoPacks;
+  const auto own_pack = [&](int k) {
+    return static_cast<int>(threadIdx.x) + k * slots;
+  };
   WaitForEarlierKernels();
 
   Floats sums[2] = {};
-  for (int64_t first = block * blockDim.y; first < side.count; first += side.blocks * blockDim.y) {
+  for (int64_t first = block * blockDim.y; first < side.count;
+       first += side.blocks * blockDim.y) {
     int64_t batch = first + threadIdx.y;
-    const int width = batch < side.count ? p.width : 0;
+    const int width = batch < side.count && own_pack(0) < slots ? p.width : 0;
     const int64_t head = side.heads_of_token.Split(batch);
+    const bool prefetches = p.ahead.Serves(batch);
     const int64_t token = p.tokens_of_batch.Split(batch);
-    const auto row = [&](const Heads& heads) { return A::At(heads, heads.Offset(batch, token, head)); };
+    const auto row = [&](const Heads& heads) {
+      return A::At(heads, heads.Offset(batch, token, head));
+    };
     Raw raw_x[2];
     Raw raw_grad[2];
-    TREADLE_UNROLLED(k, 2) {
-      raw_x[k] = A::Load(row(side.x), OwnPack<A>(k), width);
-      raw_grad[k] = A::Load(row(side.in), OwnPack<A>(k), width);
+    TREADLE_UNROLLED (k, 2) {
+      raw_x[k] = A::Load(row(side.x), own_pack(k), width);
+      raw_grad[k] = A::Load(row(side.in), own_pack(k), width);
     }
-    const Raw raw_cos = A::Load(row(p.cos), OwnPack<A>(0), width);
-    const Raw raw_sin = A::Load(row(p.sin), OwnPack<A>(0), width);
+    const Raw raw_cos = A::Load(row(p.cos), own_pack(0), width);
+    const Raw raw_sin = A::Load(row(p.sin), own_pack(0), width);
+    if (prefetches) {
+      TREADLE_UNROLLED (k, 2) {
+        A::Prefetch(A::At(row(side.x), p.ahead.rows() * side.x.token_stride),
+                    own_pack(k), width);
+        A::Prefetch(A::At(row(side.in), p.ahead.rows() * side.in.token_stride),
+                    own_pack(k), width);
+      }
+    }
 
-    const float squares = SumOfSquares(A::Widen(raw_x[0], side.x)) + SumOfSquares(A::Widen(raw_x[1], side.x));
+    const float squares = SumOfSquares(A::Widen(raw_x[0], side.x)) +
+                          SumOfSquares(A::Widen(raw_x[1], side.x));
     const float total = ReduceLanes<Sum>(squares, lanes);
     const float rstd = width > 0 ? Rstd(total, p.inverse_width, p.eps) : 0.0F;
-    Floats grad[2] = {A::Widen(raw_grad[0], side.in), A::Widen(raw_grad[1], side.in)};
+    Floats grad[2] = {A::Widen(raw_grad[0], side.in),
+                      A::Widen(raw_grad[1], side.in)};
     const Floats cos = A::Widen(raw_cos, p.cos);
     const Floats sin = A::Widen(raw_sin, p.sin);
-    TREADLE_UNROLLED(j, kPack) RotatePair(grad[0][j], grad[1][j], cos[j], -sin[j]);
+    TREADLE_UNROLLED (j, kPack)
+      RotatePair(grad[0][j], grad[1][j], cos[j], -sin[j]);
     float dot = 0;
-    TREADLE_UNROLLED(k, 2) {
-      const Floats scale = A::Scale(A::LoadWeight(side.weight, OwnPack<A>(k), width), side.weight, p.weight_offset);
+    TREADLE_UNROLLED (k, 2) {
+      const Floats scale =
+          A::Scale(A::LoadWeight(side.weight, own_pack(k), width), side.weight,
+                   p.weight_offset);
       const Floats x = A::Widen(raw_x[k], side.x);
-      TREADLE_UNROLLED(j, kPack) {
+      TREADLE_UNROLLED (j, kPack) {
         const float normal = x[j] * rstd;
         sums[k][j] = fmaf(grad[k][j], normal, sums[k][j]);
         grad[k][j] *= scale[j];
@@ -90,10 +122,11 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2) QkNo
       }
     }
     const float mean = ReduceLanes<Sum>(dot, lanes) * p.inverse_width;
-    TREADLE_UNROLLED(k, 2) {
+    TREADLE_UNROLLED (k, 2) {
       const Floats x = A::Widen(raw_x[k], side.x);
-      TREADLE_UNROLLED(j, kPack) grad[k][j] = rstd * (grad[k][j] - x[j] * rstd * mean);
-      A::Write(row(side.out), OwnPack<A>(k), width, grad[k]);
+      TREADLE_UNROLLED (j, kPack)
+        grad[k][j] = rstd * (grad[k][j] - x[j] * rstd * mean);
+      A::Write(row(side.out), own_pack(k), width, grad[k]);
     }
   }
   WritePartial(sums, p.width, p.partials + blockIdx.x * p.width);
@@ -101,51 +134,91 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2) QkNo
 
 Params FusedParams(const Problem& problem, void* workspace) {
   const RotaryProblem& p = problem.rotation;
-  const int64_t teams = kThreads * kTwoPacks / p.head_size;
+  const int64_t teams = kThreads / LanesOfHead(p.head_size);
   const int64_t resident = InfoOf(p.device.index).sm_count * kResidentBlocks;
   const auto side = [&](const RotarySide& given, const Heads& x) {
     const int64_t count = HeadRows(p, given).count;
-    const int64_t share = count > 0 ? std::max<int64_t>(resident * given.heads / (p.query.heads + p.key.heads), 1) : 0;
-    return Side{given, x, Divider(given.heads), count, static_cast<int>(std::min(share, CeilDiv(count, teams)))};
+    const int64_t share =
+        count > 0
+            ? std::max<int64_t>(
+                  resident * given.heads / (p.query.heads + p.key.heads), 1)
+            : 0;
+    return Side{given, x, Divider(given.heads), count,
+                static_cast<int>(std::min(share, CeilDiv(count, teams)))};
   };
-  return {{side(p.query, problem.query), side(p.key, problem.key)}, p.cos, p.sin, Divider(p.tokens), static_cast<float*>(workspace),
-          static_cast<int>(p.head_size), InverseWidth(p.head_size), p.eps, p.weight_offset};
+  return {{side(p.query, problem.query), side(p.key, problem.key)},
+          p.cos,
+          p.sin,
+          Divider(p.tokens),
+          static_cast<float*>(workspace),
+          static_cast<int>(p.head_size),
+          InverseWidth(p.head_size),
+          p.eps,
+          p.weight_offset,
+          LookaheadOf(p, {&p.query.in, &p.key.in, &problem.query, &problem.key},
+                      2 * p.head_size)};
 }
 
-treadle_status RunFused(const Context& context, const Problem& problem, const Profile& profile) {
+treadle_status RunFused(const Context& context, const Problem& problem,
+                        const Profile& profile) {
   const Params p = FusedParams(problem, context.workspace);
   const Device device = problem.rotation.device;
-  const int lanes = p.width / kTwoPacks;
-  const auto kernel = profile.ChoosePacked<kNoExtras>([]<typename A>(A) { return QkNormRotaryBackwardKernel<A>; });
-  TREADLE_RETURN_IF_ERROR(Launch(kernel, {p.sides[0].blocks + p.sides[1].blocks, dim3(lanes, kThreads / lanes)}, context, device, p));
-  return AddPartials(context, device, p.width, {p.partials, p.sides[0].blocks, p.width, problem.grad_q_weight},
-                     {p.partials + static_cast<int64_t>(p.sides[0].blocks) * p.width, p.sides[1].blocks, p.width, problem.grad_k_weight});
+  const int lanes = LanesOfHead(p.width);
+  const auto kernel = profile.ChoosePacked<kNoExtras>(
+      []<typename A>(A) { return QkNormRotaryBackwardKernel<A>; });
+  TREADLE_RETURN_IF_ERROR(Launch(
+      kernel,
+      {p.sides[0].blocks + p.sides[1].blocks, dim3(lanes, kThreads / lanes)},
+      context, device, p));
+  return AddPartials(
+      context, device, p.width,
+      {p.partials, p.sides[0].blocks, problem.grad_q_weight},
+      {p.partials + static_cast<int64_t>(p.sides[0].blocks) * p.width,
+       p.sides[1].blocks, problem.grad_k_weight});
 }
 
 // One side in three steps, through f32 copies in the workspace.
 class Unfused {
  public:
-  Unfused(const Problem& problem, bool is_key, uintptr_t workspace) : rotation_(problem.rotation) {
+  Unfused(const Problem& problem, bool is_key, uintptr_t workspace)
+      : rotation_(problem.rotation) {
     const RotarySide side = is_key ? rotation_.key : rotation_.query;
     const int64_t count = HeadRows(rotation_, side).count;
     const auto take = [&](int64_t width) {
-      const Heads heads{{reinterpret_cast<void*>(workspace + used_)}, rotation_.tokens * side.heads * width, side.heads * width, width};
-      used_ += RoundUp(count * width * static_cast<int64_t>(sizeof(float)), 256);
+      const Heads heads{{reinterpret_cast<void*>(workspace + used_)},
+                        rotation_.tokens * side.heads * width,
+                        side.heads * width,
+                        width};
+      used_ +=
+          RoundUp(count * width * static_cast<int64_t>(sizeof(float)), 256);
       return heads;
     };
     const Heads rotated = take(rotation_.head_size);
     // Only rstd is wanted of the norm: the rotation overwrites its result.
-    norm_ = HeadNorm(rotation_, side, is_key ? problem.key : problem.query, rotated);
+    norm_ = HeadNorm(rotation_, side, is_key ? problem.key : problem.query,
+                     rotated);
     norm_.rstd = HeadOperand(take(1));
     rotation_.query = {side.heads, side.in, rotated, {}};
     rotation_.key = {};
     rotation_.normalize = false;
-    backward_ = {.device = norm_.device, .rows = norm_.rows, .width = norm_.width, .grad_out = norm_.out, .grad_sum = {}, .x = norm_.x, .rstd = norm_.rstd,
-                 .grad_x = HeadOperand(side.out), .grad_residual = {}, .weight = side.weight,
-                 .grad_weight = is_key ? problem.grad_k_weight : problem.grad_q_weight, .weight_offset = norm_.weight_offset};
+    backward_ = {
+        .device = norm_.device,
+        .rows = norm_.rows,
+        .width = norm_.width,
+        .grad_out = norm_.out,
+        .grad_sum = {},
+        .x = norm_.x,
+        .rstd = norm_.rstd,
+        .grad_x = HeadOperand(side.out),
+        .grad_residual = {},
+        .weight = side.weight,
+        .grad_weight = is_key ? problem.grad_k_weight : problem.grad_q_weight,
+        .weight_offset = norm_.weight_offset};
   }
 
-  size_t workspace_size() const { return used_ + NormBackwardWorkspace(backward_); }
+  size_t workspace_size() const {
+    return used_ + NormBackwardWorkspace(backward_);
+  }
 
   treadle_status Run(Context context) const {
     TREADLE_RETURN_IF_ERROR(RunNorm(context, norm_));
@@ -165,10 +238,12 @@ struct QkNormRotaryBackward : NativeProvider {
   static Answer Accepts(const Context& /*context*/, const Problem& p) {
     if (NormFuses(p.rotation, ProfileOf(p.rotation, {&p.query, &p.key}))) {
       const Params params = FusedParams(p, nullptr);
-      return Tuned(sizeof(float) * params.width * (params.sides[0].blocks + params.sides[1].blocks));
+      return Tuned(sizeof(float) * params.width *
+                   (params.sides[0].blocks + params.sides[1].blocks));
     }
     constexpr uintptr_t kAligned = 256;
-    return Tuned(std::max(Unfused(p, false, kAligned).workspace_size(), Unfused(p, true, kAligned).workspace_size()));
+    return Tuned(std::max(Unfused(p, false, kAligned).workspace_size(),
+                          Unfused(p, true, kAligned).workspace_size()));
   }
 
   static treadle_status Run(const Context& context, const Problem& p) {

@@ -1,5 +1,5 @@
 // Causal softmax and its gradient: a team reads a row's visible part once.
-#include "backends/cuda/native/teams.cuh"
+#include "backends/cuda/native/reduce.cuh"
 
 namespace treadle::cuda {
 namespace {
@@ -7,6 +7,7 @@ namespace {
 template <typename Problem>
 struct Params : Problem {
   Divider query_of_row;
+  Lookahead ahead;
 };
 
 // A team's row: all of it is written, and the visible part is read.
@@ -18,14 +19,18 @@ struct Extents {
   TREADLE_DEVICE Extents(const P& p, int64_t row) {
     if (row >= p.rows.count) return;
     width = static_cast<Index>(p.width);
-    visible = static_cast<Index>(p.query_of_row.Split(row) + p.width - p.queries + 1);
+    visible =
+        static_cast<Index>(p.query_of_row.Split(row) + p.width - p.queries + 1);
   }
 
-  TREADLE_DEVICE bool Sees(Index pack) const { return A::Column(pack, 0) < visible; }
+  TREADLE_DEVICE bool Sees(Index pack) const {
+    return A::Column(pack, 0) < visible;
+  }
 
   TREADLE_DEVICE Floats Masked(Floats x, Index pack, float fill) const {
     if (A::Column(pack, kPack - 1) < visible) return x;
-    TREADLE_UNROLLED(j, kPack) x[j] = A::Column(pack, j) < visible ? x[j] : fill;
+    TREADLE_UNROLLED (j, kPack)
+      x[j] = A::Column(pack, j) < visible ? x[j] : fill;
     return x;
   }
 
@@ -34,7 +39,8 @@ struct Extents {
 };
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads) SoftmaxKernel(const __grid_constant__ Params<SoftmaxProblem> p) {
+__global__ void __launch_bounds__(kMostThreads)
+    SoftmaxKernel(const __grid_constant__ Params<SoftmaxProblem> p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   const Extents<A> row(p, TeamIndex());
@@ -42,55 +48,66 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxKernel(const __grid_const
   Locate(p.rows, TeamIndex(), at, p.x, p.out);
   const Vector x = A::At(p.x, at[0]);
   const Vector out = A::At(p.out, at[1]);
+  if (p.ahead.Serves(TeamIndex()))
+    p.ahead.template Prefetch<A, kHeld>(
+        x, p.x, Extents<A>(p, TeamIndex() + p.ahead.rows()).visible);
+  WarpExchange::Prepare();
   WaitForEarlierKernels();
 
   Raw raw[kHeld];
-  TREADLE_UNROLLED(k, kHeld) raw[k] = A::Load(x, OwnPack<A>(k), row.visible);
+  TREADLE_UNROLLED (k, kHeld) raw[k] = A::Load(x, OwnPack<A>(k), row.visible);
   const auto scores = [&](Index pack, const Raw& bits) {
     Floats z = A::Widen(bits, x);
     // Never fused with the subtraction, so that the largest becomes exactly 0.
-    TREADLE_UNROLLED(j, kPack) z[j] = __fmul_rn(z[j], p.scale);
+    TREADLE_UNROLLED (j, kPack) z[j] = __fmul_rn(z[j], p.scale);
     return row.Masked(z, pack, MinusInfinity());
   };
-  const auto reread = [&](Index pack) { return scores(pack, A::Load(x, pack, row.visible)); };
+  const auto reread = [&](Index pack) {
+    return scores(pack, A::Load(x, pack, row.visible));
+  };
 
   float most = MinusInfinity();
-  const auto note = [&](const Floats& z) { TREADLE_UNROLLED(j, kPack) most = fmaxf(most, z[j]); };
+  const auto note = [&](const Floats& z) {
+    TREADLE_UNROLLED (j, kPack) most = fmaxf(most, z[j]);
+  };
   Floats held[kHeld] = {};
-  TREADLE_UNROLLED(k, kHeld) {
+  TREADLE_UNROLLED (k, kHeld) {
     if (row.Sees(OwnPack<A>(k))) note(held[k] = scores(OwnPack<A>(k), raw[k]));
   }
-  ForSpilledPacks<A>(kHeld, row.visible, [&](Index pack) { note(reread(pack)); });
+  ForSpilledPacks<A, kHeld>(row.visible,
+                            [&](Index pack) { note(reread(pack)); });
   most = ReduceTeam<Max>(most, 0);
 
   float total = 0;
   const auto exponentiate = [&](Floats z) {
-    TREADLE_UNROLLED(j, kPack) {
-      z[j] = A::kHalf ? __expf(z[j] - most) : expf(z[j] - most);
+    TREADLE_UNROLLED (j, kPack) {
+      z[j] = Exp<A::kHalf>(z[j] - most);
       total += z[j];
     }
     return z;
   };
-  TREADLE_UNROLLED(k, kHeld) {
+  TREADLE_UNROLLED (k, kHeld) {
     if (row.Sees(OwnPack<A>(k))) held[k] = exponentiate(held[k]);
   }
-  ForSpilledPacks<A>(kHeld, row.visible, [&](Index pack) { exponentiate(reread(pack)); });
-  const float inverse = __frcp_rn(ReduceTeam<Sum>(total, 1));
+  ForSpilledPacks<A, kHeld>(row.visible,
+                            [&](Index pack) { exponentiate(reread(pack)); });
+  total = ReduceTeam<Sum>(total, 1);
+  const float inverse = A::kHalf ? __fdividef(1, total) : __frcp_rn(total);
 
   const auto give = [&](Index pack, Floats y) {
-    Raw bits = {};
-    if (row.Sees(pack)) {
-      TREADLE_UNROLLED(j, kPack) y[j] *= inverse;
-      bits = A::Narrow(row.Masked(y, pack, 0), out);
-    }
-    A::StoreRaw(out, pack, row.width, bits);
+    TREADLE_UNROLLED (j, kPack) y[j] *= inverse;
+    // In any other row, what is masked is 0 already.
+    if (isnan(total)) y = row.Masked(y, pack, 0);
+    A::Write(out, pack, row.width, y);
   };
-  TREADLE_UNROLLED(k, kHeld) give(OwnPack<A>(k), held[k]);
-  ForSpilledPacks<A>(kHeld, row.width, [&](Index pack) { give(pack, exponentiate(reread(pack))); });
+  TREADLE_UNROLLED (k, kHeld) give(OwnPack<A>(k), held[k]);
+  ForSpilledPacks<A, kHeld>(
+      row.width, [&](Index pack) { give(pack, exponentiate(reread(pack))); });
 }
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(const __grid_constant__ Params<SoftmaxBackwardProblem> p) {
+__global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
+    const __grid_constant__ Params<SoftmaxBackwardProblem> p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   const Extents<A> row(p, TeamIndex());
@@ -99,26 +116,36 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(const __gr
   const Vector grad_out = A::At(p.grad_out, at[0]);
   const Vector out = A::At(p.out, at[1]);
   const Vector grad_x = A::At(p.grad_x, at[2]);
+  if (p.ahead.Serves(TeamIndex())) {
+    const Index visible = Extents<A>(p, TeamIndex() + p.ahead.rows()).visible;
+    p.ahead.template Prefetch<A, kHeld>(grad_out, p.grad_out, visible);
+    p.ahead.template Prefetch<A, kHeld>(out, p.out, visible);
+  }
+  WarpExchange::Prepare();
   WaitForEarlierKernels();
 
   struct Pair {
     Raw grad, y;
   };
-  const auto load = [&](Index pack) { return Pair{A::Load(grad_out, pack, row.visible), A::Load(out, pack, row.visible)}; };
+  const auto load = [&](Index pack) {
+    return Pair{A::Load(grad_out, pack, row.visible),
+                A::Load(out, pack, row.visible)};
+  };
   Pair held[kHeld];
-  TREADLE_UNROLLED(k, kHeld) held[k] = load(OwnPack<A>(k));
+  TREADLE_UNROLLED (k, kHeld) held[k] = load(OwnPack<A>(k));
 
   float dot = 0;
   const auto take = [&](Index pack, const Pair& pair) {
     if (!row.Sees(pack)) return;
     Floats terms = A::Widen(pair.grad, grad_out);
     const Floats y = A::Widen(pair.y, out);
-    TREADLE_UNROLLED(j, kPack) terms[j] *= y[j];
+    TREADLE_UNROLLED (j, kPack) terms[j] *= y[j];
     terms = row.Masked(terms, pack, 0);
-    TREADLE_UNROLLED(j, kPack) dot += terms[j];
+    TREADLE_UNROLLED (j, kPack) dot += terms[j];
   };
-  TREADLE_UNROLLED(k, kHeld) take(OwnPack<A>(k), held[k]);
-  ForSpilledPacks<A>(kHeld, row.visible, [&](Index pack) { take(pack, load(pack)); });
+  TREADLE_UNROLLED (k, kHeld) take(OwnPack<A>(k), held[k]);
+  ForSpilledPacks<A, kHeld>(row.visible,
+                            [&](Index pack) { take(pack, load(pack)); });
   dot = ReduceTeam<Sum>(dot);
 
   const auto give = [&](Index pack, const Pair& pair) {
@@ -126,38 +153,59 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(const __gr
     if (row.Sees(pack)) {
       Floats grad = A::Widen(pair.grad, grad_out);
       const Floats y = A::Widen(pair.y, out);
-      TREADLE_UNROLLED(j, kPack) grad[j] = p.scale * y[j] * (grad[j] - dot);
+      TREADLE_UNROLLED (j, kPack) grad[j] = p.scale * y[j] * (grad[j] - dot);
       bits = A::Narrow(row.Masked(grad, pack, 0), grad_x);
     }
     A::StoreRaw(grad_x, pack, row.width, bits);
   };
-  TREADLE_UNROLLED(k, kHeld) give(OwnPack<A>(k), held[k]);
-  ForSpilledPacks<A>(kHeld, row.width, [&](Index pack) { give(pack, load(pack)); });
+  TREADLE_UNROLLED (k, kHeld) give(OwnPack<A>(k), held[k]);
+  ForSpilledPacks<A, kHeld>(row.width,
+                            [&](Index pack) { give(pack, load(pack)); });
 }
 
-// Half of an average row is masked, so a member holds more than in a norm.
-template <typename A>
-constexpr int kHeld = A::kGeneral ? 1 : A::kPacked && A::kHalf ? 4 : 2;
-
-template <typename A, typename Problem>
-treadle_status LaunchRows(void (*kernel)(Params<Problem>), const Context& context, const Problem& p) {
-  return Launch(kernel, TeamGrid(p.rows.count, TeamSize<A>(p.width, kHeld<A>), Knob("K_SOFTMAX_THREADS", 128), p.device), context, p.device, Params<Problem>{p, Divider(p.queries)});
+// Calls kernel_for(access, held) for the kernel, and launches it.
+template <typename Problem, typename KernelFor>
+treadle_status LaunchRows(const Context& context, const Problem& p,
+                          const Profile& profile,
+                          std::initializer_list<const Operand*> inputs,
+                          KernelFor kernel_for) {
+  const auto launch = [&]<typename A, int kHeld>(
+                          A access, std::integral_constant<int, kHeld> held) {
+    return Launch(kernel_for(access, held),
+                  SplitTeamGrid(p.rows.count, TeamSize<A>(p.width, kHeld),
+                                Knob("K_SOFTMAX_THREADS", 64), p.device),
+                  context, p.device,
+                  Params<Problem>{p, Divider(p.queries),
+                                  Lookahead(p.rows, p.width, inputs)});
+  };
+  return profile.Choose<kUnaligned>([&]<typename A>(A access) {
+    if constexpr (A::kPacked && A::kHalf) {
+      if (p.width > Knob("K_SOFTMAX_4", 1024))
+        return launch(access, std::integral_constant<int, 4>());
+    }
+    return launch(access, std::integral_constant<int, A::kGeneral ? 1 : 2>());
+  });
 }
 
 struct Softmax : AlwaysTuned {
   static treadle_status Run(const Context& context, const SoftmaxProblem& p) {
-    return Profile(p.width).Add(p.rows, {&p.x, &p.out}).Choose<kUnaligned>([&]<typename A>(A) {
-      return LaunchRows<A>(SoftmaxKernel<A, kHeld<A>>, context, p);
-    });
+    return LaunchRows(context, p, Profile(p.width).Add(p.rows, {&p.x, &p.out}),
+                      {&p.x}, []<typename A, typename Held>(A, Held) {
+                        return SoftmaxKernel<A, Held::value>;
+                      });
   }
 };
 const Registration<Softmax, SoftmaxOps> kSoftmax;
 
 struct SoftmaxBackward : AlwaysTuned {
-  static treadle_status Run(const Context& context, const SoftmaxBackwardProblem& p) {
-    return Profile(p.width).Add(p.rows, {&p.grad_out, &p.out, &p.grad_x}).Choose<kUnaligned>([&]<typename A>(A) {
-      return LaunchRows<A>(SoftmaxBackwardKernel<A, kHeld<A>>, context, p);
-    });
+  static treadle_status Run(const Context& context,
+                            const SoftmaxBackwardProblem& p) {
+    return LaunchRows(
+        context, p,
+        Profile(p.width).Add(p.rows, {&p.grad_out, &p.out, &p.grad_x}),
+        {&p.grad_out, &p.out}, []<typename A, typename Held>(A, Held) {
+          return SoftmaxBackwardKernel<A, Held::value>;
+        });
   }
 };
 const Registration<SoftmaxBackward, SoftmaxBackwardOps> kSoftmaxBackward;

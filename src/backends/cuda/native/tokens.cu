@@ -11,7 +11,8 @@ struct EmbeddingParams : EmbeddingProblem {
 };
 
 template <typename A>
-__global__ void __launch_bounds__(512) EmbeddingKernel(const __grid_constant__ EmbeddingParams p) {
+__global__ void __launch_bounds__(512)
+    EmbeddingKernel(const __grid_constant__ EmbeddingParams p) {
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
@@ -20,19 +21,24 @@ __global__ void __launch_bounds__(512) EmbeddingKernel(const __grid_constant__ E
   WaitForEarlierKernels();
   const int64_t id = LoadIndex(p.ids, at[0]);
   const bool inside = id >= 0 && id < p.table_rows;
-  Floats x = A::Read(A::At(p.table, inside ? id * p.table_stride : 0), pack, inside ? p.width : 0);
+  Floats x = A::Read(A::At(p.table, inside ? id * p.table_stride : 0), pack,
+                     inside ? p.width : 0);
   if (!inside) {
-    TREADLE_UNROLLED(j, kPack) x[j] = NotANumber();
+    TREADLE_UNROLLED (j, kPack) x[j] = NotANumber();
   }
   A::Write(A::At(p.out, at[1]), pack, p.width, x);
 }
 
 struct Embedding : AlwaysTuned {
   static treadle_status Run(const Context& context, const EmbeddingProblem& p) {
-    return Profile(p.width, true).Add(p.rows, {&p.out}).Add(p.table, {p.table_stride}).Choose<kNoExtras>([&]<typename A>(A) {
-      const PackGrid grid(p.rows.count, A::PackCount(p.width));
-      return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context, p.device, EmbeddingParams{p, grid});
-    });
+    return Profile(p.width, true)
+        .Add(p.rows, {&p.out})
+        .Add(p.table, {p.table_stride})
+        .Choose<kNoExtras>([&]<typename A>(A) {
+          const PackGrid grid(p.rows.count, A::PackCount(p.width));
+          return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context,
+                        p.device, EmbeddingParams{p, grid});
+        });
   }
 };
 const Registration<Embedding, EmbeddingOps> kEmbedding;
@@ -48,13 +54,24 @@ struct alignas(16) Candidate {
   }
 
   TREADLE_DEVICE void Consider(const Candidate& other) {
-    if (other.rank > rank || (other.rank == rank && other.index < index)) *this = other;
+    if (other.rank > rank || (other.rank == rank && other.index < index))
+      *this = other;
   }
 
   TREADLE_DEVICE void ConsiderWarp() {
-    TREADLE_UNROLLED(level, 5) Consider({__shfl_xor_sync(0xffffffffU, index, 1 << level), __shfl_xor_sync(0xffffffffU, rank, 1 << level)});
+    TREADLE_UNROLLED (level, 5)
+      Consider({__shfl_xor_sync(0xffffffffU, index, 1 << level),
+                __shfl_xor_sync(0xffffffffU, rank, 1 << level)});
   }
 };
+
+// Keeps a NaN, which fmaxf would drop.
+TREADLE_DEVICE float Largest(const Floats& values) {
+  float most = values[0];
+  TREADLE_UNROLLED (j, kPack - 1)
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(values[j + 1]));
+  return most;
+}
 
 constexpr int kLoads = 4;
 constexpr int kWarpsOfBlock = 4;
@@ -65,7 +82,8 @@ struct ArgmaxParams : ArgmaxProblem {
   Candidate* winners;
 };
 
-TREADLE_DEVICE void StoreIndex(const Vector& tensor, int64_t offset, int64_t index) {
+TREADLE_DEVICE void StoreIndex(const Vector& tensor, int64_t offset,
+                               int64_t index) {
   if (tensor.dtype == DataType::kInt64) {
     static_cast<int64_t*>(tensor.data)[offset] = index;
   } else {
@@ -74,7 +92,8 @@ TREADLE_DEVICE void StoreIndex(const Vector& tensor, int64_t offset, int64_t ind
 }
 
 template <typename A>
-__global__ void __launch_bounds__(kWarpsOfBlock * kWarp) ArgmaxKernel(const __grid_constant__ ArgmaxParams p) {
+__global__ void __launch_bounds__(kWarpsOfBlock* kWarp)
+    ArgmaxKernel(const __grid_constant__ ArgmaxParams p) {
   int64_t row = TeamIndex();
   const int64_t segment = p.segments.Split(row);
   if (row >= p.rows.count) return;
@@ -82,16 +101,38 @@ __global__ void __launch_bounds__(kWarpsOfBlock * kWarp) ArgmaxKernel(const __gr
   Locate(p.rows, row, at, p.x, p.out);
   const Vector x = A::At(p.x, at[0]);
   WaitForEarlierKernels();
+  const auto values_of = [&](const typename A::Raw& raw, int64_t pack) {
+    Floats values = A::Widen(raw, x);
+    TREADLE_UNROLLED (j, kPack) {
+      if (!A::kPacked && A::Column(pack, j) >= p.width)
+        values[j] = MinusInfinity();
+    }
+    return values;
+  };
+  // A lane first finds its best pack, and only then the column in it.
   Candidate best;
-  for (int64_t first = segment * kLoads * kWarp + threadIdx.x; A::Column(first, 0) < p.width; first += p.segments.divisor() * kLoads * kWarp) {
+  typename A::Raw best_raw = {};
+  for (int64_t first = segment * kLoads * kWarp + threadIdx.x;
+       A::Column(first, 0) < p.width;
+       first += p.segments.divisor() * kLoads * kWarp) {
     typename A::Raw raw[kLoads];
-    TREADLE_UNROLLED(k, kLoads) raw[k] = A::Load(x, first + k * kWarp, p.width);
-    TREADLE_UNROLLED(k, kLoads) {
-      const Floats values = A::Widen(raw[k], x);
-      TREADLE_UNROLLED(j, kPack) {
-        const int32_t rank = Candidate::RankOf(values[j]);
-        if (rank > best.rank && A::Column(first + k * kWarp, A::kPacked ? 0 : j) < p.width) best = {A::Column(first + k * kWarp, j), rank};
+    TREADLE_UNROLLED (k, kLoads)
+      raw[k] = A::Load(x, first + k * kWarp, p.width);
+    TREADLE_UNROLLED (k, kLoads) {
+      const int64_t pack = first + k * kWarp;
+      const int32_t rank = Candidate::RankOf(Largest(values_of(raw[k], pack)));
+      if (rank > best.rank && A::Column(pack, 0) < p.width) {
+        best = {pack, rank};
+        best_raw = raw[k];
       }
+    }
+  }
+  if (best.rank != INT32_MIN) {
+    const int64_t pack = best.index;
+    const Floats values = values_of(best_raw, pack);
+    TREADLE_UNROLLED (j, kPack) {
+      if (Candidate::RankOf(values[kPack - 1 - j]) == best.rank)
+        best.index = A::Column(pack, kPack - 1 - j);
     }
   }
   best.ConsiderWarp();
@@ -103,34 +144,48 @@ __global__ void __launch_bounds__(kWarpsOfBlock * kWarp) ArgmaxKernel(const __gr
   }
 }
 
-__global__ void __launch_bounds__(kWarp) PickWinnerKernel(const __grid_constant__ ArgmaxParams p) {
+__global__ void __launch_bounds__(kWarp)
+    PickWinnerKernel(const __grid_constant__ ArgmaxParams p) {
   int64_t at[1];
   Locate(p.rows, blockIdx.x, at, p.out);
   const int segments = static_cast<int>(p.segments.divisor());
   WaitForEarlierKernels();
   Candidate best;
 #pragma unroll 8
-  for (int segment = threadIdx.x; segment < segments; segment += kWarp) best.Consider(Candidate(p.winners[blockIdx.x * segments + segment]));
+  for (int segment = threadIdx.x; segment < segments; segment += kWarp)
+    best.Consider(Candidate(p.winners[blockIdx.x * segments + segment]));
   best.ConsiderWarp();
   if (threadIdx.x == 0) StoreIndex(p.out, at[0], best.index);
 }
 
 struct Argmax : NativeProvider {
   static int64_t Segments(const ArgmaxProblem& p) {
-    const int64_t wanted = InfoOf(p.device.index).sm_count * 32 / std::max<int64_t>(p.rows.count, 1);
-    return std::max<int64_t>(std::min(wanted, p.width / (kLoads * kWarp * kPack)), 1);
+    const int64_t wanted = InfoOf(p.device.index).sm_count * 32 /
+                           std::max<int64_t>(p.rows.count, 1);
+    return std::max<int64_t>(
+        std::min(wanted, p.width / (kLoads * kWarp * kPack)), 1);
   }
 
   static Answer Accepts(const Context& /*context*/, const ArgmaxProblem& p) {
-    return Tuned(Segments(p) > 1 ? sizeof(Candidate) * p.rows.count * Segments(p) : 0);
+    return Tuned(
+        Segments(p) > 1 ? sizeof(Candidate) * p.rows.count * Segments(p) : 0);
   }
 
   static treadle_status Run(const Context& context, const ArgmaxProblem& p) {
     const int64_t segments = Segments(p);
-    const ArgmaxParams params{p, Divider(segments), static_cast<Candidate*>(context.workspace)};
-    const auto kernel = Profile(p.width, true).Add(p.rows, {&p.x}).Choose<kNoExtras>([]<typename A>(A) { return ArgmaxKernel<A>; });
-    TREADLE_RETURN_IF_ERROR(Launch(kernel, TeamGrid(p.rows.count * segments, kWarp, kWarpsOfBlock * kWarp, p.device), context, p.device, params));
-    return Launch(PickWinnerKernel, {segments > 1 ? p.rows.count : 0, dim3(kWarp)}, context, p.device, params);
+    const ArgmaxParams params{p, Divider(segments),
+                              static_cast<Candidate*>(context.workspace)};
+    const auto kernel =
+        Profile(p.width, true)
+            .Add(p.rows, {&p.x})
+            .Choose<kNoExtras>([]<typename A>(A) { return ArgmaxKernel<A>; });
+    TREADLE_RETURN_IF_ERROR(Launch(kernel,
+                                   TeamGrid(p.rows.count * segments, kWarp,
+                                            kWarpsOfBlock * kWarp, p.device),
+                                   context, p.device, params));
+    return Launch(PickWinnerKernel,
+                  {segments > 1 ? p.rows.count : 0, dim3(kWarp)}, context,
+                  p.device, params);
   }
 };
 const Registration<Argmax, ArgmaxOps> kArgmax;

@@ -1,0 +1,60 @@
+// What decode_attention's kernels share. A block serves a few query heads of
+// one key head over one share of the tokens; a second kernel merges the shares.
+#ifndef TREADLE_BACKENDS_CUDA_NATIVE_ATTENTION_CUH_
+#define TREADLE_BACKENDS_CUDA_NATIVE_ATTENTION_CUH_
+
+#include <cstdint>
+
+#include "backends/cuda/native/reduce.cuh"
+
+namespace treadle::cuda {
+
+inline constexpr int kAttentionThreads = 128;
+
+struct AttentionParams {
+  Heads query, key, value, key_cache, value_cache, out;
+  Vector lengths;
+  int64_t heads, group, width, capacity;
+  float scale;
+  // A block's index holds these, the fastest first.
+  Divider parts_of_group, chunks, shares, kv_heads;
+  // For each head and share: its unnormalised sums, their total weight, and the
+  // score that the weights are relative to. Null if one block does it all.
+  float* partials;
+};
+
+// Stores one column of a block's result.
+TREADLE_DEVICE void StoreShare(const AttentionParams& p, int64_t batch,
+                               int64_t head, int64_t share, int64_t column,
+                               float sum, float total, float top) {
+  if (p.partials == nullptr)
+    return StoreFloat(p.out, p.out.Offset(batch, 0, head) + column * p.out.step,
+                      sum / total);
+  float* partial =
+      p.partials +
+      ((batch * p.heads + head) * p.shares.divisor() + share) * (p.width + 2);
+  partial[column] = sum;
+  if (column == 0) {
+    partial[p.width] = total;
+    partial[p.width + 1] = top;
+  }
+}
+
+struct AttentionKernel {
+  void (*function)(AttentionParams) = nullptr;
+  int heads = 0;  // Of a block.
+  int lanes = kWarp;
+  int blocks_per_sm = 0;
+};
+
+// Its function is null unless the heads are packed, of 16 bits and 64, 128 or
+// 256 wide.
+AttentionKernel TiledAttention(const Profile& profile, int64_t width);
+AttentionKernel GeneralAttention(Profile profile, int64_t width);
+
+// Wider heads take several blocks of the general kernel.
+inline constexpr int kWidestHead = kWarp * kPack;
+
+}  // namespace treadle::cuda
+
+#endif  // TREADLE_BACKENDS_CUDA_NATIVE_ATTENTION_CUH_

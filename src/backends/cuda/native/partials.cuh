@@ -1,0 +1,28 @@
+// The second step of a weight's gradient: adding up the blocks' shares.
+#ifndef TREADLE_BACKENDS_CUDA_NATIVE_PARTIALS_CUH_
+#define TREADLE_BACKENDS_CUDA_NATIVE_PARTIALS_CUH_
+
+#include <cstdint>
+
+#include "backends/cuda/native/access.cuh"
+
+namespace treadle::cuda {
+
+// The floats from one share to the next.
+TREADLE_HOST_DEVICE inline int64_t PartialStride(int64_t width) {
+  return RoundUp(width, kPack);
+}
+
+struct Partials {
+  const float* data = nullptr;
+  int64_t count = 0;
+  Vector total;  // If it is absent, there is nothing to do.
+};
+
+// Adds up one or two sets of shares, each in a fixed order.
+treadle_status AddPartials(const Context& context, Device device, int64_t width,
+                           const Partials& first, const Partials& second = {});
+
+}  // namespace treadle::cuda
+
+#endif  // TREADLE_BACKENDS_CUDA_NATIVE_PARTIALS_CUH_

@@ -1,0 +1,190 @@
+// Reductions over a warp or a team, each in an order that the team's size
+// fixes.
+#ifndef TREADLE_BACKENDS_CUDA_NATIVE_REDUCE_CUH_
+#define TREADLE_BACKENDS_CUDA_NATIVE_REDUCE_CUH_
+
+#include <cstdint>
+
+#include "backends/cuda/native/teams.cuh"
+
+namespace treadle::cuda {
+
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+struct Sum {
+  static TREADLE_DEVICE float Identity() { return 0; }
+  static TREADLE_DEVICE float Combine(float a, float b) { return a + b; }
+  static TREADLE_DEVICE float OverWarp(float value) {
+    TREADLE_UNROLLED (level, 5)
+      value += __shfl_xor_sync(kAllLanes, value, 1 << level);
+    return value;
+  }
+};
+
+// Not for NaNs.
+struct Max {
+  static TREADLE_DEVICE float Identity() { return MinusInfinity(); }
+  static TREADLE_DEVICE float Combine(float a, float b) { return fmaxf(a, b); }
+  static TREADLE_DEVICE float OverWarp(float value) {
+    // Its own inverse, between floats and integers that order alike.
+    const auto flip = [](int bits) {
+      return bits ^ ((bits >> 31) & INT32_MAX);
+    };
+    return __int_as_float(
+        flip(__reduce_max_sync(kAllLanes, flip(__float_as_int(value)))));
+  }
+};
+
+// Over aligned groups of `lanes` lanes, a power of two. The whole warp calls
+// it.
+template <typename Op>
+TREADLE_DEVICE float ReduceLanes(float value, unsigned lanes) {
+  if (lanes >= kWarp) return Op::OverWarp(value);
+  TREADLE_UNROLLED (level, 4) {
+    const float other = __shfl_xor_sync(kAllLanes, value, 1 << level);
+    if ((1U << level) < lanes) value = Op::Combine(value, other);
+  }
+  return value;
+}
+
+// Passes one value from each warp of a team to all its members. Successive
+// exchanges have successive turns, so that one barrier serves each.
+class WarpExchange {
+ public:
+  // A kernel whose teams may be split calls this first.
+  static TREADLE_DEVICE void Prepare() {
+#if __CUDA_ARCH__ >= 900
+    if (!IsSplit()) return;
+    if (threadIdx.x < 2)
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(threadIdx.x))
+          : "memory");
+    asm volatile(
+        "fence.mbarrier_init.release.cluster;"
+        "barrier.cluster.arrive.relaxed.aligned;"
+        "barrier.cluster.wait.aligned;" ::
+            : "memory");
+#endif
+  }
+
+  TREADLE_DEVICE explicit WarpExchange(unsigned turn)
+      : turn_(turn),
+        warps_(Members() / kWarp),
+        values_(Memory().values[turn % 2] +
+                threadIdx.y * ((warps_ + 3) & ~3U)) {}
+
+  TREADLE_DEVICE void Post(float value) const {
+    const unsigned lane = threadIdx.x % kWarp;
+    float* own = values_ + Member() / kWarp;
+    if (!IsSplit()) {
+      if (lane == 0) *own = value;
+      return;
+    }
+#if __CUDA_ARCH__ >= 900
+    // Unlike a barrier over the cluster, this waits for no global store.
+    if (lane < gridDim.y) {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 "
+          "[%0], %1, [%2];" ::"r"(InBlock(SharedAddress(own), lane)),
+          "r"(__float_as_uint(value)), "r"(InBlock(Barrier(turn_), lane))
+          : "memory");
+    }
+    if (threadIdx.x == 0)
+      asm volatile(
+          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+              Barrier(turn_)),
+          "r"(4 * warps_)
+          : "memory");
+#endif
+  }
+
+  TREADLE_DEVICE void Await() const {
+    if (!IsSplit()) return __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .pred done;"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(Barrier(turn_)),
+        "r"(turn_ / 2 % 2)
+        : "memory");
+#endif
+  }
+
+  template <typename Op>
+  TREADLE_DEVICE float Combined() const {
+    const auto of_four = [&](unsigned first) {
+      const float4 quad = *reinterpret_cast<const float4*>(values_ + first);
+      const auto given = [&](float value, unsigned i) {
+        return first + i < warps_ ? value : Op::Identity();
+      };
+      return Op::Combine(Op::Combine(given(quad.x, 0), given(quad.y, 1)),
+                         Op::Combine(given(quad.z, 2), given(quad.w, 3)));
+    };
+    if (warps_ <= 8) return Op::Combine(of_four(0), of_four(4));
+    if (warps_ <= 16)
+      return Op::Combine(Op::Combine(of_four(0), of_four(4)),
+                         Op::Combine(of_four(8), of_four(12)));
+    float value = of_four(threadIdx.x % 8 * 4);
+    if (warps_ > 32)
+      value = Op::Combine(value, of_four(32 + threadIdx.x % 8 * 4));
+    TREADLE_UNROLLED (level, 3)
+      value = Op::Combine(value, __shfl_xor_sync(kAllLanes, value, 1 << level));
+    return value;
+  }
+
+ private:
+  struct alignas(16) Shared {
+    float values[2][72];  // 16 teams of 2 warps, padded, or 64 warps.
+    uint64_t barriers[2];
+  };
+
+  static TREADLE_DEVICE Shared& Memory() {
+    __shared__ Shared shared;
+    return shared;
+  }
+  static TREADLE_DEVICE bool IsSplit() { return gridDim.y > 1; }
+  static TREADLE_DEVICE uint32_t Barrier(unsigned turn) {
+    return SharedAddress(Memory().barriers + turn % 2);
+  }
+  static TREADLE_DEVICE uint32_t InBlock(uint32_t address,
+                                         [[maybe_unused]] unsigned block) {
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+#endif
+    return address;
+  }
+
+  unsigned turn_, warps_;
+  float* values_;
+};
+
+// Gives each member its team's total. The whole block calls it, with turns 0,
+// 1, 2...
+template <typename Op>
+TREADLE_DEVICE float ReduceTeam(float value, unsigned turn = 0) {
+  value = ReduceLanes<Op>(value, blockDim.x);
+  if (Members() <= kWarp) return value;
+  const WarpExchange exchange(turn);
+  exchange.Post(value);
+  exchange.Await();
+  return exchange.Combined<Op>();
+}
+
+// Turns 0 and 1, at little more than the latency of one.
+TREADLE_DEVICE void ReduceSumAndMax(float& sum, float& most) {
+  most = ReduceLanes<Max>(most, blockDim.x);
+  sum = ReduceLanes<Sum>(sum, blockDim.x);
+  if (Members() <= kWarp) return;
+  const WarpExchange sums(0);
+  const WarpExchange maxima(1);
+  sums.Post(sum);
+  maxima.Post(most);
+  sums.Await();
+  if (gridDim.y > 1) maxima.Await();
+  sum = sums.Combined<Sum>();
+  most = maxima.Combined<Max>();
+}
+
+}  // namespace treadle::cuda
+
+#endif  // TREADLE_BACKENDS_CUDA_NATIVE_REDUCE_CUH_
