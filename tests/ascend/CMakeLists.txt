@@ -80,6 +80,13 @@ list(JOIN providers "," provider_list)
 add_test(NAME ascend.cases COMMAND treadle-selftest --device ascend --provider ${provider_list})
 set_tests_properties(ascend.cases PROPERTIES ENVIRONMENT "${stand_in_environment}")
 
+if(TARGET treadle_provider_tests)
+  add_dependencies(ascend_checks treadle_provider_tests)
+  add_test(NAME ascend.faults COMMAND treadle_provider_tests --gtest_filter=*/ascend_*)
+  set_tests_properties(ascend.faults PROPERTIES ENVIRONMENT "${stand_in_environment}"
+    FAIL_REGULAR_EXPRESSION " 0 tests\\.")
+endif()
+
 foreach(soc IN LISTS foreign_socs)
   add_test(NAME ascend.refuses_${soc} COMMAND treadle-selftest --device ascend --quick)
   set_tests_properties(ascend.refuses_${soc} PROPERTIES

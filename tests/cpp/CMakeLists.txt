@@ -10,8 +10,9 @@ function(treadle_add_gtest target prefix)
   target_compile_options(${target} PRIVATE -O0)
   target_link_libraries(${target} PRIVATE
     treadle_internal GTest::gmock_main Threads::Threads ${CMAKE_DL_LIBS})
+  # Those for Ascend need the stand-in, and run as ascend.faults.
   gtest_discover_tests(${target} TEST_PREFIX ${prefix}. DISCOVERY_MODE PRE_TEST
-    DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+    DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_FILTER -*/ascend_*)
 endfunction()
 
 # The core is linked in, so it finds no back end beside it and has only the

@@ -2,7 +2,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
@@ -26,7 +25,7 @@ constexpr int kNoContext = 107002;
 constexpr int kOutOfMemory = 207001;
 constexpr int kTaskFailed = 507015;
 constexpr size_t kArenaBytes = size_t{1} << 37;
-constexpr size_t kLargestAllocation = size_t{1} << 33;
+constexpr size_t kLargestAllocation = size_t{1} << 34;
 constexpr size_t kMostPoisonedBytes = size_t{1} << 26;
 
 struct Stream {
@@ -66,9 +65,14 @@ thread_local int current_device = -1;
 thread_local std::string recent_error;
 
 // Opens device memory to the host, or closes it.
+void Protect(const void* data, size_t bytes, bool open) {
+  const size_t lead = reinterpret_cast<uintptr_t>(data) % sysconf(_SC_PAGESIZE);
+  mprotect(const_cast<char*>(static_cast<const char*>(data)) - lead,
+           lead + bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
 void Protect(const Allocations::value_type& allocation, bool open) {
-  mprotect(allocation.first, allocation.second.bytes,
-           open ? PROT_READ | PROT_WRITE : PROT_NONE);
+  Protect(allocation.first, allocation.second.bytes, open);
 }
 
 const Allocations::value_type* FindAllocation(const void* data, size_t bytes) {
@@ -308,7 +312,8 @@ STAND_IN_API int aclrtMalloc(void** data, size_t bytes, int /*policy*/) {
       *state.allocations.insert({first, {bytes, current_device}}).first;
   CountLive("allocation", 1);
   Protect(entry, true);
-  std::memset(first, 0xff, std::min(bytes, kMostPoisonedBytes));
+  // Each page that has been touched makes every later wait slower.
+  if (bytes <= kMostPoisonedBytes) std::memset(first, 0xff, bytes);
   Protect(entry, false);
   *data = first;
   return 0;
@@ -337,10 +342,9 @@ STAND_IN_API int aclrtMemcpy(void* to, size_t capacity, const void* from,
       !StandInRequireLive(device_side, bytes, "a copy")) {
     return kInvalidParameter;
   }
-  const auto& allocation = *FindAllocation(device_side, bytes);
-  Protect(allocation, true);
+  Protect(device_side, bytes, true);
   std::memcpy(to, from, bytes);
-  Protect(allocation, false);
+  Protect(device_side, bytes, false);
   return 0;
 }
 

@@ -178,8 +178,8 @@ TEST_P(KnownValuesTest, RotationHonoursItsStyleAndDirection) {
 }
 
 TEST_P(KnownValuesTest, PartialRotationTreatsAllHeadsAlike) {
-  // The fault needs a full GPU; the CPU has nothing like it.
-  const int64_t tokens = OnCpu() ? 64 : 4096;
+  // The fault needs a full GPU; no other device has anything like it.
+  const int64_t tokens = device().type == DeviceType::kCuda ? 4096 : 64;
   Numbers head(128);
   Numbers rotated(128);
   for (int i = 0; i < 128; ++i) {

@@ -64,6 +64,9 @@ TEST_P(ProviderTest, NewContentsAtOldAddressesGiveNewResults) {
 // A GPU kernel may start before the one ahead of it has ended, and must wait
 // before it reads anything. Here that one writes all of its inputs.
 TEST_P(ProviderTest, SeesWhatTheKernelJustBeforeWrote) {
+  if (device().type == DeviceType::kAscend) {
+    GTEST_SKIP() << "it has no stream_probe to copy with";
+  }
   const int64_t delay_bytes = OnCpu() ? 16 : 1 << 27;
   const DeviceMemory delay(device(), 2 * delay_bytes);
   const auto copy = [&](std::byte* from, std::byte* to, int64_t bytes) {
@@ -121,7 +124,9 @@ TEST_P(ProviderTest, ManyThreadsGiveOneThreadsBits) {
 TEST_P(ProviderTest, RunsOnTheTensorsDeviceAndLeavesTheCurrentOne) {
   int32_t count = 0;
   treadle_device_count(static_cast<int32_t>(device().type), &count);
-  if (count < 2) GTEST_SKIP() << "needs two GPUs";
+  if (device().type != DeviceType::kCuda || count < 2) {
+    GTEST_SKIP() << "needs two GPUs";
+  }
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
   ASSERT_NE(driver, nullptr);
   auto* current_device =

@@ -55,10 +55,20 @@ std::ostream& operator<<(std::ostream& stream, const Target& target);
 inline constexpr Target kDevices[] = {{DeviceType::kCpu, nullptr},
                                       {DeviceType::kCuda, nullptr}};
 inline constexpr Target kProviders[] = {
-    {DeviceType::kCpu, nullptr},   {DeviceType::kCpu, "native"},
-    {DeviceType::kCpu, "onednn"},  {DeviceType::kCpu, "reference"},
-    {DeviceType::kCuda, nullptr},  {DeviceType::kCuda, "native"},
-    {DeviceType::kCuda, "cublas"}, {DeviceType::kCuda, "ninetoothed"}};
+    {DeviceType::kCpu, nullptr},
+    {DeviceType::kCpu, "native"},
+    {DeviceType::kCpu, "onednn"},
+    {DeviceType::kCpu, "reference"},
+    {DeviceType::kCuda, nullptr},
+    {DeviceType::kCuda, "native"},
+    {DeviceType::kCuda, "cublas"},
+    {DeviceType::kCuda, "ninetoothed"},
+    // Ascend may refuse a valid call, so its providers are only forced.
+    {DeviceType::kAscend, "native"},
+    {DeviceType::kAscend, "aclnn"},
+    {DeviceType::kAscend, "aclnn_cache"},
+    {DeviceType::kAscend, "atb"},
+    {DeviceType::kAscend, "ninetoothed"}};
 
 // Skips where the device is absent, or the provider serves none of the calls.
 class TargetTest : public ::testing::TestWithParam<Target> {
