@@ -60,6 +60,8 @@ BAD_VALUES = {
     "rms_norm: out overlaps x": lambda t: norm_into((x := t(3, 8))[:2], x[1:]),
     "rms_norm: out has strides that overlap": lambda t: norm_into(t(2, 8), t(8).expand(2, 8)),
     "rms_norm: out has the negative bit": lambda t: norm_into(t(8), t(8)._neg_view()),
+    "rms_norm: the tensors are on .* and meta": lambda t: norm_into(t(8).to("meta"), t(8)),
+    "swiglu: the tensors are on .* and meta": lambda t: treadle.swiglu(t(8).to("meta"), t(8)),
     "add_rms_norm: out overlaps residual_out": lambda t: treadle.add_rms_norm(
         x := t(8), t(8), None, out=x, residual_out=x
     ),
