@@ -66,9 +66,7 @@ def gated_projection(
     """
     _check_activation("gated_projection", activation)
     _check_projection(gate, up, weight, bias)
-    return _torch.gated_projection(
-        gate, up, *_torch.autocast(weight, bias), None, activation, provider
-    )
+    return _torch.gated_projection(gate, up, *_torch.autocast(weight, bias), activation, provider)
 
 
 class RMSNorm(torch.nn.Module):

@@ -23,7 +23,7 @@ from tiny_models import (
 
 import treadle
 import treadle.optim
-from treadle._patch import blocks
+from treadle._patch import blocks, halves, projections
 
 
 def all_gradients(model):
@@ -115,19 +115,69 @@ def test_bf16_is_as_accurate_as_stock_and_keeps_its_dtypes(family, weights, devi
     assert ours <= 1.2 * theirs
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
-def test_the_last_product_adds_the_residual(family, device, monkeypatch):
-    """As it does by default in 16 bits on CUDA; float32 lets the comparison be close."""
-    monkeypatch.setattr(blocks, "_product_can_add", lambda x: True)
+def count_halves(monkeypatch):
+    calls, after_attention = [], blocks.after_attention
+    monkeypatch.setattr(
+        blocks, "after_attention", lambda *a: calls.append(1) or after_attention(*a)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("product_adds", [False, True])
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+def test_a_plain_layer_trains_in_halves_and_a_hooked_one_does_not(
+    family, product_adds, device, monkeypatch
+):
+    """The product adds the residual in 16 bits on CUDA; float32 lets the comparison be close."""
+    monkeypatch.setattr(halves, "_product_can_add", lambda x: product_adds)
+    calls = count_halves(monkeypatch)
     stock, patched = make_pair(family, device)
+    assert_trains_alike(patched, stock, make_ids(device))
+    assert len(calls) == LAYERS
     for model in (stock, patched):
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: 2 * out)
-    with counted_calls() as counts:
-        assert_trains_alike(patched, stock, make_ids(device))
-    with counted_calls() as unfused:
-        monkeypatch.undo()
-        patched(ids := make_ids(device), labels=ids).loss.backward()
-    assert counts["gemm"] == unfused["gemm"] + 1
+    assert_trains_alike(patched, stock, make_ids(device), use_cache=False)
+    assert len(calls) == 2 * LAYERS - 1
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+def test_any_one_parameter_of_a_layer_may_be_the_only_one_trained(family):
+    stock, patched = make_pair(family)
+    for name, _ in stock.model.layers[0].named_parameters():
+        for model in (stock, patched):
+            model.requires_grad_(False).zero_grad()
+            model.model.layers[0].get_parameter(name).requires_grad_()
+        assert_trains_alike(patched, stock, make_ids())
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+def test_halves_give_the_bits_of_the_separate_operators(family, autocast, device, monkeypatch):
+    monkeypatch.setattr(halves, "_product_can_add", lambda x: False)
+    monkeypatch.setattr(projections, "_EMULATED_CPU_DTYPES", ())
+    calls, ids, gradients = count_halves(monkeypatch), make_ids(device), []
+    for hooked in (False, True):
+        model = treadle.patch(
+            make_model(family, device, torch.bfloat16, attn_implementation="eager")
+        )
+        for layer in model.model.layers if hooked else ():
+            layer.mlp.register_forward_hook(lambda *_: None)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        gradients.append(all_gradients(model))
+    assert len(calls) == LAYERS and torch.equal(*gradients)
+
+
+def test_a_models_backward_follows_the_policy_and_refuses_a_double_backward():
+    patched, ids = treadle.patch(make_model()), make_ids()
+    for op in ("qk_norm_rotary_backward", "swiglu_backward"):
+        with treadle.policy(per_op={op: "vendor"}):
+            loss = patched(ids, labels=ids).loss
+        with pytest.raises(treadle.UnsupportedError, match=op):
+            loss.backward()
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(patched(ids).logits.sum(), [*patched.parameters()], create_graph=True)
 
 
 def test_f16_with_a_gradient_scaler(device):

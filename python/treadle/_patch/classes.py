@@ -55,11 +55,12 @@ def patched_class(stock: ModuleClass) -> ModuleClass:
         "__reduce_ex__": reduce,
         "forward": forward,
         _STOCK_CLASS: stock,
+        blocks.KNOWN_AS: known,
     }
     if known.role is Role.NORM:
         members[norms.IS_GEMMA_NORM] = known.family.is_gemma
-    if known.role is Role.MLP:
-        members[blocks.ADDS_RESIDUAL] = True
+    if known.role is Role.ATTENTION:
+        members[blocks.ATTEND] = blocks.make_attend(known)
     patched = type(stock.__name__, (stock,), members)
     return patched
 

@@ -104,17 +104,22 @@ class _SharedInputProjections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        rows = None if x is None else x.reshape(-1, x.shape[-1])
-        grad_x = None
-        grad_parameters = []
-        for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
-            grad = grad.reshape(-1, grad.shape[-1])
-            grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
-            needs_weight, needs_bias = ctx.needs_input_grad[1 + 2 * index : 3 + 2 * index]
-            grad_parameters.append(grad.t().mm(rows) if needs_weight else None)
-            grad_parameters.append(grad.sum(0) if needs_bias else None)
-        assert grad_x is not None
-        return grad_x.view(*grads[0].shape[:-1], grad_x.shape[-1]), *grad_parameters
+        return shared_input_gradients(x, weights, grads, ctx.needs_input_grad[1:])
+
+
+def shared_input_gradients(
+    x: Tensor | None, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> tuple[Any, ...]:
+    """Of x, and then of each product's weight and bias, for which `needs` has a flag each."""
+    rows = None if x is None else x.reshape(-1, x.shape[-1])
+    grad_x: Any = None
+    grad_parameters = []
+    for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+        grad = grad.reshape(-1, grad.shape[-1])
+        grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
+        grad_parameters.append(grad.t().mm(rows) if needs[2 * index] else None)
+        grad_parameters.append(grad.sum(0) if needs[2 * index + 1] else None)
+    return grad_x.view(*grads[0].shape[:-1], grad_x.shape[-1]), *grad_parameters
 
 
 _shared_input_projections = bare_apply(_SharedInputProjections)

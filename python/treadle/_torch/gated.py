@@ -51,31 +51,23 @@ swiglu = _define("swiglu", ("x", "gate"), ())
 geglu = _define("geglu", ("x", "gate"), ("bool exact",))
 
 # The operator and its flags.
-ACTIVATIONS = {"silu": ("swiglu",), "gelu_tanh": ("geglu", False), "gelu": ("geglu", True)}
+ACTIVATIONS: dict[str, tuple[Any, ...]] = {
+    "silu": ("swiglu",),
+    "gelu_tanh": ("geglu", False),
+    "gelu": ("geglu", True),
+}
 
 
-@functional(
-    "Tensor gate, Tensor up, Tensor weight, Tensor? bias, Tensor? residual, str activation",
-    "Tensor",
-)
+@functional("Tensor gate, Tensor up, Tensor weight, Tensor? bias, str activation", "Tensor")
 def gated_projection(
-    run: Run,
-    gate: Tensor,
-    up: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str,
+    run: Run, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
     name, *flags = ACTIVATIONS[activation]
     product = up.new_empty(up.shape, dtype=weight.dtype)
     run(name, up, gate, product, *flags)
     # Not a view of a flattened result, which autograd would not let the caller overwrite.
     out = product.new_empty((*up.shape[:-1], weight.shape[0]))
-    if residual is not None:  # torch.addmm would first copy it.
-        options = (1.0, 1.0, False, True, False)
-        run("gemm", _rows(product), weight, _rows(residual), bias, _rows(out), *options)
-    elif bias is None:
+    if bias is None:
         torch.mm(_rows(product), weight.t(), out=_rows(out))
     else:
         torch.addmm(bias, _rows(product), weight.t(), out=_rows(out))
@@ -118,15 +110,14 @@ def _save_projection(
     ctx: Context, result: Tensor, gate: Tensor, up: Tensor, weight: Tensor, *rest: Any
 ) -> None:
     ctx.save_for_backward(gate, up, weight)
-    ctx.activation = rest[-1]
+    ctx.activation = rest[1]
 
 
 def _backward_projection(ctx: Context, grad_out: Tensor) -> Any:
     grads = gated_projection_backward.after(
         ctx, grad_out, *ctx.saved_tensors, ctx.activation, ctx.needs_input_grad[2]
     )
-    for_bias, for_residual = ctx.needs_input_grad[3:5]
-    return *grads, _rows(grad_out).sum(0) if for_bias else None, grad_out if for_residual else None
+    return (*grads, _rows(grad_out).sum(0) if ctx.needs_input_grad[3] else None)
 
 
 gated_projection.differentiate(_save_projection, _backward_projection)

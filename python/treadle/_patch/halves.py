@@ -1,0 +1,180 @@
+"""A decoder layer in training, as one autograd function on each side of the attention.
+
+With a function for each operator, Python takes longer over the forward than a GPU does. These
+compute the same, for a layer of Llama's form whose tensors all have one dtype.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from treadle import _policy
+from treadle._native import empty_for_linear, empty_like
+from treadle._patch.projections import shared_input_gradients
+from treadle._torch.functional import Context, bare_apply
+from treadle._torch.gated import ACTIVATIONS, gated_projection_backward
+from treadle._torch.library import OPERATORS
+from treadle._torch.norm import add_rms_norm_backward
+from treadle._torch.rotary import apply_rotary_backward, qk_norm_rotary_backward
+
+# The order in memory of [B, heads, S, D], where a token's heads lie together.
+_TOKEN_MAJOR = (0, 2, 1, 3)
+
+
+def _product_can_add(x: Tensor) -> bool:
+    """Whether our large product runs PyTorch's own kernel. Theirs would copy the addend first."""
+    return x.is_cuda and x.dtype != torch.float32
+
+
+def _empty_rstd(x: Tensor) -> Tensor:
+    batch, length, _ = x.shape
+    return x.new_empty(batch, length, 1, dtype=torch.float32)
+
+
+def _begin_backward() -> None:
+    # What the forward has saved from within itself has no history.
+    if torch.is_grad_enabled():
+        raise RuntimeError("a patched model has no double backward; call treadle.unpatch first")
+
+
+def _norm_gradients(
+    ctx: Context, grad: Tensor, grad_residual: Tensor, saved: Sequence[Tensor], for_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`saved` is the norm's input, weight and r. The first result includes `grad_residual`."""
+    options = (0.0, grad.dtype, False, for_weight)
+    grad_x, _, grad_weight = add_rms_norm_backward.after(ctx, grad, grad_residual, *saved, *options)
+    return grad_x, grad_weight
+
+
+class _BeforeAttention(torch.autograd.Function):
+    """Returns the rotated query and key, the value, and x to be used as the residual.
+
+    `linears` is the weight and bias of q_proj, k_proj and v_proj. `head_eps` is None if the heads
+    have no norms.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        x: Tensor,
+        weight: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        eps: float,
+        head_eps: float | None,
+        head_size: int,
+        *linears: Any,
+    ) -> tuple[Tensor, ...]:
+        normed, rstd = empty_like(x, None), _empty_rstd(x)
+        OPERATORS["rms_norm"](x, weight, normed, rstd, eps, 0.0, True)
+        batch, length, _ = x.shape
+        query, key, value = [
+            linear(normed, linears[i], linears[i + 1])
+            .view(batch, length, -1, head_size)
+            .transpose(1, 2)
+            for i in (0, 2, 4)
+        ]
+        rotated = empty_like(query, None), empty_like(key, None)
+        if head_eps is None:
+            OPERATORS["apply_rotary"](query, key, cos, sin, *rotated)
+            rotation: tuple[Any, ...] = (cos, sin)
+        else:
+            rotation = (query, key, q_weight, k_weight, cos, sin)
+            OPERATORS["qk_norm_rotary"](*rotation, *rotated, head_eps, 0.0, True)
+
+        ctx.choice, ctx.head_eps = (None, _policy.thread.policy), head_eps
+        kept = normed if any(ctx.needs_input_grad[9::2]) else None
+        ctx.save_for_backward(x, weight, rstd, kept, *linears[::2], *rotation)
+        return *rotated, value, x
+
+    @staticmethod
+    def backward(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
+        _begin_backward()
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+        norm, normed, weights, rotation = saved[:3], saved[3], saved[4:7], saved[7:]
+        grads: tuple[Any, ...]
+        if ctx.head_eps is None:
+            layouts = (_TOKEN_MAJOR, given[0].dtype) * 2
+            grads = (*apply_rotary_backward.after(ctx, *given[:2], *rotation, *layouts), None, None)
+        else:
+            options = (ctx.head_eps, 0.0, *needs[2:4])
+            grads = qk_norm_rotary_backward.after(ctx, *given[:2], *rotation, *options)
+        by_token = [grad.transpose(1, 2).flatten(2) for grad in (*grads[:2], given[2])]
+        grad_normed, *of_linears = shared_input_gradients(normed, weights, by_token, needs[9:])
+        of_norm = _norm_gradients(ctx, grad_normed, given[3], norm, needs[1])
+        return *of_norm, *grads[2:], *[None] * 5, *of_linears
+
+
+class _AfterAttention(torch.autograd.Function):
+    """Returns the layer's output.
+
+    `linears` is the weight and bias of o_proj, gate_proj, up_proj and down_proj.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        attended: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        activation: str,
+        *linears: Any,
+    ) -> Tensor:
+        total = linear(attended, *linears[:2])
+        normed, rstd = empty_like(total, None), _empty_rstd(total)
+        OPERATORS["add_rms_norm"](total, residual, weight, normed, total, rstd, eps, 0.0, True)
+        gate, up = linear(normed, *linears[2:4]), linear(normed, *linears[4:6])
+        name, *flags = ACTIVATIONS[activation]
+        product = empty_like(up, None)
+        OPERATORS[name](up, gate, product, *flags)
+        down_weight, down_bias = linears[6:]
+        if _product_can_add(total):
+            out = empty_for_linear(product, down_weight)
+            rows = product.flatten(0, 1), down_weight, total.flatten(0, 1), down_bias
+            OPERATORS["gemm"](*rows, out.flatten(0, 1), 1.0, 1.0, False, True, False)
+        else:
+            out = total + linear(product, down_weight, down_bias)
+
+        ctx.choice, ctx.activation = (None, _policy.thread.policy), activation
+        needs = ctx.needs_input_grad
+        kept = attended if needs[5] else None, normed if needs[7] or needs[9] else None
+        ctx.save_for_backward(total, weight, rstd, *kept, gate, up, *linears[::2])
+        return out
+
+    @staticmethod
+    def backward(ctx: Context, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        _begin_backward()
+        *norm, attended, normed, gate, up, of_o, of_gate, of_up, of_down = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        *grads, grad_down = gated_projection_backward.after(
+            ctx, grad_out, gate, up, of_down, ctx.activation, needs[11]
+        )
+        grad_bias = grad_out.sum((0, 1)) if needs[12] else None
+        grad_normed, *of_mlp = shared_input_gradients(normed, (of_gate, of_up), grads, needs[7:11])
+        grad_total, grad_weight = _norm_gradients(ctx, grad_normed, grad_out, norm, needs[2])
+        grad_attended, *of_output = shared_input_gradients(
+            attended, (of_o,), (grad_total,), needs[5:7]
+        )
+        return (
+            grad_attended,
+            grad_total,
+            grad_weight,
+            None,
+            None,
+            *of_output,
+            *of_mlp,
+            grad_down,
+            grad_bias,
+        )
+
+
+before_attention = bare_apply(_BeforeAttention)
+after_attention = bare_apply(_AfterAttention)
