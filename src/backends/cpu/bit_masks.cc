@@ -1,5 +1,7 @@
 #include "backends/cpu/bit_masks.h"
 
+#include <numeric>
+
 namespace treadle::cpu {
 namespace {
 
@@ -9,11 +11,18 @@ constexpr std::array<uint32_t, 16> Repeated(uint32_t word) {
   return words;
 }
 
+constexpr std::array<uint16_t, 64> Counting() {
+  std::array<uint16_t, 64> numbers{};
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
 }  // namespace
 
 constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
                                    .ones = Repeated(0x00010001),
                                    .ties = Repeated(0x80008000),
+                                   .counting = Counting(),
                                    .low_half_bytes = 0x3333333333333333,
                                    .high_half_bytes = 0xcccccccccccccccc};
 

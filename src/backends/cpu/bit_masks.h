@@ -1,4 +1,4 @@
-// Constants of the bf16 conversions, each as wide as the widest vector. Where
+// Constants of the conversions and stores, as wide as the widest vector. Where
 // GCC 12 sees their values, it rebuilds them in every turn of a loop, with
 // shuffles; from here each is at worst a load.
 #ifndef TREADLE_BACKENDS_CPU_BIT_MASKS_H_
@@ -13,6 +13,7 @@ struct alignas(64) BitMasks {
   std::array<uint32_t, 16> high_half;
   std::array<uint32_t, 16> ones;             // 1 in each 16 bits.
   std::array<uint32_t, 16> ties;             // 0x8000 in each.
+  std::array<uint16_t, 64> counting;         // From 0 up.
   uint64_t low_half_bytes, high_half_bytes;  // A bit for each byte.
 };
 

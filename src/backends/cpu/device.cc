@@ -1,4 +1,6 @@
 // The CPU as a device.
+#include <sys/mman.h>
+
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
@@ -47,10 +49,17 @@ treadle_status Describe(int32_t /*index*/, char* text, size_t capacity) {
 }
 
 treadle_status Allocate(int32_t /*index*/, size_t bytes, void** data) {
-  if (posix_memalign(data, 256, bytes > 0 ? bytes : 1) != 0) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const bool huge = bytes >= kHugePage;
+  if (posix_memalign(data, huge ? kHugePage : 256, bytes > 0 ? bytes : 1) !=
+      0) {
     return treadle_fail(TREADLE_OUT_OF_MEMORY,
                         "cannot allocate %zu bytes on the CPU", bytes);
   }
+#ifdef MADV_HUGEPAGE
+  // Weights stream faster from them. Advice that is not taken does no harm.
+  if (huge) madvise(*data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
   return TREADLE_OK;
 }
 

@@ -75,6 +75,14 @@ bool MultipliesBFloat16() {
 #endif
 }
 
+bool PrefersPairs() {
+#if defined(__x86_64__)
+  return MultipliesBFloat16() && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 bool BypassesCache([[maybe_unused]] int64_t bytes) {
 #if defined(__x86_64__)
   // On Skylake's servers, prefetching and ordinary stores are a fifth faster.

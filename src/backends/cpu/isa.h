@@ -19,6 +19,9 @@ const char* IsaError();
 // Whether the processor has bf16 dot products, which only oneDNN uses.
 bool MultipliesBFloat16();
 
+// Whether its vector instruction for that is faster than two multiply-adds.
+bool PrefersPairs();
+
 // Whether an output of this size is best written around the cache.
 bool BypassesCache(int64_t bytes);
 

@@ -9,10 +9,12 @@
 
 namespace treadle::cpu {
 
+// Only where it has instructions for bf16 that the native kernels do not use.
 inline bool VendorIsFaster(const GemmProblem& p) {
   const bool large = std::min({p.m, p.n, p.k}) > 16 &&
                      static_cast<double>(p.m) * p.n * p.k >= 0x1p22;
-  return large && p.a.dtype == DataType::kBFloat16 && MultipliesBFloat16();
+  return large && p.a.dtype == DataType::kBFloat16 && MultipliesBFloat16() &&
+         !PrefersPairs();
 }
 
 }  // namespace treadle::cpu

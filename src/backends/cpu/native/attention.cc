@@ -10,7 +10,7 @@ namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
 
-constexpr int64_t kAttendedTokens = 128;  // At a time.
+constexpr int64_t kAttendedTokens = 256;  // At a time.
 constexpr int64_t kAttendingHeads = 8;
 
 // Query heads that share a key head, and so read its cache together.
@@ -55,8 +55,11 @@ void Attend(const DecodeAttentionArgs& a, const HeadGroup& group,
   const int64_t width = a.query->shape[2];
   const int64_t padded = RoundUp(width, kPack);
   const int64_t length = GetIndex(VectorOf(a.lengths), group.batch) + 1;
-  const Floats queries{scratch, padded};
-  const Floats sums{queries[kAttendingHeads], padded};
+  const FewRows queries = FewRows::Of<F>(
+      group.count, width,
+      [&](int64_t i) { return RowAt(*a.query, group.batch, group.first + i); },
+      VectorOf(a.key_cache), scratch);
+  const Floats sums{scratch + kAttendingHeads * padded, padded};
   const Floats scores{sums[kAttendingHeads], kAttendedTokens};
   const auto cache = [&](const treadle_tensor& tensor) {
     return Rows<F>(RowAt(tensor, group.batch, group.kv_head),
@@ -67,8 +70,6 @@ void Attend(const DecodeAttentionArgs& a, const HeadGroup& group,
   float tops[kAttendingHeads];
   float totals[kAttendingHeads] = {};
   for (int64_t i = 0; i < group.count; ++i) {
-    WidenRow<F>(RowAt(*a.query, group.batch, group.first + i), width,
-                queries[i]);
     std::fill_n(sums[i], padded, 0.0F);
     // Finite, so that a first block of minus infinity gets weights of 0.
     tops[i] = -0x1.fffffep127F;
@@ -77,7 +78,7 @@ void Attend(const DecodeAttentionArgs& a, const HeadGroup& group,
   for (int64_t token = 0; token < length; token += kAttendedTokens) {
     const int64_t left = length - token;
     const int64_t count = std::min(kAttendedTokens, left);
-    DotRows(queries, group.count, keys[token], count, left, width, scores);
+    DotRows(queries, keys[token], count, scores);
     for (int64_t i = 0; i < group.count; ++i) {
       Reweigh(scores[i], count, scale, &tops[i], &totals[i], sums[i], width);
     }

@@ -42,7 +42,7 @@ float LargestOf(const Rows<F>& x, int64_t begin, int64_t width) {
 template <Format F>
 [[gnu::flatten]] int64_t ArgmaxOf(const Vector& row, int64_t width) {
   constexpr int64_t kStretch = 1024;
-  const Rows<F> x(row, 0, width);
+  const Rows<F> x(row, 0, width, {.runs = 1});
   float top = -INFINITY;
   int64_t start = 0;
   for (int64_t i = 0; i < width && !std::isnan(top); i += kStretch) {

@@ -93,7 +93,7 @@ Pack Widen(const char* address) {
   if constexpr (kStored == Format::kFloat32) {
     return {Read<Vec>(address), Read<Vec>(address + sizeof(Vec))};
   } else if constexpr (F == Format::kBFloat16) {
-    return SplitBFloat16(Read<Bits>(address));
+    return SplitBFloat16(As<Bits>(InRegister(Read<Vec>(address))));
   } else {
     const auto first = Read<Halves>(address);
     const auto second = Read<Halves>(address + sizeof(Halves));

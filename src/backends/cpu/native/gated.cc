@@ -43,10 +43,10 @@ Pack SlopeOf(Activation activation, Pack x, Pack gating, Pack activated) {
 template <Format F>
 [[gnu::flatten]] void GatedBlock(const GatedProblem& p, const Block& block) {
   const Activation activation = p.activation;
-  const auto gates = block.Of<F>(p.gate);
-  const auto values = block.Of<F>(p.value);
+  const auto gates = block.Of<F>(p.gate, {.runs = 3});
+  const auto values = block.Of<F>(p.value, {.runs = 3});
   const auto outs = block.Of<F>(
-      p.out, Streams(p.rows.count * p.width, p.out, p.gate, p.value));
+      p.out, Output(p.rows.count * p.width, p.out, p.gate, p.value));
   for (int64_t row = 0; row < block.count; ++row) {
     const auto gate = gates[row];
     const auto value = values[row];
@@ -66,12 +66,12 @@ template <Format F>
                                          const Block& block) {
   const Activation activation = p.activation;
   const auto output = [&](const Operand& operand) {
-    return block.Of<F>(operand, Streams(p.rows.count * p.width, operand, p.gate,
-                                        p.value, p.grad_out));
+    return block.Of<F>(operand, Output(p.rows.count * p.width, operand, p.gate,
+                                       p.value, p.grad_out));
   };
-  const auto gates = block.Of<F>(p.gate);
-  const auto values = block.Of<F>(p.value);
-  const auto grad_outs = block.Of<F>(p.grad_out);
+  const auto gates = block.Of<F>(p.gate, {.runs = 3});
+  const auto values = block.Of<F>(p.value, {.runs = 3});
+  const auto grad_outs = block.Of<F>(p.grad_out, {.runs = 3});
   const auto grad_gates = output(p.grad_gate);
   const auto grad_values = output(p.grad_value);
   const auto outs = output(p.out);

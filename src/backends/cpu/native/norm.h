@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/native/tasks.h"
+#include "backends/cpu/native/pipeline.h"
 
 namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
@@ -29,65 +29,55 @@ template <Format F>
   }
 }
 
-// Stores x + residual, and returns it as stored.
-template <Format F, typename At>
-Pack StoreSum(const Rows<F>& x, const Rows<F>& residual, const Rows<F>& sum,
-              At at) {
-  const Pack exact = x.Fetch(at) + residual.Fetch(at);
-  const Pack stored = sum.Round(exact);
-  sum.Store(at, exact);
-  return stored;
-}
-
-// A weight may be f32 under any format, so only another bears on the choice.
-inline Vector UnlessFloat32(const Vector& weight) {
-  return FormatOf(weight) == Format::kFloat32 ? Vector() : weight;
-}
-
-// weight_offset + weight, where an absent weight is ones.
+// weight_offset + weight, for a task's rows.
 template <Format F>
 class Gain {
  public:
-  Gain(const Vector& weight, float offset)
-      : weight_(UnlessFloat32(weight)), wide_(weight), offset_(offset) {}
+  // `scratch` has room for the width in whole packs. Widening into it repays
+  // itself over a few rows, as long as it stays in L1.
+  Gain(const Vector& weight, float offset, int64_t width, int64_t rows,
+       float* scratch)
+      : weight_(weight), offset_(offset) {
+    if (F != Format::kAny && weight && FormatOf(weight) == F &&
+        (rows < 4 || width > 2048))
+      return;
+    WidenGain<F>(weight, offset, width, scratch);
+    packs_ = scratch;
+  }
 
   template <typename At>
   Pack Load(At at) const {
-    Pack weight = 1.0F;
-    if (F != Format::kFloat32 && weight_) {
-      weight = weight_.Load(at);
-    } else if (wide_) {
-      weight = Arranged<F>(wide_.Load(at));
-    }
-    return weight + offset_;
+    if (F == Format::kAny || packs_ != nullptr)
+      return ReadPack(packs_ + at.index);
+    return weight_.Load(at) + offset_;
   }
 
  private:
   Rows<F> weight_;
-  Rows<Format::kFloat32> wide_;
   float offset_;
+  const float* packs_ = nullptr;
 };
 
-// Of the row that x(at) gives.
-template <typename Values>
-float RstdOf(int64_t width, float eps, const Values& x) {
-  Pack squares = 0.0F;
-  ForPacks(width, [&](auto at) {
-    const Pack value = x(at);
-    squares = Fma(value, value, squares);
-  });
-  return ReciprocalRms(SumOf(squares), width, eps);
+// Stores x + residual, and returns it as stored.
+template <Format F, typename Sum, typename At>
+Pack StoreSum(const Rows<F>& x, const Rows<F>& residual, const Sum& sum,
+              At at) {
+  const Pack exact = x.Fetch(at) + residual.Fetch(at);
+  const Pack stored = residual.Round(exact);
+  sum.Store(at, exact);
+  return stored;
+}
+
+// 1 / sqrt(mean + eps), from rows' sums of squares.
+inline Vec RstdOf(Vec squares, int64_t width, float eps) {
+  return 1.0F /
+         Sqrt(squares / static_cast<float>(std::max<int64_t>(width, 1)) + eps);
 }
 
 // What the gradient needs to know of a whole row.
 struct RowGradient {
   float rstd;
   float mean;  // Of dy * gain * normal.
-
-  // `dot` is the sum of dy * gain * x.
-  static RowGradient Of(float rstd, float dot, int64_t width) {
-    return {rstd, dot * rstd / static_cast<float>(width)};
-  }
 
   Pack InputGradient(Pack scaled_dy, Pack normal) const {
     return Fma(normal, -mean, scaled_dy) * rstd;

@@ -37,8 +37,45 @@ inline Pack IfLess(Pack x, Pack y, Pack then, Pack otherwise) {
 inline Pack IfNan(Pack x, Pack then, Pack otherwise) {
   return {IfNan(x.a, then.a, otherwise.a), IfNan(x.b, then.b, otherwise.b)};
 }
-inline float SumOf(Pack x) { return SumLanes(x.a + x.b)[0]; }
-inline float MaxOf(Pack x) { return MaxLanes(Max(x.a, x.b))[0]; }
+inline float SumOf(Pack x) { return CombineLanes<false>(x.a + x.b)[0]; }
+inline float MaxOf(Pack x) { return CombineLanes<true>(Max(x.a, x.b))[0]; }
+
+template <bool kTakesMax, int kCount>
+Vec CombinePacks(const Pack* x) {
+  if constexpr (kCount == 1) {
+    return Combine<kTakesMax>(x->a, x->b);
+  } else {
+    return CombineBlocks<kCount / 2, kTakesMax>(
+        CombinePacks<kTakesMax, kCount / 2>(x),
+        CombinePacks<kTakesMax, kCount / 2>(x + kCount / 2));
+  }
+}
+
+// Up to kLanes packs, whose lanes are combined for all of them at once. The
+// order of a pack's sum depends neither on its place nor on the count.
+template <bool kTakesMax>
+class Reduction {
+ public:
+  void Set(int64_t i, Pack x) { packs_[i] = x; }
+
+  // Lane i comes of pack i.
+  Vec Results(int64_t count) {
+    if (count > 1) return OfSeveral(count);
+    return CombineLanes<kTakesMax>(CombinePacks<kTakesMax, 1>(packs_));
+  }
+
+ private:
+  [[gnu::noinline, gnu::flatten]] Vec OfSeveral(int64_t count) {
+    const int64_t used = count <= 4 ? 4 : kLanes;
+    for (int64_t i = count; i < used; ++i) packs_[i] = 1.0F;
+    if (count > 4) return CombinePacks<kTakesMax, kLanes>(packs_);
+    return CombineLanes<kTakesMax, 4>(CombinePacks<kTakesMax, 4>(packs_));
+  }
+
+  Pack packs_[kLanes];
+};
+using Sums = Reduction<false>;
+using Maxima = Reduction<true>;
 
 // Puts the even elements in `a` and the odd ones in `b`; Zip undoes it.
 inline Pack Unzip(Pack x) {

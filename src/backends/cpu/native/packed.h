@@ -1,12 +1,13 @@
-// The product of many rows. Blocks of both operands are widened to f32, so one
-// inner kernel serves every dtype and layout.
+// The product of many rows. Blocks of both operands are packed as 32-bit words,
+// so one inner kernel serves every dtype and layout. A word is an f32, or where
+// that is faster two bf16 values that are neighbours along k.
 #ifndef TREADLE_BACKENDS_CPU_NATIVE_PACKED_H_
 #define TREADLE_BACKENDS_CPU_NATIVE_PACKED_H_
 
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/native/product.h"
+#include "backends/cpu/native/packing.h"
 
 namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
@@ -22,74 +23,8 @@ inline constexpr int64_t kPackedStride = kDepth + 16;
 inline constexpr int64_t kMostBlockRows = 1032;
 inline constexpr int64_t kMostBlockColumns = 1024;
 
-// Where packing puts its packs.
-struct PackedLayout {
-  float* data;
-  int64_t row_stride;
-  int64_t column_stride;  // Between packs, for each column of a pack.
-
-  float* At(int64_t row, int64_t column) const {
-    const int64_t lane = column & (kPack - 1);
-    return data + row * row_stride + (column - lane) * column_stride + lane;
-  }
-};
-
-template <Format F>
-[[gnu::flatten]] void PackRows(const Matrix& x, int64_t rows, int64_t columns,
-                               const PackedLayout to) {
-  const Rows<F> from(x.first, x.stride, columns);
-  for (int64_t row = 0; row < rows; ++row) {
-    const auto later = from[std::min(row + 4, rows - 1)];
-    ForPacks(columns, [&](auto at) {
-      later.Prefetch(at);
-      WritePack(to.At(row, at.index), InOrder<F>(from[row].Load(at)));
-    });
-  }
-}
-
-// Writes up to a whole pack of rows too.
-template <Format F>
-[[gnu::flatten]] void PackColumns(const Matrix& x, int64_t rows,
-                                  int64_t columns, const PackedLayout to) {
-  const Matrix transposed = x.Transposed();
-  const Rows<F> from(transposed.first, transposed.stride, rows);
-  for (int64_t first = 0; first < RoundUp(columns, kPack); first += kLanes) {
-    for (int64_t row = 0; row < rows; row += kPack) {
-      Vec halves[2][kLanes];
-      for (int64_t i = 0; i < kLanes; ++i) {
-        const auto column = from[std::min(first + i, columns - 1)];
-        from[std::min(first + i + kLanes, columns - 1)].Prefetch(Whole{row});
-        const Pack pack = row + kPack <= rows
-                              ? column.Load(Whole{row})
-                              : column.Load(Part{row, rows - row});
-        halves[0][i] = pack.a;
-        halves[1][i] = pack.b;
-      }
-      for (int64_t half = 0; half < 2; ++half) {
-        Transpose(halves[half]);
-        const bool split = F == Format::kBFloat16;
-        float* target = to.At(row + (split ? half : half * kLanes), first);
-#pragma GCC unroll 16
-        for (int64_t i = 0; i < kLanes; ++i) {
-          Write(target + i * (split ? 2 : 1) * to.row_stride, halves[half][i]);
-        }
-      }
-    }
-  }
-}
-
-// Widens a block. Its columns are padded to a whole pack with harmless values.
-inline void PackBlock(const Matrix& x, int64_t rows, int64_t columns,
-                      const PackedLayout& to) {
-  if (rows == 0 || columns == 0) return;
-  const bool by_columns = x.first.step != 1 && x.stride == 1;
-  const Format format = FormatOf(by_columns ? x.Transposed().first : x.first);
-  (by_columns ? TREADLE_INSTANCE(PackColumns, format)
-              : TREADLE_INSTANCE(PackRows, format))(x, rows, columns, to);
-}
-
 // to = from + a * b for one tile, where a null `from` is zeros.
-template <int kRows>
+template <int kRows, bool kPairs>
 [[gnu::flatten, gnu::noinline]] void MultiplyTile(const float* a,
                                                   const float* b, int64_t depth,
                                                   const float* from,
@@ -112,7 +47,9 @@ template <int kRows>
     }
 #pragma GCC unroll 12
     for (int i = 0; i < kRows; ++i) {
-      sums[i] = Fma(row, a[i * kPackedStride + k], sums[i]);
+      const Vec word = Broadcast(a + i * kPackedStride + k);
+      sums[i] = {AddProducts<kPairs>(row.a, word, sums[i].a),
+                 AddProducts<kPairs>(row.b, word, sums[i].b)};
     }
   }
 #pragma GCC unroll 12
@@ -122,11 +59,24 @@ template <int kRows>
   }
 }
 
+template <bool kPairs>
+auto TileOf(int64_t height) {
+  return height > 2 * kRowGrain ? &MultiplyTile<kTileRows, kPairs>
+         : height > kRowGrain   ? &MultiplyTile<2 * kRowGrain, kPairs>
+                                : &MultiplyTile<kRowGrain, kPairs>;
+}
+
 // How a product's results are cut into blocks, and what a task needs for one.
 class PackedPlan {
  public:
   // Blocks shrink until the tasks can share them evenly.
-  PackedPlan(const Product& p, int64_t batch, int64_t tasks) : k_(p.k) {
+  PackedPlan(const Product& p, int64_t batch, int64_t tasks)
+      : pairs_(MultipliesPairs(p.a.first, p.b.first) && p.a.HasLines() &&
+               p.b.HasLines()),
+        words_(pairs_ ? CeilDiv(p.k, 2) : p.k),
+        depth_(RoundUp(
+            CeilDiv(words_, std::max<int64_t>(CeilDiv(words_, kDepth), 1)),
+            kPack)) {
     int64_t down = CeilDiv(p.m, kMostBlockRows);
     int64_t across = CeilDiv(p.n, kMostBlockColumns);
     while (true) {
@@ -147,7 +97,7 @@ class PackedPlan {
 
   int64_t ScratchFloats() const {
     return AFloats() + BFloats() + kTileRows * kSlabColumns +
-           (k_ > kDepth ? RoundUp(rows_, kTileRows) * columns_ : 0);
+           (words_ > depth_ ? RoundUp(rows_, kTileRows) * columns_ : 0);
   }
 
   void Multiply(const Product& p, int64_t block, float* memory) const {
@@ -158,29 +108,32 @@ class PackedPlan {
     float* const a = memory;
     float* const b = a + AFloats();
     float* const strip = b + BFloats();
+    const int64_t step = std::max<int64_t>(pairs_ ? 2 * depth_ : depth_, 1);
     // With k = 0 there is still one round, which stores the results.
-    for (int64_t k = 0; k == 0 || k < p.k; k += kDepth) {
-      const int64_t depth = std::min(kDepth, p.k - k);
+    for (int64_t k = 0; k == 0 || k < p.k; k += step) {
+      const int64_t depth = std::min(step, p.k - k);
       const bool last = k + depth == p.k;
-      PackBlock(p.a.From(row, k), m, depth, {a, kPackedStride, 1});
+      PackBlock(p.a.From(row, k), m, depth,
+                pairs_ ? Pairing::kColumns : Pairing::kNone,
+                {a, kPackedStride, 1});
       std::fill(a + m * kPackedStride,
                 a + RoundUp(m, kRowGrain) * kPackedStride, 0.0F);
       float* partial = strip + kTileRows * kSlabColumns;
       for (int64_t j = 0; j < n; j += kSlabColumns) {
         const int64_t width = std::min(kSlabColumns, n - j);
         PackBlock(p.b.From(k, column + j), depth, width,
+                  pairs_ ? Pairing::kRows : Pairing::kNone,
                   {b, kPack, PanelRows()});
         for (int64_t i = 0; i < m; i += kTileRows) {
           const int64_t height = std::min<int64_t>(kTileRows, m - i);
-          const auto tile = height > 2 * kRowGrain ? &MultiplyTile<kTileRows>
-                            : height > kRowGrain ? &MultiplyTile<2 * kRowGrain>
-                                                 : &MultiplyTile<kRowGrain>;
+          const auto tile =
+              pairs_ ? TileOf<kHasPairs>(height) : TileOf<false>(height);
           for (int64_t t = 0; t < width; t += kPack) {
-            tile(a + i * kPackedStride, b + t * PanelRows(), depth,
-                 k > 0 ? partial : nullptr,
+            tile(a + i * kPackedStride, b + t * PanelRows(),
+                 pairs_ ? CeilDiv(depth, 2) : depth, k > 0 ? partial : nullptr,
                  last ? Floats{strip + t, kSlabColumns}
                       : Floats{partial, kPack});
-            if (p.k > kDepth) partial += kTileRows * kPack;
+            if (words_ > depth_) partial += kTileRows * kPack;
           }
           if (!last) continue;
           Finish(p, {row + i, row + i + height},
@@ -195,12 +148,13 @@ class PackedPlan {
     return RoundUp(rows_ + kRowGrain, 32) * kPackedStride;
   }
   // One more than it holds, again to spread the panels over the cache's sets.
-  int64_t PanelRows() const { return RoundUp(std::min(kDepth, k_), kPack) + 1; }
+  int64_t PanelRows() const { return depth_ + 1; }
   int64_t BFloats() const {
     return PanelRows() * std::min(kSlabColumns, columns_);
   }
 
-  int64_t k_;
+  bool pairs_;
+  int64_t words_, depth_;   // Along k: in all, and in one round.
   int64_t rows_, columns_;  // Of a block.
   int64_t across_, blocks_;
 };

@@ -10,22 +10,21 @@ namespace {
 TREADLE_BEGIN_KERNELS
 
 // Up to this many rows, reading b once is faster than packing it.
-constexpr int64_t kMostStreamedRows = kRegisters == 32 ? 16 : 8;
+constexpr int64_t kMostStreamedRows = 2 * kMostDotRows;
 constexpr int64_t kStreamedSums = 4096;
 
 // Columns of the result, with b's columns contiguous, as a linear layer's are.
 template <Format F>
 void StreamDots(const Product& p, Range columns, float* scratch) {
-  constexpr int64_t kStretch = kStreamedSums / kMostStreamedRows;
-  const Floats x{scratch + kStreamedSums, RoundUp(p.k, kPack) + kLanes};
-  for (int64_t i = 0; i < p.m; ++i) WidenRow<F>(p.a.At(i, 0), p.k, x[i]);
   const Matrix b = p.b.Transposed();
+  const FewRows x = FewRows::Of<F>(
+      p.m, p.k, [&](int64_t i) { return p.a.At(i, 0); }, b.first,
+      scratch + kStreamedSums);
   const Rows<F> w(b.first, b.stride, p.k);
-  const Floats sums{scratch, kStretch};
-  for (int64_t j = columns.begin; j < columns.end; j += kStretch) {
-    const int64_t left = columns.end - j;
-    const int64_t width = std::min(kStretch, left);
-    DotRows(x, p.m, w[j], width, left, p.k, sums);
+  const Floats sums{scratch, kStreamedSums / p.m / kPack * kPack};
+  for (int64_t j = columns.begin; j < columns.end; j += sums.stride) {
+    const int64_t width = std::min(sums.stride, columns.end - j);
+    DotRows(x, w[j], width, sums);
     Finish(p, {0, p.m}, {j, j + width}, sums);
   }
 }
@@ -70,7 +69,8 @@ class ProductPlan {
     const auto capped = static_cast<int64_t>(std::min(work, 1e15));
     if (streams_) {
       parts_ = CeilDiv(first.n, kPack);
-      floats_ = kStreamedSums + first.m * (RoundUp(first.k, kPack) + kLanes);
+      floats_ =
+          kStreamedSums + FewRows::Floats(first.m, first.k + kLanes + kPack);
     } else {
       workers_ = TaskCount(context, kMaxWorkers, capped);
       const PackedPlan packed(first, problem.batch.count, workers_);
@@ -101,8 +101,7 @@ class ProductPlan {
 
  private:
   static bool CanStream(const Product& p) {
-    return p.m <= kMostStreamedRows && p.k > 0 &&
-           (p.b.stride == 1 || p.b.first.step == 1);
+    return p.m <= kMostStreamedRows && p.k > 0 && p.b.HasLines();
   }
 
   Product Entry(int64_t entry) const {

@@ -19,6 +19,8 @@ struct Matrix {
   Matrix From(int64_t row, int64_t column) const {
     return {At(row, column), stride};
   }
+  // Whether its rows or its columns are contiguous.
+  bool HasLines() const { return first.step == 1 || stride == 1; }
   Matrix Transposed() const {
     return {{first.data, first.dtype, stride}, first.step};
   }

@@ -9,101 +9,188 @@ namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
 
-// The float8_e4m3fn code of each lane, saturating.
-Bits ToFloat8(Vec x) {
+// The float8_e4m3fn codes of even elements and odd ones, in order, saturating.
+Halves ToFloat8(Pack x) {
   constexpr uint32_t kSmallestNormal = (127 - 6) << 23;
-  constexpr float kNanCode = 480;
-  const Vec size = IfNan(x, Splat(kNanCode), Min(Abs(x), Splat(kFloat8Max)));
-  const Bits binade =
-      As<Bits>(Max(size, As<Vec>(kSmallestNormal + Bits{}))) & 0x7f800000;
   // Beside 2^20 times its binade, the addition rounds a value to three bits,
   // and leaves their count of eighths in the lowest.
-  const Bits eighths = As<Bits>(size + As<Vec>(binade + (20 << 23)));
-  return ((eighths + ((binade - kSmallestNormal) >> 20)) & 0x7f) |
-         (As<Bits>(x) >> 24 & 0x80);
+  const auto eighths = [&](Vec value) {
+    const Vec binade =
+        Max(As<Vec>(As<Bits>(value) & 0x7f800000), Splat(0x1p-6F));
+    return As<Bits>(Fma(binade, Splat(0x1p20F), Abs(value)));
+  };
+  const auto low = As<Shorts>((eighths(x.a) & 0xffff) | eighths(x.b) << 16);
+  const auto high =
+      As<Shorts>(As<Bits>(x.a) >> 16 | (As<Bits>(x.b) & 0xffff0000));
+  const Shorts size = high & 0x7fff;
+  const Shorts least = Shorts{} + (kSmallestNormal >> 16);
+  const Shorts most = Shorts{} + 0x7e;
+  Shorts code = low + ((((size > least ? size : least) - least) >> 7) << 3);
+  code = code < most ? code : most;
+  code = size > 0x7f80 ? most + 1 : code;
+  return LowBytes(code | (high >> 8 & 0x80));
 }
 
-template <Format F>
-void StoreFloat8(const float* values, float scale, const Vector& out,
-                 int64_t width) {
-  const float inverse = 1 / scale;
-  auto* const data = static_cast<char*>(out.data);
-  const int64_t step = out.step;
-  ForPacks(width, [&](auto at) {
-    Pack y = ReadPack(values + at.index) * inverse;
-    if (F != Format::kBFloat16) y = Unzip(y);
-    const auto codes =
-        __builtin_convertvector(ToFloat8(y.a) | ToFloat8(y.b) << 8, Halves);
-    if (at.count == kPack && step == 1) {
-      PrefetchLine(data + at.index, kPrefetchBytes);
-      return Write(data + at.index, codes);
-    }
-    char bytes[kPack];
-    Write(bytes, codes);
-    CopyElements<char>(data + at.index * step, step, bytes, 1, at.count);
+[[gnu::noinline]] void ScatterBytes(Halves codes, int64_t count, char* to,
+                                    int64_t step) {
+  char bytes[kPack];
+  Write(bytes, codes);
+  CopyElements<char>(to, step, bytes, 1, count);
+}
+
+// Evenly spaced runs of elements that have a scale each: rows, or the blocks of
+// one row.
+struct Segments {
+  Segments(const QuantizedRows& p, const Block& block, int64_t row)
+      : shape(p.rows),
+        first(block.first + row),
+        are_blocks(AreBlocks(p)),
+        count(are_blocks ? p.width / p.scale_block : block.count),
+        width(Width(p)) {}
+
+  static bool AreBlocks(const QuantizedRows& p) {
+    return p.scale_block > 0 && p.scale_block != p.width;
+  }
+  static int64_t Width(const QuantizedRows& p) {
+    return p.scale_block > 0 ? p.scale_block : p.width;
+  }
+
+  // `each` is the operand's elements for a segment.
+  int64_t StrideOf(const Operand& operand, int64_t each) const {
+    return are_blocks ? each * operand.step : operand.strides[shape.rank - 1];
+  }
+
+  template <Format F>
+  Rows<F> Of(const Operand& operand, int64_t column = 0,
+             Access access = {}) const {
+    return {From(shape.Row(operand, first), column), StrideOf(operand, width),
+            width, access};
+  }
+
+  const RowShape& shape;
+  int64_t first;
+  bool are_blocks;
+  int64_t count, width;
+};
+
+// Calls body(segments) for segments that cover some rows.
+template <typename Body>
+void ForSegments(const QuantizedRows& p, Range rows, const Body& body) {
+  ForBlocks(p.rows, rows, p.width, [&](const Block& block) {
+    const int64_t count = Segments::AreBlocks(p) ? block.count : 1;
+    for (int64_t row = 0; row < count; ++row) body(Segments(p, block, row));
   });
 }
 
-// Stores the row whose f32 values y(at) gives.
-template <Format F, typename Values>
-void Quantize(const QuantizedRows& p, int64_t row, float* scratch,
-              const Values& y) {
-  const Vector out = p.rows.Row(p.out, row);
-  const Vector scales = p.rows.Row(p.scale_out, row);
-  const int64_t size = p.scale_block > 0 ? p.scale_block : p.width;
-  int64_t begin = 0;
-  // An empty row still has a scale, unless it has one for each block.
-  for (int64_t block = 0; begin < p.width || (block == 0 && p.scale_block == 0);
-       ++block, begin += size) {
-    Pack amax = kSmallestAmax;
-    ForPacks(size, [&](auto at) {
-      const Pack value = Padded<F>(at, y(Shifted(at, begin)), 0);
-      WritePack(scratch + at.index, value);
-      amax = Max(Abs(value), amax);
-    });
-    const float scale =
-        p.scale != nullptr ? *p.scale : MaxOf(amax) / kFloat8Max;
-    StoreFloat8<F>(scratch, scale, From(out, begin), size);
-    if (scales) static_cast<float*>(scales.data)[block * scales.step] = scale;
-  }
-}
-
-template <Format F>
-[[gnu::flatten]] void NormFp8Block(const NormFp8Problem& p, const Block& block,
-                                   float* scratch) {
-  const Gain<F> gain(p.weight, p.weight_offset);
-  const auto x = block.Of<F>(p.x);
-  const auto residual = block.Of<F>(p.residual);
-  InTwoPasses(
-      block.count, p.width,
-      [&](int64_t row) {
-        return RstdOf(p.width, p.eps, [&](auto at) {
-          return residual ? StoreSum(x[row], residual[row], residual[row], at)
-                          : x[row].Fetch(at);
-        });
+// Stores former(segment)(at, &sum) * factor_of(the segments' sums).
+template <Format F, typename Former, typename FactorOf>
+void Quantize(const QuantizedRows& p, const Segments& segments, float* scratch,
+              const Former& former, const FactorOf& factor_of) {
+  const int64_t width = segments.width;
+  const Floats kept{scratch, RoundUp(width, kPack)};
+  auto* const out = static_cast<char*>(p.rows.Row(p.out, segments.first).data);
+  auto* const scales =
+      static_cast<float*>(p.rows.Row(p.scale_out, segments.first).data);
+  const int64_t step = p.out.step;
+  const int64_t stride = segments.StrideOf(p.out, width);
+  const int64_t scale_stride = segments.StrideOf(p.scale_out, 1);
+  const float* const given = p.scale;
+  const bool streams =
+      BypassesCache(p.rows.count * p.width) &&
+      (reinterpret_cast<intptr_t>(out) | stride) % kCacheLine == 0;
+  Pipeline<true>(
+      segments.count, width,
+      [&](int64_t segment, int64_t lane) {
+        return [form = former(segment), values = kept[lane]](auto at,
+                                                             Tally* tally) {
+          const Pack value = Padded<F>(at, form(at, &tally->sum), 0);
+          WritePack(values + at.index, value);
+          tally->top = Max(Abs(value), tally->top);
+        };
       },
-      [&](int64_t row, float r) {
-        const auto from = residual ? residual[row] : x[row];
-        const auto next =
-            x[std::min(row + RowsAtOnce(p.width), block.count - 1)];
-        Quantize<F>(p, block.first + row, scratch, [&](auto at) {
-          next.Prefetch(at);
-          return from.Load(at) * r * gain.Load(at);
-        });
+      [&](int64_t first, int64_t count, Vec sums, Vec tops) {
+        const Vec factors = factor_of(sums);
+        const Vec scale =
+            given != nullptr
+                ? Splat(*given)
+                : Max(tops * factors, Splat(kSmallestAmax)) / kFloat8Max;
+        StoreLanes(scale, count, scales, first, scale_stride);
+        return factors / scale;
+      },
+      [&](int64_t segment, int64_t lane, float factor) {
+        return [=, to = out + segment * stride, values = kept[lane]](auto at) {
+          const Pack y = ReadPack(values + at.index) * factor;
+          const Halves codes = ToFloat8(F == Format::kBFloat16 ? y : Unzip(y));
+          if (at.count < kPack || step != 1) [[unlikely]] {
+            return ScatterBytes(codes, at.count, to + at.index * step, step);
+          }
+          if (streams) return Stream(to + at.index, codes);
+          PrefetchLine(to + at.index, PrefetchBytes(2));
+          Write(to + at.index, codes);
+        };
       });
 }
 
 template <Format F>
-[[gnu::flatten]] void SiluAndMulFp8Block(const SiluAndMulFp8Problem& p,
-                                         const Block& block, float* scratch) {
-  const int64_t width = p.width;
-  const auto x = block.Of<F>(p.x);
-  for (int64_t row = 0; row < block.count; ++row) {
-    Quantize<F>(p, block.first + row, scratch, [&](auto at) {
-      const Pack gate = x[row].Fetch(at);
-      return gate / InverseSigmoid(gate) * x[row].Fetch(Shifted(at, width));
-    });
-  }
+[[gnu::flatten, gnu::noinline]] void NormFp8Segments(const NormFp8Problem& p,
+                                                     const Segments& segments,
+                                                     const Gain<F> gain,
+                                                     float* scratch) {
+  const auto xs = segments.Of<F>(p.x, 0, {.runs = p.residual ? 2 : 1});
+  const auto residuals = segments.Of<F>(p.residual);
+  const bool are_blocks = segments.are_blocks;
+  const bool adds = p.residual && !are_blocks;
+  // A block's scale needs the whole row's norm first.
+  Pack row_squares = 0.0F;
+  ForPacks(are_blocks ? p.width : 0, [&](auto at) {
+    const Pack value =
+        residuals ? StoreSum(xs, residuals, residuals, at) : xs.Fetch(at);
+    row_squares = Fma(value, value, row_squares);
+  });
+  const Vec row_sum = Splat(SumOf(row_squares));
+  const auto inputs = residuals && are_blocks ? residuals : xs;
+  const int64_t gain_stride = are_blocks ? segments.width : 0;
+  Quantize<F>(
+      p, segments, scratch,
+      [&](int64_t i) {
+        return [&, x = inputs[i], residual = residuals[i],
+                column = i * gain_stride](auto at, Pack* squares) {
+          const Pack value =
+              adds ? StoreSum(x, residual, residual, at) : x.Fetch(at);
+          *squares = Fma(value, value, *squares);
+          return value * gain.Load(Shifted(at, column));
+        };
+      },
+      [&](Vec squares) {
+        return RstdOf(are_blocks ? row_sum : squares, p.width, p.eps);
+      });
+}
+
+template <Format F>
+void NormFp8Share(const NormFp8Problem& p, Range rows, float* scratch) {
+  const Gain<F> gain(p.weight, p.weight_offset, p.width, rows.end - rows.begin,
+                     scratch + GroupFloats(Segments::Width(p)));
+  ForSegments(p, rows, [&](const Segments& segments) {
+    NormFp8Segments<F>(p, segments, gain, scratch);
+  });
+}
+
+template <Format F>
+[[gnu::flatten]] void SiluAndMulFp8Share(const SiluAndMulFp8Problem& p,
+                                         Range rows, float* scratch) {
+  ForSegments(p, rows, [&](const Segments& segments) {
+    const auto gates = segments.Of<F>(p.x);
+    const auto values = segments.Of<F>(p.x, p.width);
+    Quantize<F>(
+        p, segments, scratch,
+        [&](int64_t i) {
+          return [gate = gates[i], value = values[i]](auto at, Pack* /*sum*/) {
+            const Pack x = gate.Fetch(at);
+            return x / InverseSigmoid(x) * value.Fetch(at);
+          };
+        },
+        [&](Vec /*sums*/) { return Splat(1); });
+  });
 }
 
 struct Fp8Provider : Provider {
@@ -112,40 +199,51 @@ struct Fp8Provider : Provider {
   }
 
   static int64_t Floats(const QuantizedRows& p) {
-    return p.scale_block > 0 ? p.scale_block : p.width;
+    return GroupFloats(Segments::Width(p));
   }
 
-  static Answer Accepts(const Context& context, const QuantizedRows& p) {
+  // The gain follows the values.
+  static int64_t Floats(const NormFp8Problem& p) {
+    return GroupFloats(Segments::Width(p)) + RoundUp(p.width, kPack);
+  }
+
+  template <typename Problem>
+  static Answer AcceptsRows(const Context& context, const Problem& p) {
     return Tuned(Scratch::WorkspaceSize(Tasks(context, p), Floats(p)));
   }
 
   template <typename Problem>
   static treadle_status RunRows(const Context& context, const Problem& p,
-                                void (*kernel)(const Problem&, const Block&,
-                                               float*)) {
+                                void (*kernel)(const Problem&, Range, float*)) {
     ParallelFor(context, p.rows.count, Tasks(context, p),
                 [&](int64_t task, Range rows) {
                   const Scratch scratch(context, task, Floats(p));
-                  ForBlocks(p.rows, rows, p.width, [&](const Block& block) {
-                    kernel(p, block, scratch.data());
-                  });
+                  kernel(p, rows, scratch.data());
                 });
     return TREADLE_OK;
   }
 };
 
 struct NormFp8 : Fp8Provider {
+  static Answer Accepts(const Context& context, const NormFp8Problem& p) {
+    return AcceptsRows(context, p);
+  }
+
   static treadle_status Run(const Context& context, const NormFp8Problem& p) {
-    const Format format = FormatOf(p.x, p.residual, UnlessFloat32(p.weight));
-    return RunRows(context, p, TREADLE_INSTANCE(NormFp8Block, format));
+    const Format format = FormatOf(p.x, p.residual);
+    return RunRows(context, p, TREADLE_INSTANCE(NormFp8Share, format));
   }
 };
 
 struct SiluAndMulFp8 : Fp8Provider {
+  static Answer Accepts(const Context& context, const SiluAndMulFp8Problem& p) {
+    return AcceptsRows(context, p);
+  }
+
   static treadle_status Run(const Context& context,
                             const SiluAndMulFp8Problem& p) {
     const Format format = FormatOf(p.x);
-    return RunRows(context, p, TREADLE_INSTANCE(SiluAndMulFp8Block, format));
+    return RunRows(context, p, TREADLE_INSTANCE(SiluAndMulFp8Share, format));
   }
 };
 

@@ -14,8 +14,12 @@ TREADLE_BEGIN_KERNELS
 // token's table is its cosines and then its sines, each in whole packs.
 struct TableLayout {
   explicit TableLayout(const RotaryProblem& p)
-      : half(RoundUp(p.rotary_dim / 2, kPack) * (p.interleaved ? 2 : 1)),
+      : half(Half(p)),
         group(std::clamp<int64_t>(2048 / std::max<int64_t>(half, 1), 1, 32)) {}
+
+  static int64_t Half(const RotaryProblem& p) {
+    return RoundUp(p.rotary_dim / 2, kPack) * (p.interleaved ? 2 : 1);
+  }
 
   int64_t Floats() const { return 2 * half * group; }
 
@@ -26,15 +30,21 @@ struct TableLayout {
 template <Format F>
 [[gnu::flatten]] void WidenTable(const RotaryProblem& p, const Token& token,
                                  int64_t half, float* table) {
-  const AnyRows cosines(token.cos);
-  const AnyRows sines(token.sin);
+  const AnyRows cosines(token.cos, 0, 0);
+  const AnyRows sines(token.sin, 0, 0);
+  const bool alike = F != Format::kAny && !p.interleaved &&
+                     FormatOf(token.cos, token.sin) == F;
   ForPacks(p.rotary_dim / 2, [&](auto at) {
-    const Pack cos = cosines.Load(at);
-    const Pack sin = p.inverse ? -sines.Load(at) : sines.Load(at);
+    cosines.LookAhead(at);
+    sines.LookAhead(at);
+    const Pack cos = alike ? Rows<F>(token.cos).Load(at) : cosines.Load(at);
+    Pack sin = alike ? Rows<F>(token.sin).Load(at) : sines.Load(at);
+    if (p.inverse) sin = -sin;
     const auto put = [&](int64_t index, Pack c, Pack s) {
       WritePack(table + index, c);
       WritePack(table + half + index, s);
     };
+    if (alike) return put(at.index, cos, sin);
     if (!p.interleaved)
       return put(at.index, Arranged<F>(cos), Arranged<F>(sin));
     const auto paired = [](Vec even, Vec odd) {
@@ -45,28 +55,88 @@ template <Format F>
   });
 }
 
-// Evenly spaced heads: those of one token, or one head of several tokens.
-struct HeadRun {
-  const RotarySide& side;
-  Token token;
-  int64_t head, count;
-  bool along_tokens;
-  const float* table;
-  int64_t table_half;
+// A head of a run, whose outer axis is the tokens or the heads.
+struct Place {
+  int64_t outer = 0, inner = 0;
+};
 
-  template <Format F>
-  Rows<F> Of(const Heads& heads, int64_t width, bool stream = false) const {
-    return {token.Head(heads, head),
-            along_tokens ? heads.token_stride : heads.head_stride, width,
-            stream};
-  }
+template <Format F>
+struct HeadRows {
+  Rows<F> first;
+  int64_t outer_stride;
 
-  const float* Table(int64_t row) const {
-    return table + (along_tokens ? row * 2 * table_half : 0);
+  Rows<F> operator[](Place place) const {
+    return first[place.inner].Offset(place.outer * outer_stride);
   }
 };
 
-// Calls body(run) for runs that cover a range of tokens, in memory's order.
+// The query's or the key's heads for a group of tokens, in memory's order.
+class HeadRun {
+ public:
+  HeadRun(const RotaryProblem& p, const RotarySide& side, const Token& first,
+          int64_t tokens, const float* tables)
+      : side_(side),
+        first_(first),
+        size_(p.head_size),
+        tokens_inside_(side.heads < 2 ||
+                       (tokens > 1 && std::abs(side.in.token_stride) <
+                                          std::abs(side.in.head_stride))),
+        inner_(tokens_inside_ ? tokens : side.heads),
+        count_(tokens * side.heads),
+        tables_(tables),
+        table_half_(TableLayout::Half(p)) {
+    // Stores that go around the cache must stay aligned in every region.
+    streams_ =
+        p.rotary_dim % (2 * kPack) == 0 &&
+        Output(p.batch * p.tokens * side.heads * size_, side.out, side.in)
+            .streams &&
+        OuterStride(side.out) * SizeOf(side.out.dtype) % kCacheLine == 0;
+  }
+
+  const RotarySide& side() const { return side_; }
+  int64_t count() const { return count_; }
+  int64_t table_half() const { return table_half_; }
+
+  template <Format F>
+  HeadRows<F> Of(const Heads& heads, Access access = {}) const {
+    const int64_t stride =
+        tokens_inside_ ? heads.token_stride : heads.head_stride;
+    return {{first_.Head(heads, 0), stride, size_, access}, OuterStride(heads)};
+  }
+
+  template <Format F>
+  HeadRows<F> Out() const {
+    return Of<F>(side_.out, {.streams = streams_});
+  }
+
+  // Returns the place, and moves it on.
+  Place Next(Place* place) const {
+    const Place current = *place;
+    if (++place->inner == inner_) *place = {current.outer + 1, 0};
+    return current;
+  }
+
+  const float* Table(Place place) const {
+    return tables_ +
+           (tokens_inside_ ? place.inner : place.outer) * 2 * table_half_;
+  }
+
+ private:
+  int64_t OuterStride(const Heads& heads) const {
+    return tokens_inside_ ? heads.head_stride : heads.token_stride;
+  }
+
+  const RotarySide& side_;
+  const Token& first_;
+  int64_t size_;
+  bool tokens_inside_, streams_;
+  int64_t inner_, count_;
+  const float* tables_;
+  int64_t table_half_;
+};
+
+// Calls body(run, 0) for the query and body(run, 1) for the key, with runs that
+// cover a range of tokens.
 template <typename Body>
 void ForHeadRuns(const RotaryProblem& p, Format format, Range tokens,
                  float* tables, const Body& body) {
@@ -77,58 +147,105 @@ void ForHeadRuns(const RotaryProblem& p, Format format, Range tokens,
         TokenOf(p, tokens.begin / p.tokens, tokens.begin % p.tokens);
     const int64_t count = std::min(
         {layout.group, tokens.end - tokens.begin, p.tokens - first.index});
-    const auto table = [&](int64_t i) { return tables + i * 2 * layout.half; };
     for (int64_t i = 0; i < count; ++i) {
-      widen(p, TokenOf(p, first.batch, first.index + i), layout.half, table(i));
+      widen(p, TokenOf(p, first.batch, first.index + i), layout.half,
+            tables + i * 2 * layout.half);
     }
-    for (const RotarySide* side : {&p.query, &p.key}) {
-      const bool along_tokens =
-          count > 1 && (side->heads < 2 || std::abs(side->in.token_stride) <
-                                               std::abs(side->in.head_stride));
-      for (int64_t i = 0; i < (along_tokens ? side->heads : count); ++i) {
-        HeadRun run{*side, first, i, count, along_tokens, tables, layout.half};
-        if (!along_tokens) {
-          run.token.index += i;
-          run.head = 0;
-          run.count = side->heads;
-          run.table = table(i);
-        }
-        body(run);
-      }
-    }
+    if (p.query.heads > 0) body(HeadRun(p, p.query, first, count, tables), 0);
+    if (p.key.heads > 0) body(HeadRun(p, p.key, first, count, tables), 1);
     tokens.begin += count;
   }
 }
 
 // A head is up to three regions: the two halves of the rotated channels, and
-// those that pass through. Sums over heads leave a pack between regions, as the
-// last pack of each may be partial.
-constexpr int64_t kRegionGaps = 3 * kPack;
+// those that pass through. Gains and sums over heads leave a pack between
+// regions, as the last pack of each may be partial.
+int64_t RegionFloats(const RotaryProblem& p) {
+  return RoundUp(p.head_size, kPack) + 3 * kPack;
+}
 
+// Calls body(channel, width, place among RegionFloats) for each region.
+template <typename Body>
+void ForRegions(const RotaryProblem& p, const Body& body) {
+  const int64_t starts[] = {0, p.rotary_dim / 2, p.rotary_dim, p.head_size};
+  for (int64_t i = 0; i < 3; ++i) {
+    body(starts[i], starts[i + 1] - starts[i], starts[i] + i * kPack);
+  }
+}
+
+// The query's gain, and then the key's.
+Floats WidenGains(const RotaryProblem& p, Format format, float* memory) {
+  const auto widen = TREADLE_INSTANCE(WidenGain, format);
+  const Floats gains{memory, RegionFloats(p)};
+  ForRegions(p, [&](int64_t channel, int64_t width, int64_t place) {
+    if (width == 0) return;
+    widen(From(p.query.weight, channel), p.weight_offset, width,
+          gains[0] + place);
+    widen(From(p.key.weight, channel), p.weight_offset, width,
+          gains[1] + place);
+  });
+  return gains;
+}
+
+// A plain head is rotated whole, and its halves are whole packs. The usual ones
+// are, and so short that the tests for anything else would cost a third more.
+template <bool kPlain>
 struct HeadShape {
   explicit HeadShape(const RotaryProblem& p)
-      : size(p.head_size), rotated(p.rotary_dim) {}
+      : size(p.head_size), rotated(kPlain ? size : p.rotary_dim) {}
+
+  template <typename Body>
+  static void ForChannels(int64_t count, const Body& body) {
+    if constexpr (kPlain) {
+      Whole at{0};
+      do body(at);
+      while ((at.index += kPack) < count);
+    } else {
+      ForPacks(count, body);
+    }
+  }
+
+  template <typename Body>
+  void ForPassing(const Body& body) const {
+    if constexpr (!kPlain) {
+      ForPacks(rotated, size, body);
+    }
+  }
 
   int64_t size, rotated;
 };
 
-// Rotates the channels that get(at) gives and hands them to set(at, gap,
+bool IsPlain(const RotaryProblem& p) {
+  return p.rotary_dim == p.head_size && p.head_size > 0 &&
+         p.head_size % (2 * kPack) == 0;
+}
+
+// The instance of a kernel that serves a format and a problem's heads.
+#define TREADLE_HEAD_INSTANCE(kernel, format, p)                      \
+  (kIsa == Isa::kBaseline || !IsPlain(p) || (format) == Format::kAny  \
+       ? TREADLE_INSTANCE(kernel, format)                             \
+   : (format) == Format::kBFloat16                                    \
+       ? &kernel<Compiled(Format::kBFloat16), kIsa != Isa::kBaseline> \
+   : (format) == Format::kFloat16                                     \
+       ? &kernel<Compiled(Format::kFloat16), kIsa != Isa::kBaseline>  \
+       : &kernel<Compiled(Format::kFloat32), kIsa != Isa::kBaseline>)
+
+// Rotates the channels that get(at, gap) gives and hands them to set(at, gap,
 // value). It reads both channels of a pair before it sets either.
-template <Format F, typename Getter, typename Setter>
-void RotateHalves(HeadShape shape, const float* table, int64_t table_half,
+template <Format F, typename Shape, typename Getter, typename Setter>
+void RotateHalves(Shape shape, const float* table, int64_t table_half,
                   const Getter& get, const Setter& set) {
   const int64_t half = shape.rotated / 2;
-  ForPacks(half, [&](auto at) {
+  shape.ForChannels(half, [&](auto at) {
     const Pack cos = ReadPack(table + at.index);
     const Pack sin = ReadPack(table + table_half + at.index);
-    const Pack x = get(at);
-    const Pack y = get(Shifted(at, half));
+    const Pack x = get(at, 0);
+    const Pack y = get(Shifted(at, half), kPack);
     set(at, 0, Fma(x, cos, -(y * sin)));
     set(Shifted(at, half), kPack, Fma(y, cos, x * sin));
   });
-  ForPacks(shape.size - shape.rotated, [&](auto at) {
-    const auto rest = Shifted(at, shape.rotated);
-    set(rest, 2 * kPack, Quieted<F>(get(rest)));
+  shape.ForPassing([&](auto rest) {
+    set(rest, 2 * kPack, Quieted<F>(get(rest, 2 * kPack)));
   });
 }
 
@@ -139,66 +256,75 @@ Pack SwapNeighbours(Pack x) {
           Shuffle<Pattern::kSwap, 1>(x.b, x.b)};
 }
 
-// Stores that go around the cache must stay aligned in every region.
-bool StreamsHeads(const RotaryProblem& p, const RotarySide& side) {
-  return p.rotary_dim % (2 * kPack) == 0 &&
-         Streams(p.batch * p.tokens * side.heads * p.head_size, side.out,
-                 side.in);
-}
-
-template <Format F>
-[[gnu::flatten]] void RotateRun(const RotaryProblem& p, const HeadRun& run) {
-  const HeadShape shape(p);
-  const int64_t table_half = run.table_half;
-  const auto in = run.Of<F>(run.side.in, shape.size);
-  const auto out =
-      run.Of<F>(run.side.out, shape.size, StreamsHeads(p, run.side));
-  for (int64_t row = 0; row < run.count; ++row) {
-    const float* table = run.Table(row);
-    if (!p.interleaved) {
+template <Format F, bool kPlain = false>
+[[gnu::flatten]] void RotateRun(const RotaryProblem& p, const HeadRun run,
+                                const float* /*gain*/) {
+  const HeadShape<kPlain> shape(p);
+  const bool interleaved = p.interleaved;
+  const auto ins = run.Of<F>(run.side().in, {.runs = 1});
+  const auto outs = run.Out<F>();
+  Place next;
+  for (int64_t i = 0; i < run.count(); ++i) {
+    const Place place = run.Next(&next);
+    const float* table = run.Table(place);
+    const auto in = ins[place];
+    const auto out = outs[place];
+    if (!interleaved) {
       RotateHalves<F>(
-          shape, table, table_half, [&](auto at) { return in[row].Fetch(at); },
-          [&](auto at, int64_t /*gap*/, Pack y) { out[row].Store(at, y); });
+          shape, table, run.table_half(),
+          [&](auto at, int64_t /*gap*/) { return in.Fetch(at); },
+          [&](auto at, int64_t /*gap*/, Pack y) { out.Store(at, y); });
       continue;
     }
-    ForPacks(shape.rotated, [&](auto at) {
-      const Pack x = in[row].Fetch(at);
-      const Pack sin = ReadPack(table + table_half + at.index);
-      out[row].Store(
-          at, Fma(x, ReadPack(table + at.index), SwapNeighbours<F>(x) * sin));
+    shape.ForChannels(shape.rotated, [&](auto at) {
+      const Pack x = in.Fetch(at);
+      const Pack sin = ReadPack(table + run.table_half() + at.index);
+      out.Store(at,
+                Fma(x, ReadPack(table + at.index), SwapNeighbours<F>(x) * sin));
     });
-    ForPacks(shape.size - shape.rotated, [&](auto at) {
-      const auto rest = Shifted(at, shape.rotated);
-      out[row].Store(rest, Quieted<F>(in[row].Fetch(rest)));
-    });
+    shape.ForPassing(
+        [&](auto rest) { out.Store(rest, Quieted<F>(in.Fetch(rest))); });
   }
 }
 
-template <Format F>
+template <Format F, bool kPlain = false>
 [[gnu::flatten]] void NormAndRotateRun(const RotaryProblem& p,
-                                       const HeadRun& run) {
-  const HeadShape shape(p);
+                                       const HeadRun run, const float* gain) {
+  const HeadShape<kPlain> shape(p);
   const bool rounds = p.round_before_weight;
-  const Gain<F> gain(run.side.weight, p.weight_offset);
-  const auto in = run.Of<F>(run.side.in, shape.size);
-  const auto out =
-      run.Of<F>(run.side.out, shape.size, StreamsHeads(p, run.side));
-  InTwoPasses(
-      run.count, shape.size,
-      [&](int64_t row) {
-        return RstdOf(shape.size, p.eps,
-                      [&](auto at) { return in[row].Fetch(at); });
-      },
-      [&](int64_t row, float r) {
-        RotateHalves<F>(
-            shape, run.Table(row), run.table_half,
-            [&](auto at) {
-              Pack normal = in[row].Load(at) * r;
-              if (rounds) normal = in.Round(normal);
-              return out.Round(normal * gain.Load(at));
-            },
-            [&](auto at, int64_t /*gap*/, Pack y) { out[row].Store(at, y); });
+  const auto ins = run.Of<F>(run.side().in, {.runs = 1});
+  const auto outs = run.Out<F>();
+  Place started;
+  Place finished;
+  Sums squares;
+  float rstd[kLanes];
+  const auto take = [&](Turn turn) {
+    if (turn.starts) {
+      Pack sum = 0.0F;
+      shape.ForChannels(shape.size, [&, in = ins[run.Next(&started)]](auto at) {
+        const Pack value = in.Fetch(at);
+        sum = Fma(value, value, sum);
       });
+      squares.Set(turn.lane, sum);
+    }
+    if (!turn.finishes) return;
+    const Place place = run.Next(&finished);
+    const auto in = ins[place];
+    const auto out = outs[place];
+    const Pack r = rstd[turn.lane];
+    RotateHalves<F>(
+        shape, run.Table(place), run.table_half(),
+        [&](auto at, int64_t gap) {
+          Pack normal = in.Load(at) * r;
+          if (rounds) normal = in.RoundBounded(normal);
+          return out.Round(normal * ReadPack(gain + at.index + gap));
+        },
+        [&](auto at, int64_t /*gap*/, Pack y) { out.Store(at, y); });
+  };
+  ForGroups(run.count(), RowsAtOnce(shape.size), take,
+            [&](int64_t /*first*/, int64_t count) {
+              Write(rstd, RstdOf(squares.Results(count), shape.size, p.eps));
+            });
 }
 
 int64_t RotaryTasks(const Context& context, const RotaryProblem& p) {
@@ -210,80 +336,111 @@ int64_t RotaryTasks(const Context& context, const RotaryProblem& p) {
 // The format of the heads, and of whatever else is given.
 template <typename... Others>
 Format FormatOfHeads(const RotaryProblem& p, const Others&... others) {
-  return FormatOf(p.query.in, p.query.out, UnlessFloat32(p.query.weight),
-                  p.key.in, p.key.out, UnlessFloat32(p.key.weight), others...);
+  return FormatOf(p.query.in, p.query.out, p.key.in, p.key.out, others...);
+}
+
+// A task's tables, and then its gains.
+int64_t RotaryFloats(const RotaryProblem& p) {
+  return TableLayout(p).Floats() + (p.normalize ? 2 * RegionFloats(p) : 0);
 }
 
 struct Rotary : Provider {
   static Answer Accepts(const Context& context, const RotaryProblem& p) {
-    return Tuned(Scratch::WorkspaceSize(RotaryTasks(context, p),
-                                        TableLayout(p).Floats()));
+    return Tuned(
+        Scratch::WorkspaceSize(RotaryTasks(context, p), RotaryFloats(p)));
   }
 
   static treadle_status Run(const Context& context, const RotaryProblem& p) {
     const Format format = FormatOfHeads(p);
-    const auto kernel = p.normalize ? TREADLE_INSTANCE(NormAndRotateRun, format)
-                                    : TREADLE_INSTANCE(RotateRun, format);
+    const auto kernel = p.normalize
+                            ? TREADLE_HEAD_INSTANCE(NormAndRotateRun, format, p)
+                            : TREADLE_HEAD_INSTANCE(RotateRun, format, p);
     ParallelFor(context, p.batch * p.tokens, RotaryTasks(context, p),
                 [&](int64_t task, Range tokens) {
-                  const Scratch tables(context, task, TableLayout(p).Floats());
-                  ForHeadRuns(p, format, tokens, tables.data(),
-                              [&](const HeadRun& run) { kernel(p, run); });
+                  const Scratch scratch(context, task, RotaryFloats(p));
+                  const Floats gains =
+                      p.normalize
+                          ? WidenGains(p, format,
+                                       scratch.data() + TableLayout(p).Floats())
+                          : Floats{};
+                  ForHeadRuns(p, format, tokens, scratch.data(),
+                              [&](const HeadRun& run, int side) {
+                                kernel(p, run, gains[side]);
+                              });
                 });
     return TREADLE_OK;
   }
 };
 
-template <Format F>
+template <Format F, bool kPlain = false>
 [[gnu::flatten]] void NormRotaryBackwardRun(const RotaryProblem& p,
-                                            const HeadRun& run,
+                                            const HeadRun run,
                                             const Heads& inputs,
+                                            const float* gain,
                                             ColumnSums* sums) {
-  const HeadShape shape(p);
-  const Gain<F> gain(run.side.weight, p.weight_offset);
-  const auto x = run.Of<F>(inputs, shape.size);
-  const auto upstream = run.Of<F>(run.side.in, shape.size);
-  const auto dx =
-      run.Of<F>(run.side.out, shape.size, StreamsHeads(p, run.side));
+  const HeadShape<kPlain> shape(p);
+  const auto xs = run.Of<F>(inputs);
+  const auto upstreams = run.Of<F>(run.side().in);
+  const auto dxs = run.Out<F>();
   ColumnSums grad_weight = *sums;
-  InTwoPasses(
-      run.count, shape.size,
-      [&](int64_t row) {
-        Pack squares = 0.0F;
-        Pack dot = 0.0F;
-        RotateHalves<F>(
-            shape, run.Table(row), run.table_half,
-            [&](auto at) { return upstream[row].Fetch(at); },
-            [&](auto at, int64_t /*gap*/, Pack dy) {
-              const Pack value = x[row].Fetch(at);
-              squares = Fma(value, value, squares);
-              dot = Fma(dy * gain.Load(at), value, dot);
-            });
-        const float r = ReciprocalRms(SumOf(squares), shape.size, p.eps);
-        return RowGradient{r, SumOf(dot) * r / static_cast<float>(shape.size)};
+  Place started;
+  Place finished;
+  Sums squares;
+  Sums dots;
+  float rstd[kLanes];
+  float means[kLanes];
+  const auto measure = [&](Place place, int64_t lane) {
+    Pack square = 0.0F;
+    Pack dot = 0.0F;
+    RotateHalves<F>(
+        shape, run.Table(place), run.table_half(),
+        [upstream = upstreams[place]](auto at, int64_t /*gap*/) {
+          return upstream.Fetch(at);
+        },
+        [&, x = xs[place]](auto at, int64_t gap, Pack dy) {
+          const Pack value = x.Fetch(at);
+          square = Fma(value, value, square);
+          dot = Fma(dy * ReadPack(gain + at.index + gap), value, dot);
+        });
+    squares.Set(lane, square);
+    dots.Set(lane, dot);
+  };
+  const auto apply = [&](Place place, RowGradient whole) {
+    RotateHalves<F>(
+        shape, run.Table(place), run.table_half(),
+        [upstream = upstreams[place]](auto at, int64_t /*gap*/) {
+          return upstream.Load(at);
+        },
+        [&, x = xs[place], dx = dxs[place]](auto at, int64_t gap, Pack dy) {
+          const Pack normal = x.Load(at) * whole.rstd;
+          grad_weight.Add(at.index + gap, dy, normal);
+          dx.Store(at, whole.InputGradient(dy * ReadPack(gain + at.index + gap),
+                                           normal));
+        });
+  };
+  ForGroups(
+      run.count(), RowsAtOnce(2 * shape.size),
+      [&](Turn turn) {
+        if (turn.starts) measure(run.Next(&started), turn.lane);
+        if (turn.finishes)
+          apply(run.Next(&finished), {rstd[turn.lane], means[turn.lane]});
       },
-      [&](int64_t row, RowGradient whole) {
-        RotateHalves<F>(
-            shape, run.Table(row), run.table_half,
-            [&](auto at) { return upstream[row].Load(at); },
-            [&](auto at, int64_t gap, Pack dy) {
-              const Pack normal = x[row].Load(at) * whole.rstd;
-              grad_weight.Add(at.index + gap, dy, normal);
-              dx[row].Store(at,
-                            whole.InputGradient(dy * gain.Load(at), normal));
-            });
-        grad_weight.EndRow();
+      [&](int64_t /*first*/, int64_t count) {
+        const Vec r = RstdOf(squares.Results(count), shape.size, p.eps);
+        Write(rstd, r);
+        Write(means, dots.Results(count) * r / static_cast<float>(shape.size));
+        grad_weight.EndRows(count);
       });
   *sums = grad_weight;
 }
 
 struct QkNormRotaryBackward : Provider {
-  // A task has the query's sums, the key's, and its tables.
+  // A task has the query's sums, the key's, its gains and its tables.
   static int64_t SumsFloats(const RotaryProblem& p) {
-    return ColumnSums::Floats(p.head_size + kRegionGaps);
+    return ColumnSums::Floats(RegionFloats(p));
   }
   static int64_t Floats(const RotaryProblem& p) {
-    return 2 * SumsFloats(p) + TableLayout(p).Floats();
+    return 2 * (SumsFloats(p) + RegionFloats(p)) + TableLayout(p).Floats();
   }
 
   static Answer Accepts(const Context& context,
@@ -295,33 +452,30 @@ struct QkNormRotaryBackward : Provider {
   static void StoreRegions(const RotaryProblem& p, Format format,
                            const float* sums, const Vector& out) {
     const auto store = TREADLE_INSTANCE(NarrowRow, format);
-    const int64_t starts[] = {0, p.rotary_dim / 2, p.rotary_dim, p.head_size};
-    for (int64_t i = 0; out && i < 3; ++i) {
-      store(sums + starts[i] + i * kPack, From(out, starts[i]),
-            starts[i + 1] - starts[i]);
-    }
+    ForRegions(p, [&](int64_t channel, int64_t width, int64_t place) {
+      if (out) store(sums + place, From(out, channel), width);
+    });
   }
 
   static treadle_status Run(const Context& context,
                             const QkNormRotaryBackwardProblem& problem) {
     const RotaryProblem& p = problem.rotation;
     const Format format = FormatOfHeads(p, problem.query, problem.key);
-    const auto kernel = TREADLE_INSTANCE(NormRotaryBackwardRun, format);
+    const auto kernel = TREADLE_HEAD_INSTANCE(NormRotaryBackwardRun, format, p);
     const int64_t tasks = RotaryTasks(context, p);
     const int64_t side = SumsFloats(p);
     ParallelFor(
         context, p.batch * p.tokens, tasks, [&](int64_t task, Range tokens) {
           float* memory = TaskFloats(context, task, Floats(p));
-          ColumnSums query(memory, p.head_size + kRegionGaps);
-          ColumnSums key(memory + side, p.head_size + kRegionGaps);
-          ForHeadRuns(p, format, tokens, memory + 2 * side,
-                      [&](const HeadRun& run) {
-                        const bool is_key = &run.side == &p.key;
-                        kernel(p, run, is_key ? problem.key : problem.query,
-                               is_key ? &key : &query);
+          ColumnSums sums[] = {{memory, RegionFloats(p)},
+                               {memory + side, RegionFloats(p)}};
+          const auto gains = WidenGains(p, format, memory + 2 * side);
+          ForHeadRuns(p, format, tokens, gains[2],
+                      [&](const HeadRun& run, int i) {
+                        kernel(p, run, i == 0 ? problem.query : problem.key,
+                               gains[i], &sums[i]);
                       });
-          query.Flush();
-          key.Flush();
+          for (const ColumnSums& each : sums) each.Flush();
         });
     const float* sums = SumOverTasks(context, tasks, Floats(p), 2 * side);
     StoreRegions(p, format, sums, problem.grad_q_weight);

@@ -32,16 +32,33 @@ At Shifted(At at, int64_t columns) {
 }
 
 template <typename Body>
-void ForPacks(int64_t width, const Body& body) {
-  int64_t i = 0;
-  for (; i + kPack <= width; i += kPack) body(Whole{i});
-  if (i < width) body(Part{i, width - i});
+void ForPacks(int64_t begin, int64_t end, const Body& body) {
+  for (; begin + kPack <= end; begin += kPack) body(Whole{begin});
+  if (begin < end) body(Part{begin, end - begin});
 }
 
-// Calls finish(at, start(at)) for each pack.
+template <typename Body>
+void ForPacks(int64_t width, const Body& body) {
+  ForPacks(0, width, body);
+}
+
+// Calls finish(at, start(at)) for each pack, and starts the next before it
+// finishes one. The processor cannot look past one long chain of operations.
 template <typename Start, typename Finish>
 void ForPacksInStages(int64_t width, const Start& start, const Finish& finish) {
-  ForPacks(width, [&](auto at) { finish(at, start(at)); });
+  const int64_t whole = width / kPack * kPack;
+  Pack started = 0.0F;
+  for (int64_t i = 0; i <= whole; i += kPack) {
+    const Pack earlier = started;
+    if (i < whole) [[likely]]
+      started = start(Whole{i});
+    if (i > 0) [[likely]]
+      finish(Whole{i - kPack}, earlier);
+  }
+  if (whole < width) {
+    const Part last{whole, width - whole};
+    finish(last, start(last));
+  }
 }
 
 // Replaces the missing lanes.
@@ -55,7 +72,19 @@ Pack Padded(Part at, Pack x, float padding) {
 }
 
 inline constexpr int64_t kCacheLine = 64;
-inline constexpr int64_t kPrefetchBytes = 2048;
+
+// How far to look ahead in each of so many runs of memory that are read at
+// once.
+constexpr int64_t PrefetchBytes(int runs) {
+  return runs == 1 ? 8192 : runs == 2 ? 4096 : 2048;
+}
+
+// How a kernel goes through some rows.
+struct Access {
+  int runs = 2;  // That it reads at once.
+  bool streams =
+      false;  // Whether to write around the cache, where that can be done.
+};
 
 // The line may lie outside any tensor: a prefetch cannot fault. GCC drops a
 // call that does nothing but prefetch, unless it is inlined at once.
@@ -79,20 +108,24 @@ class Rows {
         dtype_(row.dtype),
         stored_(FormatOf(row)) {}
 
-  // `stride` is in elements. Rows that `stream` are written around the cache,
-  // if they are aligned.
-  Rows(const Vector& first, int64_t stride, int64_t width, bool stream = false)
+  // `stride` is in elements.
+  Rows(const Vector& first, int64_t stride, int64_t width, Access access = {})
       : Rows(first) {
     if (data_ == nullptr) return;
     stride_ = stride * size();
-    // Narrow rows with gaps between them look some whole rows ahead.
-    const auto bytes = static_cast<uint64_t>(width * size());
-    const bool has_gaps = stride != width && stride != 0;
-    ahead_ = has_gaps && bytes <= 2 * kPrefetchBytes
-                 ? stride_ * ((kPrefetchBytes >> std::bit_width(bytes)) + 1)
-                 : kPrefetchBytes;
-    streams_ = stream &&
-               (reinterpret_cast<intptr_t>(data_) | stride_) % kCacheLine == 0;
+    ahead_ = PrefetchBytes(access.runs);
+    // Rows with gaps between them look whole rows ahead, unless they are wide.
+    const int64_t bytes = width * size();
+    if (stride != width && stride != 0 && bytes <= 32768) {
+      ahead_ = stride_ * ((ahead_ >> std::bit_width<uint64_t>(bytes)) + 1);
+    }
+    if (!access.streams) return;
+    const intptr_t places = reinterpret_cast<intptr_t>(data_) | stride_;
+    if (places % kCacheLine == 0) {
+      stores_ = Stores::kStreamed;
+    } else if (places % 2 == 0 && bytes >= 16 * kCacheLine) {
+      stores_ = Stores::kShifted;
+    }
   }
 
   Rows(const Rows& other) : Rows(other, other.data_) {}
@@ -100,7 +133,17 @@ class Rows {
 
   explicit operator bool() const { return data_ != nullptr; }
 
+  int64_t size() const { return dtype() == DataType::kFloat32 ? 4 : 2; }
+
+  // In elements, or 0 if a row's elements are not adjacent.
+  int64_t stride() const { return step() == 1 ? stride_ / size() : 0; }
+
   Rows operator[](int64_t row) const { return {*this, data_ + row * stride_}; }
+
+  Rows From(int64_t column) const { return {*this, AddressOf(column)}; }
+  Rows Offset(int64_t elements) const {
+    return {*this, data_ + elements * size()};
+  }
 
   Pack Load(Whole at) const {
     const char* address = AddressOf(at.index);
@@ -129,11 +172,22 @@ class Rows {
     }
   }
 
+  // The bits of a pack of 16-bit elements.
+  Vec LoadBits(Whole at) const { return Read<Vec>(AddressOf(at.index)); }
+  Vec LoadBits(Part at) const {
+    return ReadFirst(AddressOf(at.index), 2 * at.count);
+  }
+
   // Loads what is not yet in the cache, and asks for what will follow it.
   template <typename At>
   Pack Fetch(At at) const {
-    Prefetch(at, ahead_);
+    LookAhead(at);
     return Load(at);
+  }
+
+  template <typename At>
+  [[gnu::always_inline]] void LookAhead(At at) const {
+    Prefetch(at, ahead_);
   }
 
   template <int kLocality = 3, typename At>
@@ -149,12 +203,6 @@ class Rows {
     }
   }
 
-  // Readies a place that is about to be stored to.
-  template <typename At>
-  [[gnu::always_inline]] void Prepare(At at) const {
-    if (!streams_) Prefetch(at);
-  }
-
   template <std::derived_from<Whole> At>
   void Store(At at, Pack x) const {
     char* address = AddressOf(at.index);
@@ -163,7 +211,7 @@ class Rows {
     }
     const Pack bytes =
         F == Format::kAny ? NarrowInOrder(dtype_, x) : Narrow<F>(x);
-    if (streams_) {
+    if (stores_ == Stores::kStreamed) {
       Stream(address, bytes.a);
       if (size() == 4) Stream(address + sizeof(Vec), bytes.b);
     } else {
@@ -191,6 +239,12 @@ class Rows {
   Pack RoundBounded(Pack x) const { return RoundBoundedTo(dtype(), x); }
 
  private:
+  template <Format>
+  friend class RowWriter;
+
+  // Only a RowWriter can stream rows that do not start on cache lines.
+  enum class Stores { kCached, kStreamed, kShifted };
+
   // Copying member by member lets the compiler keep them in registers.
   Rows(const Rows& other, char* data)
       : data_(data),
@@ -199,7 +253,7 @@ class Rows {
         stored_(other.stored_),
         stride_(other.stride_),
         ahead_(other.ahead_),
-        streams_(other.streams_) {}
+        stores_(other.stores_) {}
 
   bool Is(Format format) const {
     return __builtin_expect(stored_ == format, 1);
@@ -209,7 +263,6 @@ class Rows {
     if (F == Format::kFloat32) return DataType::kFloat32;
     return F == Format::kFloat16 ? DataType::kFloat16 : DataType::kBFloat16;
   }
-  int64_t size() const { return dtype() == DataType::kFloat32 ? 4 : 2; }
   int64_t step() const { return F == Format::kAny ? step_ : 1; }
   char* AddressOf(int64_t column) const {
     return data_ + column * (step() * size());
@@ -221,10 +274,65 @@ class Rows {
   Format stored_;
   int64_t stride_ = 0;  // In bytes, as is ahead_.
   int64_t ahead_ = 0;
-  bool streams_ = false;
+  Stores stores_ = Stores::kCached;
 };
 
 using AnyRows = Rows<Format::kAny>;
+
+// Stores all the packs of a row, from first to last. Under AVX-512 it streams
+// an unaligned row too, forming each cache line from two vectors.
+template <Format F>
+class RowWriter {
+ public:
+  RowWriter(const Rows<F>& row, int64_t width) : row_(row), width_(width) {}
+
+  template <typename At>
+  void Store(At at, Pack x) const {
+#ifdef TREADLE_ISA_AVX512
+    if (F != Format::kAny && row_.stores_ == Rows<F>::Stores::kShifted)
+        [[unlikely]] {
+      char* const address = row_.AddressOf(at.index);
+      const int64_t left = (width_ - at.index) * row_.size();
+      const Pack bytes = Narrow<F>(x);
+      Shift(address, bytes.a, at.index == 0, left);
+      if (F == Format::kFloat32 && left > kCacheLine) {
+        Shift(address + kCacheLine, bytes.b, false, left - kCacheLine);
+      }
+      return;
+    }
+#endif
+    row_.Store(at, x);
+  }
+
+ private:
+#ifdef TREADLE_ISA_AVX512
+  // The row has `left` bytes from `address` on.
+  void Shift(char* address, Vec bytes, bool first, int64_t left) const {
+    const int64_t into = reinterpret_cast<intptr_t>(address) & (kCacheLine - 1);
+    char* const line = address - into;
+    const auto sources = Read<Raw>(&kBitMasks.counting[32 - into / 2]);
+    const Raw joined =
+        _mm512_permutex2var_epi16(As<Raw>(previous_), sources, As<Raw>(bytes));
+    previous_ = bytes;
+    if (!first && left > kCacheLine) [[likely]]
+      return Stream(line, As<Vec>(joined));
+    // The lines at the two ends are shared with other rows, and are cached.
+    if (first) PrefetchLine(address, left - 1);
+    const uint64_t own =
+        FirstBytes(into + left) & ~FirstBytes(first ? into : 0);
+    _mm512_mask_storeu_epi8(line, own, joined);
+    if (left <= kCacheLine && into + left > kCacheLine) {
+      _mm512_mask_storeu_epi8(
+          line + kCacheLine, FirstBytes(into + left - kCacheLine),
+          _mm512_permutexvar_epi16(sources, As<Raw>(bytes)));
+    }
+  }
+#endif
+
+  Rows<F> row_;
+  [[maybe_unused]] int64_t width_;
+  [[maybe_unused]] mutable Vec previous_ = {};
+};
 
 [[gnu::noinline]] inline void CopyRow(const Vector& from, const Vector& to,
                                       int64_t width) {

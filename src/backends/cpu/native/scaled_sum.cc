@@ -89,7 +89,7 @@ Vector AtTerm(const Vector& first, const Axes& terms, const Operand& operand,
         ForPacks(width, [&](auto at) {
           sums.Add(at.index, x.Fetch(at), weights.Load(at));
         });
-        sums.EndRow();
+        sums.EndRows(1);
       }
     }
     sums.Flush();

@@ -35,6 +35,7 @@ inline constexpr int kRegisters =
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 // What intrinsics take for any vector of integers.
 // NOLINTNEXTLINE(google-runtime-int)
 using Raw = long long __attribute__((vector_size(4 * kLanes)));
@@ -58,10 +59,33 @@ void Write(void* address, T value) {
   std::memcpy(address, &value, sizeof(T));
 }
 
+// Unlike Splat, this is sure to keep any bits as they are.
+inline Vec Broadcast(const float* address) {
+  return As<Vec>(Read<uint32_t>(address) + Bits{});
+}
+
+// Keeps GCC from loading a value for each use, or putting off its computation.
+inline Vec InRegister(Vec value) {
+#ifdef TREADLE_AVX
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Writes an aligned vector around the cache. ParallelFor orders such stores.
 inline void Stream(void* address, Vec value) {
 #ifdef TREADLE_AVX
   TREADLE_AVX(stream_ps)(static_cast<float*>(address), value);
+#else
+  Write(address, value);
+#endif
+}
+
+inline void Stream(void* address, Halves value) {
+#if defined(TREADLE_ISA_AVX512)
+  _mm256_stream_si256(static_cast<__m256i*>(address), As<__m256i>(value));
+#elif defined(TREADLE_ISA_AVX2)
+  _mm_stream_si128(static_cast<__m128i*>(address), As<__m128i>(value));
 #else
   Write(address, value);
 #endif
@@ -76,6 +100,21 @@ inline Vec Fma(Vec x, Vec y, Vec addend) {
   return x * y + addend;
 #endif
 }
+
+// With kPairs each lane of x and y is two bf16 values, of which subnormal ones
+// count as 0, and both products are added. That needs PrefersPairs().
+template <bool kPairs>
+Vec AddProducts(Vec x, Vec y, Vec sum) {
+#ifdef TREADLE_ISA_AVX512
+  if constexpr (kPairs) {
+    // The intrinsic would need a whole build for one more instruction set.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+  }
+#endif
+  return Fma(x, y, sum);
+}
+inline constexpr bool kHasPairs = kIsa == Isa::kAvx512;
 
 // Where either is NaN, Min and Max give the second.
 inline Vec Min(Vec x, Vec y) {
@@ -163,35 +202,43 @@ Vec Shuffle(Vec x, Vec y) {
                                   std::make_integer_sequence<int, kLanes>());
 }
 
-// Adds the lanes whose numbers are equal modulo kSize.
-template <int kSize = 1>
-Vec SumLanes(Vec x) {
+// A sum, or with kTakesMax a maximum.
+template <bool kTakesMax>
+Vec Combine(Vec x, Vec y) {
+  return kTakesMax ? Max(x, y) : x + y;
+}
+
+// Every lane becomes the combination of them all.
+template <bool kTakesMax, int kSize = 1>
+Vec CombineLanes(Vec x) {
   if constexpr (kSize < kLanes) {
-    x = SumLanes<2 * kSize>(x);
-    x += Shuffle<Pattern::kSwap, kSize>(x, x);
+    const Vec swapped = Shuffle<Pattern::kSwap, kSize>(x, x);
+    x = CombineLanes<kTakesMax, 2 * kSize>(Combine<kTakesMax>(x, swapped));
   }
   return x;
 }
 
-template <int kSize = 1>
-Vec MaxLanes(Vec x) {
-  if constexpr (kSize < kLanes) {
-    x = MaxLanes<2 * kSize>(x);
-    x = Max(x, Shuffle<Pattern::kSwap, kSize>(x, x));
+template <int kSize, bool kTakesMax = false>
+Vec CombineBlocks(Vec x, Vec y) {
+  return Combine<kTakesMax>(Shuffle<Pattern::kLows, kSize>(x, y),
+                            Shuffle<Pattern::kHighs, kSize>(x, y));
+}
+
+// In each quad of lanes, lane i becomes the sum of that quad of x[i].
+inline Vec SumInQuads(const Vec (&x)[4]) {
+  return CombineBlocks<2>(CombineBlocks<1>(x[0], x[1]),
+                          CombineBlocks<1>(x[2], x[3]));
+}
+
+// Quad i becomes the sum of the quads of x[i].
+template <int kCount = kLanes / 4>
+Vec SumQuads(const Vec* x) {
+  if constexpr (kCount == 1) {
+    return *x;
+  } else {
+    return CombineBlocks<2 * kCount>(SumQuads<kCount / 2>(x),
+                                     SumQuads<kCount / 2>(x + kCount / 2));
   }
-  return x;
-}
-
-template <int kSize>
-Vec AddBlocks(Vec x, Vec y) {
-  return Shuffle<Pattern::kLows, kSize>(x, y) +
-         Shuffle<Pattern::kHighs, kSize>(x, y);
-}
-
-// The first four lanes become the sums of four vectors.
-inline Vec SumEach(Vec first, Vec second, Vec third, Vec fourth) {
-  return SumLanes<4>(
-      AddBlocks<2>(AddBlocks<1>(first, second), AddBlocks<1>(third, fourth)));
 }
 
 template <int kSize = 1>
@@ -218,6 +265,19 @@ inline Vec Join(Halves low, Halves high) {
 #else
   const Halves both[2] = {low, high};
   return Read<Vec>(both);
+#endif
+}
+
+// Of values below 256.
+inline Halves LowBytes(Shorts x) {
+#if defined(TREADLE_ISA_AVX512)
+  return As<Halves>(_mm512_maskz_cvtepi16_epi8(~0U, As<Raw>(x)));
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Halves>(_mm_packus_epi16(_mm256_castsi256_si128(As<Raw>(x)),
+                                     _mm256_extracti128_si256(As<Raw>(x), 1)));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(2 * kLanes)));
+  return As<Halves>(__builtin_convertvector(x, Bytes));
 #endif
 }
 

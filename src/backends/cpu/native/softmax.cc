@@ -5,17 +5,18 @@
 #include <utility>
 
 #include "backends/cpu/native/functions.h"
-#include "backends/cpu/native/tasks.h"
+#include "backends/cpu/native/pipeline.h"
 
 namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
 
-// Stores value(at) in the visible columns and zeros in the rest.
+// From `begin` on, stores value(at) in the visible columns and zeros in the
+// rest.
 template <Format F, typename Value>
-void StoreVisible(const Rows<F>& out, int64_t visible, int64_t width,
-                  const Value& value) {
-  ForPacks(width, [&](auto at) {
+void StoreVisible(const Rows<F>& out, int64_t begin, int64_t visible,
+                  int64_t width, const Value& value) {
+  ForPacks(begin, width, [&](auto at) {
     Pack result = 0.0F;
     if (at.index + kPack <= visible) {
       result = value(Whole{at.index});
@@ -41,91 +42,110 @@ class VisibleColumns {
   int64_t next_, least_, most_;
 };
 
-int64_t SoftmaxFloats(int64_t width) {
-  return RowsAtOnce(width) * RoundUp(width, kPack);
-}
-
+// A row's exponentials are taken while the row before it in its lane is stored.
 template <Format F>
 [[gnu::flatten]] void SoftmaxBlock(const SoftmaxProblem& p, const Block& block,
                                    float* scratch) {
   const int64_t width = p.width;
   const int64_t group = RowsAtOnce(width);
   const float scale = p.scale;
-  const auto x = block.Of<F>(p.x);
-  const auto out =
-      block.Of<F>(p.out, Streams(p.rows.count * width, p.out, p.x));
-  const Floats scores{scratch, RoundUp(width, kPack)};
-  VisibleColumns columns(p, block.first);
-  for (int64_t first = 0; first < block.count; first += group) {
-    const int64_t rows = std::min(group, block.count - first);
-    int64_t visible[kMostRows];
-    float found[kMostRows];  // The maxima, and then the reciprocal sums.
-    for (int64_t i = 0; i < rows; ++i) {
-      visible[i] = columns.Next();
-      Pack tops = -INFINITY;
-      ForPacks(visible[i], [&](auto at) {
-        const Pack score =
-            Padded<F>(at, x[first + i].Load(at) * scale, -INFINITY);
-        WritePack(scores[i] + at.index, score);
-        tops = Max(tops, score);
-      });
-      found[i] = MaxOf(tops);
+  const auto xs = block.Of<F>(p.x);
+  const auto outs =
+      block.Of<F>(p.out, Output(p.rows.count * width, p.out, p.x));
+  const Floats kept{scratch, RoundUp(width, kPack)};
+  VisibleColumns measured(p, block.first);
+  VisibleColumns started = measured;
+  VisibleColumns finished = measured;
+  Maxima maxima;
+  Sums totals;
+  float tops[kLanes] = {};
+  float shares[kLanes] = {};
+  const auto score = [&](const Rows<F>& x, auto at) {
+    return Padded<F>(at, x.Load(at) * scale, -INFINITY);
+  };
+  const auto find_tops = [&](int64_t first) {
+    const int64_t count = std::min(group, block.count - first);
+    for (int64_t i = 0; i < count; ++i) {
+      const auto x = xs[first + i];
+      Pack top = -INFINITY;
+      ForPacks(measured.Next(), [&](auto at) { top = Max(top, score(x, at)); });
+      maxima.Set(i, top);
     }
-    for (int64_t i = 0; i < rows; ++i) {
-      // Memory would be idle during the exponentials.
-      const auto next = x[std::min(first + i + group, block.count - 1)];
-      const Pack top = found[i];
-      Pack sums = 0.0F;
-      for (int64_t j = 0; j < visible[i]; j += kPack) {
-        next.Prefetch(Whole{j});
-        out[first + i].Prepare(Whole{j});
-        const Pack weight = ExpOfBounded(ReadPack(scores[i] + j) - top);
-        WritePack(scores[i] + j, weight);
-        sums = sums + weight;
-      }
-      found[i] = 1 / SumOf(sums);
+    Write(tops, maxima.Results(count));
+  };
+  const auto take = [&](Turn turn) {
+    if (turn.starts && turn.lane == 0) find_tops(turn.row);
+    const int64_t visible = turn.starts ? started.Next() : 0;
+    const int64_t earlier = turn.finishes ? finished.Next() : 0;
+    const auto x = xs[turn.row];
+    const auto next = xs[std::min(turn.row + (width > 1024 ? 1 : 2 * group),
+                                  block.count - 1)];
+    const auto out = outs[turn.earlier];
+    float* const weights = kept[turn.lane];
+    const Pack top = tops[turn.lane];
+    const Pack share = shares[turn.lane];
+    Pack sum = 0.0F;
+    const auto weigh = [&](auto at) {
+      next.Prefetch(at);
+      const Pack weight = ExpOfBounded(score(x, at) - top);
+      WritePack(weights + at.index, weight);
+      sum = sum + weight;
+    };
+    const auto result = [&](auto at) {
+      return ReadPack(weights + at.index) * share;
+    };
+    Whole at{0};
+    for (; at.index + kPack <= std::min(visible, earlier); at.index += kPack) {
+      out.Store(at, result(at));
+      weigh(at);
     }
-    for (int64_t i = 0; i < rows; ++i) {
-      const Pack share = found[i];
-      StoreVisible(out[first + i], visible[i], width, [&](auto at) {
-        return ReadPack(scores[i] + at.index) * share;
-      });
-    }
-  }
+    if (turn.finishes) StoreVisible(out, at.index, earlier, width, result);
+    ForPacks(at.index, visible, weigh);
+    totals.Set(turn.lane, sum);
+  };
+  ForGroups(block.count, group, take, [&](int64_t /*first*/, int64_t count) {
+    Write(shares, 1.0F / totals.Results(count));
+  });
 }
 
 template <Format F>
 [[gnu::flatten]] void SoftmaxBackwardBlock(const SoftmaxBackwardProblem& p,
                                            const Block& block) {
-  struct Measured {
-    int64_t visible;
-    float mean;
-  };
   const int64_t width = p.width;
+  const int64_t group = RowsAtOnce(width);
   const float scale = p.scale;
-  const auto y = block.Of<F>(p.out);
-  const auto dy = block.Of<F>(p.grad_out);
-  const auto dx = block.Of<F>(
-      p.grad_x, Streams(p.rows.count * width, p.grad_x, p.out, p.grad_out));
-  VisibleColumns columns(p, block.first);
-  InTwoPasses(
-      block.count, width,
-      [&](int64_t row) {
-        const int64_t visible = columns.Next();
-        Pack dot = 0.0F;
-        ForPacks(visible, [&](auto at) {
-          dot = Fma(y[row].Load(at), dy[row].Load(at), dot);
-        });
-        return Measured{visible, SumOf(dot)};
-      },
-      [&](int64_t row, Measured whole) {
-        const int64_t next = std::min(row + RowsAtOnce(width), block.count - 1);
-        StoreVisible(dx[row], whole.visible, width, [&](auto at) {
-          y[next].Prefetch(at);
-          dy[next].Prefetch(at);
-          return y[row].Load(at) * scale * (dy[row].Load(at) - whole.mean);
-        });
-      });
+  const auto ys = block.Of<F>(p.out);
+  const auto dys = block.Of<F>(p.grad_out);
+  const auto dxs = block.Of<F>(
+      p.grad_x, Output(p.rows.count * width, p.grad_x, p.out, p.grad_out));
+  VisibleColumns started(p, block.first);
+  VisibleColumns finished = started;
+  Sums dots;
+  float means[kLanes];
+  const auto take = [&](Turn turn) {
+    if (turn.finishes) {
+      const int64_t next = std::min(
+          turn.earlier + group + (width > 1024 ? 0 : group), block.count - 1);
+      StoreVisible(
+          dxs[turn.earlier], 0, finished.Next(), width,
+          [&, y = ys[turn.earlier], dy = dys[turn.earlier], next_y = ys[next],
+           next_dy = dys[next], mean = means[turn.lane]](auto at) {
+            next_y.Prefetch(at);
+            next_dy.Prefetch(at);
+            return y.Load(at) * scale * (dy.Load(at) - mean);
+          });
+    }
+    if (!turn.starts) return;
+    Pack dot = 0.0F;
+    ForPacks(started.Next(),
+             [&, y = ys[turn.row], dy = dys[turn.row]](auto at) {
+               dot = Fma(y.Load(at), dy.Load(at), dot);
+             });
+    dots.Set(turn.lane, dot);
+  };
+  ForGroups(block.count, group, take, [&](int64_t /*first*/, int64_t count) {
+    Write(means, dots.Results(count));
+  });
 }
 
 int64_t CausalTasks(const Context& context, const CausalRows& p) {
@@ -146,8 +166,8 @@ void ForStripes(const CausalRows& p, int64_t tasks, int64_t task,
 
 struct Softmax : Provider {
   static Answer Accepts(const Context& context, const SoftmaxProblem& p) {
-    return Tuned(Scratch::WorkspaceSize(CausalTasks(context, p),
-                                        SoftmaxFloats(p.width)));
+    return Tuned(
+        Scratch::WorkspaceSize(CausalTasks(context, p), GroupFloats(p.width)));
   }
 
   static treadle_status Run(const Context& context, const SoftmaxProblem& p) {
@@ -155,7 +175,7 @@ struct Softmax : Provider {
     const auto kernel = TREADLE_INSTANCE(SoftmaxBlock, format);
     const int64_t tasks = CausalTasks(context, p);
     ParallelFor(context, tasks, tasks, [&](int64_t task, Range /*share*/) {
-      const Scratch scores(context, task, SoftmaxFloats(p.width));
+      const Scratch scores(context, task, GroupFloats(p.width));
       ForStripes(p, tasks, task,
                  [&](const Block& block) { kernel(p, block, scores.data()); });
     });

@@ -12,6 +12,7 @@ struct Streamed {
   const char* sources[4] = {};
   char* destinations[3] = {};
   bool bypasses[3] = {};
+  int64_t ahead = 0;
 };
 
 // Moves kWords words, and folds them into `seen`.
@@ -23,7 +24,7 @@ void MoveWords(const Streamed& s, int64_t offset, Word* seen) {
 #pragma GCC unroll 8
     for (int64_t j = 0; j < kWords; ++j) {
       const char* address = s.sources[i] + offset + j * kSize;
-      if (j * kSize % kCacheLine == 0) PrefetchLine(address, kPrefetchBytes);
+      if (j * kSize % kCacheLine == 0) PrefetchLine(address, s.ahead);
       words[j] ^= Read<Word>(address);
     }
   }
@@ -43,7 +44,7 @@ void MoveWords(const Streamed& s, int64_t offset, Word* seen) {
 #pragma GCC unroll 8
     for (int64_t j = 0; j < kWords; ++j) {
       char* address = first + j * kSize;
-      if (j * kSize % kCacheLine == 0) PrefetchLine(address, kPrefetchBytes);
+      if (j * kSize % kCacheLine == 0) PrefetchLine(address, s.ahead);
       Write(address, words[j]);
     }
   }
@@ -80,10 +81,12 @@ struct StreamProbe : Provider {
       if (!to) continue;
       s.bypasses[s.destination_count] =
           reinterpret_cast<uintptr_t>(to.data) % kCacheLine == 0 &&
-          Streams(ElementCount(*tensor), to, sources[0], sources[1], sources[2],
-                  sources[3]);
+          Output(ElementCount(*tensor), to, sources[0], sources[1], sources[2],
+                 sources[3])
+              .streams;
       s.destinations[s.destination_count++] = static_cast<char*>(to.data);
     }
+    s.ahead = PrefetchBytes(s.source_count);
     const int64_t tensors = s.source_count + s.destination_count;
     ShareElements(context, bytes / 4, tensors, [&](Range words) {
       MoveBytes(s, {4 * words.begin, 4 * words.end});

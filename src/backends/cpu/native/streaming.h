@@ -10,69 +10,219 @@
 namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
 
-inline constexpr int kDotColumns = 4;
-inline constexpr int kMostDotRows = kRegisters == 32 ? 4 : 2;
+inline constexpr int kMostDotRows = kRegisters / 4;  // In one pass.
 
-// The dot products of kRows rows of x with four rows of w. Meanwhile it asks
-// for the rows `later`.
-template <Format F, int kRows>
-[[gnu::flatten, gnu::noinline]] void DotTile(
-    Floats x, const Rows<F>& matrix, const int64_t (&columns)[kDotColumns],
-    const int64_t (&later)[kDotColumns], int64_t k, Floats out) {
-  const Rows<F> w[] = {matrix[columns[0]], matrix[columns[1]],
-                       matrix[columns[2]], matrix[columns[3]]};
-  const Rows<F> ahead[] = {matrix[later[0]], matrix[later[1]], matrix[later[2]],
-                           matrix[later[3]]};
-  Vec sums[kRows][kDotColumns] = {};
-  ForPacks(k, [&](auto at) {
+// Whether a product of these is made of pairs of bf16, which are not widened.
+inline bool MultipliesPairs(const Vector& a, const Vector& b) {
+  return kHasPairs && a.dtype == DataType::kBFloat16 &&
+         b.dtype == DataType::kBFloat16 && PrefersPairs();
+}
+
+// Up to two passes' rows, laid out in the order in which DotRows reads them.
+class FewRows {
+ public:
+  static int64_t Floats(int64_t count, int64_t width) {
+    return Passes(count) * Height(count) * RoundUp(width, kPack);
+  }
+
+  // row_of(i) gives a row, and `other` is one that they will multiply.
+  template <Format F, typename RowOf>
+  static FewRows Of(int64_t count, int64_t width, const RowOf& row_of,
+                    const Vector& other, float* memory) {
+    const Vector first = row_of(0);
+    const FewRows x{count,
+                    width,
+                    Passes(count),
+                    Height(count),
+                    F == Format::kBFloat16 && first.step == 1 &&
+                        MultipliesPairs(first, other),
+                    memory};
+    for (int64_t i = 0; i < x.passes * x.height; ++i) {
+      // The last row fills the places that are left over.
+      x.Set<F>(i, row_of(std::min(i, count - 1)));
+    }
+    return x;
+  }
+
+  // The floats of one row's pack.
+  static constexpr int64_t Size(bool pairs) { return pairs ? kLanes : kPack; }
+
+  float* At(int64_t pass, int64_t column) const {
+    return data + (pass * CeilDiv(width, kPack) + column / kPack) * height *
+                      Size(pairs);
+  }
+
+  int64_t count, width, passes, height;
+  bool pairs;
+  float* data;
+
+ private:
+  static int64_t Passes(int64_t count) { return count > kMostDotRows ? 2 : 1; }
+  static int64_t Height(int64_t count) {
+    return count == 1 ? 1 : RoundUp(CeilDiv(count, Passes(count)), 2);
+  }
+
+  template <Format F>
+  [[gnu::flatten, gnu::noinline]] void Set(int64_t i, const Vector& row) const {
+    const int64_t step = height * Size(pairs);
+    float* to = At(i / height, 0) + i % height * Size(pairs);
+    const AnyRows source(row);
+    const bool copies = F == Format::kBFloat16 && pairs;
+    ForPacks(width, [&](auto at) {
+      if (copies) {
+        Write(to, source.LoadBits(at));
+      } else {
+        WritePack(to, Arranged<F>(source.Load(at)));
+      }
+      to += step;
+    });
+  }
+};
+
+// The sums of kRows rows of x, laid out as FewRows are, times kColumns of w.
+template <Format F, int kRows, int kColumns, bool kPairs>
+struct DotTile {
+  // Meanwhile it asks for the elements of w from `later` on, at 1 / 2^slower of
+  // the pace at which it reads.
+  void Add(const float* x, const Rows<F> (&w)[4], int64_t k, int64_t later,
+           int64_t slower) {
+    ForPacks(k, [&](auto at) {
+      Vec weights[kColumns];
 #pragma GCC unroll 4
-    for (int j = 0; j < kDotColumns; ++j) {
-      ahead[j].template Prefetch<2>(at);
-      const Pack weight = w[j].Load(at);
+      for (int j = 0; j < kColumns; ++j) {
+        w[j].Prefetch(Whole{later + (at.index >> slower)});
+        weights[j] = kPairs ? w[j].LoadBits(at) : w[j].Load(at).a;
+      }
+      Add(x, weights);
+      if constexpr (!kPairs) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
-        const Pack value = ReadPack(x[i] + at.index);
-        sums[i][j] = Fma(value.b, weight.b, Fma(value.a, weight.a, sums[i][j]));
+        for (int j = 0; j < kColumns; ++j) weights[j] = w[j].Load(at).b;
+        Add(x + kLanes, weights);
+      }
+      x += kRows * FewRows::Size(kPairs);
+    });
+  }
+
+  void Add(const float* x, const Vec (&weights)[kColumns]) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Vec value = InRegister(Read<Vec>(x + i * FewRows::Size(kPairs)));
+#pragma GCC unroll 4
+      for (int j = 0; j < kColumns; ++j) {
+        sums[i][j] =
+            InRegister(AddProducts<kPairs>(value, weights[j], sums[i][j]));
       }
     }
-  });
+  }
+
+  // Lane 4 * i + j becomes the total of row `first` + i and column j.
+  Vec Totals(int first) const {
+    Vec quads[kLanes / 4] = {};
 #pragma GCC unroll 4
-  for (int i = 0; i < kRows; ++i) {
-    const Vec dots = SumEach(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
-    std::memcpy(out[i], &dots, kDotColumns * sizeof(float));
+    for (int i = 0; i < kLanes / 4; ++i) {
+      if (first + i < kRows) quads[i] = SumInQuads(sums[first + i]);
+    }
+    return SumQuads(quads);
+  }
+
+  Vec sums[kRows][4] = {};
+};
+
+// A group of rows of w is read in slices, so that a slice of x stays in L1.
+class Slicing {
+ public:
+  static constexpr int64_t kGroup = 32;
+
+  Slicing(const FewRows& x, int64_t stride, int64_t elements_ahead)
+      : k_(x.width), stride_(stride) {
+    const int64_t floats = x.At(x.passes, 0) - x.data;
+    const int64_t slices = floats <= 8192 ? 1 : CeilDiv(floats, 6144);
+    width_ = RoundUp(CeilDiv(std::max<int64_t>(k_, 1), slices), kPack);
+    rows_ahead_ = CeilDiv(elements_ahead, width_);
+    ahead_ =
+        slices == 1 && stride == k_ ? elements_ahead : rows_ahead_ * stride;
+  }
+
+  int64_t width() const { return width_; }
+
+  // From a slice of a row, after which its group has `left`, to what is read
+  // a little later.
+  int64_t Later(int64_t begin, int64_t rows, int64_t left) const {
+    if (rows_ahead_ <= left) return ahead_;
+    return ahead_ + (begin + width_ < k_ ? width_ - rows * stride_ : -begin);
+  }
+
+ private:
+  int64_t k_, stride_, width_, rows_ahead_, ahead_;
+};
+
+// Multiplies three or four rows of w at a time. They lie far apart, so that
+// each is part of one long run of memory: neighbours are a fifth slower.
+template <Format F, int kRows, bool kPairs>
+[[gnu::flatten, gnu::noinline]] void DotTiles(const FewRows& x, const Rows<F> w,
+                                              int64_t n, Floats out) {
+  constexpr int kColumns = 2 * kRows <= kMostDotRows ? 4 : 3;
+  constexpr int kVectors = (4 * kRows + kLanes - 1) / kLanes;
+  const int64_t last_pass = x.passes - 1;
+  const int64_t gap = CeilDiv(n, kColumns);
+  const Slicing slicing(x, w.stride(), PrefetchBytes(kColumns) / w.size());
+  for (int64_t first = 0; first < gap; first += Slicing::kGroup) {
+    const int64_t turns = std::min(Slicing::kGroup, gap - first);
+    const auto column = [&](int64_t turn, int64_t j) {
+      return std::min(first + turn + j * gap, n - 1);
+    };
+    alignas(64) float totals[2 * Slicing::kGroup][kVectors * kLanes];
+    for (int64_t begin = 0; begin == 0 || begin < x.width;
+         begin += slicing.width()) {
+      const int64_t width = std::min(slicing.width(), x.width - begin);
+      for (int64_t i = 0; i < turns << last_pass; ++i) {
+        const int64_t turn = i >> last_pass;
+        const int64_t pass = i & last_pass;
+        const auto row = [&](int64_t j) {
+          return w[column(turn, j)].From(begin);
+        };
+        DotTile<F, kRows, kColumns, kPairs> tile;
+        // Two passes each ask for half, so that memory is never idle.
+        tile.Add(
+            x.At(pass, begin), {row(0), row(1), row(2), row(3)}, width,
+            slicing.Later(begin, turns, turns - 1 - turn) + pass * width / 2,
+            last_pass);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          float* const total = totals[i] + v * kLanes;
+          const Vec sums = tile.Totals(v * kLanes / 4);
+          Write(total, begin > 0 ? Read<Vec>(total) + sums : sums);
+        }
+      }
+    }
+    for (int64_t row = 0; row < x.count; ++row) {
+      const int64_t pass = row >= kRows ? 1 : 0;
+      for (int64_t turn = 0; turn < turns; ++turn) {
+        const float* dots =
+            totals[(turn << last_pass) + pass] + 4 * (row - pass * kRows);
+#pragma GCC unroll 4
+        for (int j = 0; j < kColumns; ++j) out[row][column(turn, j)] = dots[j];
+      }
+    }
   }
 }
 
-// out [m, n] = x [m, k] * transpose(w [n, k]), where x is in whole packs of F.
-// Rows of `out` are written up to a multiple of four columns. `w` has `total`
-// rows, which bounds the prefetching.
-template <Format F>
-void DotRows(Floats x, int64_t m, const Rows<F>& w, int64_t n, int64_t total,
-             int64_t k, Floats out) {
-  const int64_t passes = CeilDiv(m, kMostDotRows);
-  const int64_t distance = k <= 256 ? 4 * kDotColumns : kDotColumns;
-  for (int64_t first = 0; first < n; first += kDotColumns) {
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      int64_t columns[kDotColumns];
-      int64_t later[kDotColumns];
-      for (int64_t j = 0; j < kDotColumns; ++j) {
-        columns[j] = std::min(first + j, n - 1);
-        // The passes share the prefetching, so that memory is never idle.
-        const bool mine =
-            passes < kDotColumns ? (j & (passes > 1)) == pass : j == pass;
-        later[j] =
-            mine ? std::min(first + j + distance, total - 1) : columns[j];
-      }
-      const int64_t row = pass * kMostDotRows;
-      const int64_t rows = std::min<int64_t>(m - row, kMostDotRows);
-      auto tile = rows == 1 ? &DotTile<F, 1> : &DotTile<F, 2>;
-      if constexpr (kMostDotRows == 4) {
-        if (rows > 2) tile = rows == 3 ? &DotTile<F, 3> : &DotTile<F, 4>;
-      }
-      tile({x[row], x.stride}, w, columns, later, k,
-           {out[row] + first, out.stride});
-    }
+template <Format F, bool kPairs>
+auto DotTilesOf(int64_t height) {
+  if constexpr (kMostDotRows == 8) {
+    if (height == 8) return &DotTiles<F, 8, kPairs>;
+    if (height == 6) return &DotTiles<F, 6, kPairs>;
   }
+  if (height == 4) return &DotTiles<F, 4, kPairs>;
+  return height == 2 ? &DotTiles<F, 2, kPairs> : &DotTiles<F, 1, kPairs>;
+}
+
+// out [m, n] = x [m, k] * transpose(w [n, k]).
+template <Format F>
+void DotRows(const FewRows& x, const Rows<F>& w, int64_t n, Floats out) {
+  constexpr bool kMayPair = kHasPairs && F == Format::kBFloat16;
+  (x.pairs ? DotTilesOf<F, kMayPair>(x.height)
+           : DotTilesOf<F, false>(x.height))(x, w, n, out);
 }
 
 // Adds kAddedRows rows of b, scaled by x, to each row of the sums.

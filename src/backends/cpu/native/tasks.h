@@ -18,9 +18,9 @@ struct Block {
   int64_t column, width;
 
   template <Format F>
-  Rows<F> Of(const Operand& operand, bool stream = false) const {
+  Rows<F> Of(const Operand& operand, Access access = {}) const {
     return {From(shape.Row(operand, first), column), StrideOf(operand), width,
-            stream};
+            access};
   }
 
   int64_t StrideOf(const Operand& operand) const {
@@ -79,31 +79,11 @@ void ShareElements(const Context& context, int64_t count, int64_t cost,
               });
 }
 
-// Whether to write `out` around the cache, which is no gain over an input.
+// A large output is written around the cache, which is no gain over an input.
 template <typename... Inputs>
-bool Streams(int64_t elements, const Vector& out, const Inputs&... inputs) {
-  return BypassesCache(elements * SizeOf(out.dtype)) &&
-         ((out.data != inputs.data) && ...);
-}
-
-// Narrow rows go through each pass several at a time, so that the latencies of
-// their reductions overlap.
-inline constexpr int64_t kMostRows = 8;
-constexpr int64_t RowsAtOnce(int64_t width) {
-  return width <= 256 ? kMostRows : width <= 1024 ? 2 : 1;
-}
-
-// Calls apply(row, measure(row)) for each row.
-template <typename Measure, typename Apply>
-void InTwoPasses(int64_t count, int64_t width, const Measure& measure,
-                 const Apply& apply) {
-  const int64_t group = RowsAtOnce(width);
-  for (int64_t first = 0; first < count; first += group) {
-    const int64_t rows = std::min(group, count - first);
-    decltype(measure(first)) measured[kMostRows];
-    for (int64_t i = 0; i < rows; ++i) measured[i] = measure(first + i);
-    for (int64_t i = 0; i < rows; ++i) apply(first + i, measured[i]);
-  }
+Access Output(int64_t elements, const Vector& out, const Inputs&... inputs) {
+  return {.streams = BypassesCache(elements * SizeOf(out.dtype)) &&
+                     ((out.data != inputs.data) && ...)};
 }
 
 // A small matrix of f32 in scratch memory.
@@ -165,8 +145,11 @@ class ColumnSums {
     WritePack(recent, Fma(x, y, ReadPack(recent)));
   }
 
-  void EndRow() {
-    if (++rows_ % 256 == 0) Flush();
+  void EndRows(int64_t count) {
+    rows_ += count;
+    if (rows_ < 256) return;
+    rows_ = 0;
+    Flush();
   }
 
   void Flush() const { MoveSums(totals_ + width_, totals_, width_); }
@@ -183,7 +166,7 @@ class ColumnSums {
  private:
   float* totals_;
   int64_t width_;
-  uint64_t rows_ = 0;
+  int64_t rows_ = 0;  // Since the last flush.
 };
 
 // Adds every task's first `width` floats to those of the first task, in order.
