@@ -113,33 +113,17 @@ void Delete(PyObject* self) {
   Py_DECREF(type);
 }
 
-PyObject* Name(PyObject* self, void* /*closure*/) {
-  return PyUnicode_FromString(SignatureOf(self).name);
-}
-
-template <typename Describe>
-PyObject* DescribeMembers(PyObject* self, Describe describe) {
-  return Guarded([&] {
-    nb::list entries;
-    for (const auto& member : SignatureOf(self).members) {
-      entries.append(describe(member));
-    }
-    return nb::tuple(entries);
-  });
-}
-
-PyObject* Fields(PyObject* self, void* /*closure*/) {
-  return DescribeMembers(self, [](const Signature::Member& member) {
-    return nb::str(member.argument.name);
-  });
-}
-
 PyObject* Members(PyObject* self, void* /*closure*/) {
   static constexpr const char* kTypes[] = {"tensor", "list", "real", "integer",
                                            "flag"};
-  return DescribeMembers(self, [](const Signature::Member& member) {
-    return nb::make_tuple(member.argument.name, kTypes[member.type],
-                          member.is_optional, member.argument.is_written);
+  return Guarded([&] {
+    nb::list entries;
+    for (const auto& member : SignatureOf(self).members) {
+      entries.append(nb::make_tuple(member.argument.name, kTypes[member.type],
+                                    member.is_optional,
+                                    member.argument.is_written));
+    }
+    return nb::tuple(entries);
   });
 }
 
@@ -151,10 +135,7 @@ void BindOperator(nb::module_& module) {
        READONLY, nullptr},
       {}};
   static PyGetSetDef properties[] = {
-      {"name", Name, nullptr, nullptr, nullptr},
-      {"fields", Fields, nullptr, nullptr, nullptr},
-      {"members", Members, nullptr, nullptr, nullptr},
-      {}};
+      {"members", Members, nullptr, nullptr, nullptr}, {}};
   static PyType_Slot slots[] = {
       {Py_tp_new, reinterpret_cast<void*>(New)},
       {Py_tp_dealloc, reinterpret_cast<void*>(Delete)},

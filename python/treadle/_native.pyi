@@ -16,10 +16,6 @@ class Operator:
         self, *members: Any, provider: str | None = None, stream: int | None = None
     ) -> None: ...
     @property
-    def name(self) -> str: ...
-    @property
-    def fields(self) -> tuple[str, ...]: ...
-    @property
     def members(self) -> tuple[tuple[str, str, bool, bool], ...]:
         """Each one's name, its type, and whether it is optional and whether it is written."""
 
