@@ -21,7 +21,13 @@ ASCEND_TOOLS = Path(os.environ.get("TREADLE_ASCEND_TOOLS", ROOT / "build/ascend-
 SOURCES = ("*.c", "*.cc", "*.cu")
 HEADERS = ("*.h", "*.hpp", "*.cuh")
 # These define what their neighbours define too, or need flags of their own.
-APART = ("*.c", "*_fuzzer.cc", "tests/ascend/declarations.cc", "tests/ascend/kernels/checke*_*")
+APART = (
+    "*.c",
+    "*.cu",
+    "*_fuzzer.cc",
+    "tests/ascend/declarations.cc",
+    "tests/ascend/kernels/checke*_*",
+)
 # These are read as one unit with the folder above.
 JOINED = ("aclnn", "composite", "families", "onednn", "reference")
 # GCC has these headers, and clang-tidy's wheel does not.

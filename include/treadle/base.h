@@ -13,13 +13,13 @@
 
 #ifdef __cplusplus
 #define TREADLE_DEFAULT(value) = value
-#define TREADLE_INIT(type) \
-  {}
+// clang-format off
+#define TREADLE_INIT(type) {}
+// clang-format on
 extern "C" {
 #else
 #define TREADLE_DEFAULT(value)
-#define TREADLE_INIT(type) \
-  { .struct_size = sizeof(type) }
+#define TREADLE_INIT(type) {.struct_size = sizeof(type)}
 #endif
 
 #define TREADLE_SIZED(type) size_t struct_size TREADLE_DEFAULT(sizeof(type))

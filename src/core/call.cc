@@ -34,9 +34,10 @@ treadle_status FindForced(const treadle_operator& op, const Order& order,
 }  // namespace
 
 treadle_status Call::Prepare(const treadle_context* context, const void* args) {
-  if (context != nullptr)
+  if (context != nullptr) {
     TREADLE_RETURN_IF_ERROR(
         ReadSized(op_.name, "the context", context, &context_));
+  }
   if (context_.thread_count < 0) {
     return treadle_fail(
         TREADLE_INVALID_ARGUMENT,

@@ -70,9 +70,10 @@ Judgement Call::Judge(const Candidate& candidate) const {
                 ? rule + " " + fit
                 : fit + "; " + rule};
   }
-  if (chosen_ == nullptr)
+  if (chosen_ == nullptr) {
     return {&candidate, TREADLE_VERDICT_DENIED,
             "strict allows only the first choice"};
+  }
   return {&candidate, TREADLE_VERDICT_AVAILABLE,
           fit + "; " + chosen_->identity.name +
               (chosen_ < &candidate ? " comes first" : " is tuned")};
@@ -120,9 +121,10 @@ treadle_status treadle_providers(const treadle_operator* op,
   TREADLE_RETURN_IF_ERROR(treadle::CheckDeviceType(__func__, device_type));
   return treadle::Guarded([&] {
     treadle_context copy;
-    if (context != nullptr)
+    if (context != nullptr) {
       TREADLE_RETURN_IF_ERROR(
           treadle::ReadSized(op->name, "the context", context, &copy));
+    }
     const treadle::DeviceTable* table = nullptr;
     TREADLE_RETURN_IF_ERROR(
         treadle::ResolvePolicy(device_type, &copy.policy, &table));
@@ -162,10 +164,11 @@ treadle_status treadle_call_counts(treadle_count_visitor visit, void* state) {
     }
     for (const treadle::Entry* entry : entries) {
       const uint64_t calls = entry->calls.load(std::memory_order_relaxed);
-      if (calls > 0)
+      if (calls > 0) {
         visit(state, entry->op->name,
               static_cast<int32_t>(entry->provider.device_type),
               entry->provider.name, calls);
+      }
     }
     return TREADLE_OK;
   });

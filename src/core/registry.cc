@@ -138,9 +138,10 @@ treadle_status Registry::CheckProvider(
                         provider.op != nullptr ? provider.op : "", problem);
   };
   const treadle_operator* op = treadle_operator_find(provider.op);
-  if (op == nullptr)
+  if (op == nullptr) {
     return treadle_fail(TREADLE_INVALID_ARGUMENT, "%s: %s", origin,
                         treadle_last_error());
+  }
   if (!IsName(provider.name))
     return refuse("needs a name of lower-case letters, digits and underscores");
   if (treadle_kind_name(provider.kind) == nullptr)
@@ -269,9 +270,10 @@ treadle_status Registry::LoadPluginsOfEnvironment() {
 
 treadle_status treadle_load_plugin(const char* path) {
   if (path == nullptr) return treadle::FailForNull(__func__, "path");
-  if (*path == '\0')
+  if (*path == '\0') {
     return treadle_fail(TREADLE_INVALID_ARGUMENT,
                         "cannot load a plugin: its path is empty");
+  }
   return treadle::Guarded([&] {
     treadle::Registry& registry = treadle::Registry::Get();
     const std::lock_guard lock(registry.mutex);

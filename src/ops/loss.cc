@@ -7,9 +7,10 @@ namespace {
 bool CheckRawGradient(Checker& c, const char* name,
                       const treadle_tensor* gradient, int64_t reduction) {
   if (gradient == nullptr) return true;
-  if (reduction == TREADLE_REDUCTION_NONE)
+  if (reduction == TREADLE_REDUCTION_NONE) {
     return c.Fail("%s is given with no reduction, expected a mean or a sum",
                   name);
+  }
   return IsDense(*gradient) ||
          c.Fail("%s has gaps or permuted axes, expected a dense tensor", name);
 }

@@ -40,9 +40,10 @@ bool CheckRotaryWidth(Checker& c, const char* name, const treadle_tensor& table,
 template <typename Args>
 bool CheckTable(Checker& c, const Args& a, Named query, Named key) {
   const treadle_tensor& cache = *a.cos_sin_cache;
-  if (a.head_size <= 0)
+  if (a.head_size <= 0) {
     return c.Fail("head_size is %" PRId64 ", expected more than 0",
                   a.head_size);
+  }
   if (!c.Rank("positions", a.positions, 1, 2) ||
       !c.Rank("cos_sin_cache", &cache, 2, 2) ||
       !CheckTokenHeads(c, query, *a.positions, a.head_size) ||

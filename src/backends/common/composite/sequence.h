@@ -79,9 +79,10 @@ template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&)>
 struct Composite : NativeProvider {
   static Answer Accepts(const Context& context, const Args& args) {
     Sequence plan(context, true);
-    if (kSteps(plan, args) != TREADLE_OK)
+    if (kSteps(plan, args) != TREADLE_OK) {
       return Refuse(
           "under this policy, no provider of gemm serves one of its products");
+    }
     return Tuned(plan.workspace_size());
   }
   static treadle_status Run(const Context& context, const Args& args) {
