@@ -27,7 +27,10 @@ target_include_directories(treadle_internal INTERFACE
 target_compile_options(treadle_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;$<$<BOOL:${TREADLE_WERROR}>:-Werror>>")
 
+# For code that gains nothing from more.
+set(TREADLE_MODEST_OPTIMISATION -O2)
 if(TREADLE_SANITIZE)
+  set(TREADLE_MODEST_OPTIMISATION -O1)
   add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${TREADLE_SANITIZE}>"
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
   add_link_options(-fsanitize=${TREADLE_SANITIZE})

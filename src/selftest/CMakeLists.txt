@@ -5,7 +5,7 @@ add_library(treadle_cases STATIC ${sources})
 target_link_libraries(treadle_cases PUBLIC treadle treadle_internal)
 # Most of each file's build time is the standard library's, so build them as one.
 set_target_properties(treadle_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_options(treadle_cases PRIVATE $<IF:$<BOOL:${TREADLE_SANITIZE}>,-O1,-O2>)
+target_compile_options(treadle_cases PRIVATE ${TREADLE_MODEST_OPTIMISATION})
 
 add_executable(treadle-selftest main.cc)
 target_link_libraries(treadle-selftest PRIVATE treadle_cases)

@@ -7,7 +7,7 @@ file(GLOB onednn_sources CONFIGURE_DEPENDS onednn/*.cc)
 # depend on which copy of a loop it falls in.
 add_compile_options(-ffp-contract=off -fno-math-errno)
 # The kernels are vectorised and unrolled by hand; more only slows the build.
-add_compile_options("$<$<NOT:$<CONFIG:Debug>>:$<IF:$<BOOL:${TREADLE_SANITIZE}>,-O1,-O2>>")
+add_compile_options("$<$<NOT:$<CONFIG:Debug>>:${TREADLE_MODEST_OPTIMISATION}>")
 
 # Parsing the headers once for each folder halves the build's time.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
