@@ -71,6 +71,8 @@ struct Direct {
                    p.bias.step != 1 ||
                    reinterpret_cast<uintptr_t>(p.bias.data) % 16 != 0))
       return std::nullopt;
+    // Given both, it rounds between them.
+    if (p.bias && p.c && out->dtype != kF32) return std::nullopt;
     const int64_t batch = p.batch.extents[p.batch.rank - 1];
     if (batch > kMostBatch) return std::nullopt;
     const Matmul matmul{p.device.index,

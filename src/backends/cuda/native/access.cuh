@@ -88,27 +88,6 @@ TREADLE_DEVICE float Exp(float x) {
 TREADLE_DEVICE float NotANumber() { return __uint_as_float(0x7fc00000U); }
 TREADLE_DEVICE float MinusInfinity() { return __uint_as_float(0xff800000U); }
 
-// Stores value j at to[32 j], if that is below `left`; `to` is the warp's start
-// plus the lane. Partly written sectors are slow, so lanes that lie past the
-// warp's first aligned boundary run a step behind the others.
-template <typename Bits>
-TREADLE_DEVICE void ScatterBySectors(Bits* to, int left,
-                                     const uint32_t (&values)[kPack]) {
-  const bool late = reinterpret_cast<uintptr_t>(to) / sizeof(Bits) % kWarp <
-                    threadIdx.x % kWarp;
-  if (late) {
-    to -= kWarp;
-    left += kWarp;
-  }
-  if (!late && left > 0) to[0] = static_cast<Bits>(values[0]);
-  TREADLE_UNROLLED (j, kPack - 1) {
-    if ((j + 1) * kWarp < left)
-      to[(j + 1) * kWarp] = static_cast<Bits>(late ? values[j] : values[j + 1]);
-  }
-  if (late && kPack * kWarp < left)
-    to[kPack * kWarp] = static_cast<Bits>(values[kPack - 1]);
-}
-
 // Packed rows are aligned, dense and a whole number of packs; a pack is eight
 // neighbours, moved 16 bytes at a time. In other rows a warp shares 256 columns
 // and each lane takes every 32nd, which keeps single accesses coalesced.
@@ -241,13 +220,6 @@ struct Access {
     return scale;
   }
 
-  // Over all its packs, this covers a row of step 1.
-  template <typename I>
-  static TREADLE_DEVICE void Prefetch(const Vector& row, I pack, I width) {
-    if (!kGeneral && pack * kPack < width)
-      PrefetchToL2(At(row, pack * kPack).data);
-  }
-
   // For rows that are not packed.
   template <typename Bits, typename I>
   static TREADLE_DEVICE void Scatter(const Vector& row, I pack, I width,
@@ -255,15 +227,9 @@ struct Access {
     const int64_t step = kGeneral ? row.step : 1;
     Bits* to = static_cast<Bits*>(row.data) + Column(pack, 0) * step;
     const I left = width - Column(pack, 0);
-    if constexpr (kGeneral) {
-      TREADLE_UNROLLED (j, kPack) {
-        if (j * kWarp < left)
-          to[j * kWarp * step] = static_cast<Bits>(values[j]);
-      }
-    } else {
-      ScatterBySectors(to, static_cast<int>(min(left, I{kPack * kWarp})),
-                       values);
-    }
+    ForColumns(left, [&](int j) {
+      to[j * kWarp * step] = static_cast<Bits>(values[j]);
+    });
   }
 
  private:
@@ -274,6 +240,17 @@ struct Access {
     word[3] = quad.w;
   }
 
+  template <typename I, typename Body>
+  static TREADLE_DEVICE void ForColumns(I left, Body body) {
+    if (!kGeneral && left > (kPack - 1) * kWarp) {
+      TREADLE_UNROLLED (j, kPack) body(j);
+    } else if (left > 0) {
+      TREADLE_UNROLLED (j, kPack) {
+        if (j * kWarp < left) body(j);
+      }
+    }
+  }
+
   template <typename Bits, typename I>
   static TREADLE_DEVICE void Gather(const Vector& row, I pack, I width,
                                     Raw& raw) {
@@ -281,9 +258,10 @@ struct Access {
     const Bits* from =
         static_cast<const Bits*>(row.data) + Column(pack, 0) * step;
     const I left = width - Column(pack, 0);
-    TREADLE_UNROLLED (j, kPack) {
-      if (j * kWarp < left) raw.word[j] = from[j * kWarp * step];
-    }
+    ForColumns(left, [&](int j) { raw.word[j] = from[j * kWarp * step]; });
+    // Or the compiler moves each word's first use up beside its load, and waits
+    // there.
+    TREADLE_UNROLLED (j, kPack) asm volatile("" : "+r"(raw.word[j]));
   }
 
   static TREADLE_DEVICE Floats WidenHalves(const Raw& raw, DataType dtype) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cuda/native/teams.cuh"
+#include "backends/cuda/native/rows.cuh"
 
 namespace treadle::cuda {
 namespace {

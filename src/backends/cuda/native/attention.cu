@@ -10,46 +10,66 @@ namespace {
 
 using Params = AttentionParams;
 
-constexpr int kThreads = kAttentionThreads;
-constexpr int kMostShares = kThreads;
+constexpr int kMergeWarps = 8;
+constexpr int kSharesOfWarp = 8;
 
-// A block to a head.
-__global__ void __launch_bounds__(kThreads)
+// A block to 32 columns of a head. Its warps divide the shares.
+__global__ void __launch_bounds__(kMergeWarps* kWarp)
     MergeSharesKernel(const __grid_constant__ Params p) {
-  __shared__ float factors[kMostShares];
+  __shared__ float3 of_warp[kMergeWarps][kWarp];
   const int shares = static_cast<int>(p.shares.divisor());
+  const auto heads = static_cast<unsigned>(p.heads);
+  const auto chunks = static_cast<unsigned>(CeilDiv(p.width, kWarp));
+  const unsigned head = blockIdx.x / chunks;
+  const int64_t column = int64_t{blockIdx.x % chunks} * kWarp + threadIdx.x;
   const int64_t stride = p.width + 2;
-  const float* partials = p.partials + int64_t{blockIdx.x} * shares * stride;
+  const float* first =
+      p.partials + (int64_t{head} * shares + threadIdx.y) * stride;
   const int64_t out_at =
-      p.out.Offset(blockIdx.x / static_cast<unsigned>(p.heads), 0,
-                   blockIdx.x % static_cast<unsigned>(p.heads));
+      p.out.Offset(head / heads, 0, head % heads) + column * p.out.step;
   WaitForEarlierKernels();
-  const bool has_share = static_cast<int>(threadIdx.x) < shares;
-  const float total =
-      has_share ? partials[threadIdx.x * stride + p.width] : 0.0F;
-  const float top =
-      has_share ? partials[threadIdx.x * stride + p.width + 1] : -FLT_MAX;
-  // These loads overlap the reductions.
-  constexpr int kEarly = 16;
-  float early[kEarly];
-  TREADLE_UNROLLED (share, kEarly)
-    early[share] = share < shares && threadIdx.x < p.width
-                       ? partials[share * stride + threadIdx.x]
-                       : 0.0F;
-  const float factor = expf(top - ReduceTeam<Max>(top, 0));
-  factors[threadIdx.x] = factor;
-  const float whole = ReduceTeam<Sum>(total * factor, 1);
-  for (int64_t column = threadIdx.x; column < p.width; column += kThreads) {
-    float sum = 0;
-    if (column < kThreads) {
-      TREADLE_UNROLLED (share, kEarly)
-        sum = fmaf(early[share], factors[share], sum);
+
+  // Each is a sum, its total weight and its top score.
+  const auto merge = []<int kCount>(const float3(&parts)[kCount]) {
+    float3 whole = {0, 0, -FLT_MAX};
+    for (const float3& part : parts) whole.z = fmaxf(whole.z, part.z);
+    for (const float3& part : parts) {
+      const float factor = expf(part.z - whole.z);
+      whole = {fmaf(part.x, factor, whole.x), fmaf(part.y, factor, whole.y),
+               whole.z};
     }
-#pragma unroll 16
-    for (int share = column < kThreads ? kEarly : 0; share < shares; ++share)
-      sum = fmaf(partials[share * stride + column], factors[share], sum);
-    StoreFloat(p.out, out_at + column * p.out.step, sum / whole);
+    return whole;
+  };
+  float3 own[kSharesOfWarp];
+  TREADLE_UNROLLED (i, kSharesOfWarp) {
+    const float* partial = first + i * kMergeWarps * stride;
+    own[i] = {0, 0, -FLT_MAX};
+    if (static_cast<int>(threadIdx.y) + i * kMergeWarps < shares &&
+        column < p.width)
+      own[i] = {partial[column], partial[p.width], partial[p.width + 1]};
   }
+  of_warp[threadIdx.y][threadIdx.x] = merge(own);
+  __syncthreads();
+  if (threadIdx.y != 0 || column >= p.width) return;
+  float3 all[kMergeWarps];
+  TREADLE_UNROLLED (warp, kMergeWarps) all[warp] = of_warp[warp][threadIdx.x];
+  const float3 whole = merge(all);
+  StoreFloat(p.out, out_at, whole.x / whole.y);
+}
+
+// Few long shares cost less to merge, but there must be enough to fill the
+// chip.
+int64_t ShareCount(int64_t capacity, int64_t unshared_blocks, int blocks_per_sm,
+                   int sm_count) {
+  if (capacity <= (2 * unshared_blocks >= sm_count ? 512 : 128)) return 1;
+  const auto filling = [&](int per_sm) {
+    return sm_count * per_sm / std::max<int64_t>(unshared_blocks, 1);
+  };
+  const int64_t wanted = std::clamp(
+      capacity / 512, filling(Knob("K_ATT_BLOCKS", blocks_per_sm > 2 ? 2 : 1)),
+      filling(blocks_per_sm));
+  return std::clamp<int64_t>(std::min(wanted, CeilDiv(capacity, 64)), 1,
+                             kMergeWarps * kSharesOfWarp);
 }
 
 Heads HeadsOf(const treadle_tensor* tensor) {
@@ -93,15 +113,12 @@ struct Plan {
     p.chunks = Divider(CeilDiv(p.width, kWidestHead));
     const int64_t unshared =
         batch * kv_heads * p.parts_of_group.divisor() * p.chunks.divisor();
-    const int64_t wanted = InfoOf(a.query->device_index).sm_count *
-                           Knob("K_ATT_BLOCKS", kernel.blocks_per_sm) /
-                           std::max<int64_t>(unshared, 1);
-    int64_t shares = std::clamp<int64_t>(
-        std::min(wanted, CeilDiv(p.capacity, Knob("K_ATT_TOKENS", 64))), 1,
-        kMostShares);
-    if (p.capacity <= Knob("K_ATT_ONE", 128)) shares = 1;
+    const int64_t shares =
+        ShareCount(p.capacity, unshared, kernel.blocks_per_sm,
+                   InfoOf(a.query->device_index).sm_count);
     p.shares = Divider(shares);
-    grid = {unshared * shares, dim3(kernel.lanes, kThreads / kernel.lanes)};
+    grid = {unshared * shares,
+            dim3(kernel.lanes, kAttentionThreads / kernel.lanes)};
     if (shares > 1 || p.width > kWidestHead)
       workspace_size = sizeof(float) * batch * p.heads * shares * (p.width + 2);
   }
@@ -128,7 +145,9 @@ struct DecodeAttention : NativeProvider {
         Launch(plan.kernel.function, plan.grid, context, device, plan.params));
     if (plan.workspace_size == 0) return TREADLE_OK;
     return Launch(MergeSharesKernel,
-                  {a.query->shape[0] * plan.params.heads, dim3(kThreads)},
+                  {a.query->shape[0] * plan.params.heads *
+                       CeilDiv(plan.params.width, kWarp),
+                   dim3(kWarp, kMergeWarps)},
                   context, device, plan.params);
   }
 };

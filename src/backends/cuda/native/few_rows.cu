@@ -11,16 +11,16 @@ namespace {
 
 constexpr int kRows = 8;
 constexpr int kSlice = 4 * kPack;  // Of the inner axis, in one load of a warp.
-constexpr int kLoads = 4;
-constexpr int kMostWarps = 32;
 
-struct Params : GemmProblem {
-  int prefetch;  // KNOB
-};
+// As the registers allow.
+constexpr int MostWarps(int tiles, int loads) {
+  return loads == 8 ? 16 : tiles == 2 ? 24 : 32;
+}
 
-template <DataType kDtype, int kTiles>
-__global__ void __launch_bounds__(kMostWarps* kWarp)
-    FewRowsKernel(const __grid_constant__ Params p) {
+template <DataType kDtype, int kTiles, int kLoads>
+__global__ void __launch_bounds__(MostWarps(kTiles, kLoads) * kWarp)
+    FewRowsKernel(const __grid_constant__ GemmProblem p) {
+  constexpr int kMostWarps = MostWarps(kTiles, kLoads);
   constexpr int kColumns = kTiles * kRows;
   __shared__ float2 of_warp[2][kMostWarps][kTiles][kWarp];
   const int lane = threadIdx.x % kWarp;
@@ -31,39 +31,37 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   const int own_k = warp * kLoads * kSlice + lane % 4 * kPack;
   const uint16_t* input = static_cast<const uint16_t*>(p.a.data) +
                           lane / 4 * p.a.row_stride + own_k;
-  const int input_depth = lane / 4 < p.m ? depth : 0;
-  const auto weight_row = [&](int column) {
-    return static_cast<const uint16_t*>(p.b.data) +
-           min(column + lane / 4, columns - 1) * p.b.step + own_k;
-  };
-  uint4 w[kLoads][2];
+  const int left = depth - own_k;
+  const int input_left = lane / 4 < p.m ? left : 0;
+  const int step = warps * kLoads * kSlice;
+  uint4 w[kLoads][2] = {};
   uint4 x[kLoads];
-  const auto load = [&](int first_column, int first_k) {
-    TREADLE_UNROLLED (i, kLoads) {
-      const int k = first_k + i * kSlice;
-      w[i][0] = w[i][1] = x[i] = {};
-      TREADLE_UNROLLED (tile, kTiles) {
-        if (own_k + k < depth)
-          w[i][tile] = LoadOnce(weight_row(first_column + tile * kRows) + k);
+  const auto load_weights = [&](int first_column, int k) {
+    TREADLE_UNROLLED (tile, kTiles) {
+      const uint16_t* weights =
+          static_cast<const uint16_t*>(p.b.data) +
+          min(first_column + tile * kRows + lane / 4, columns - 1) * p.b.step +
+          (own_k + k);
+      TREADLE_UNROLLED (i, kLoads) {
+        w[i][tile] = {};
+        if (i * kSlice < left - k) w[i][tile] = LoadOnce(weights + i * kSlice);
       }
-      if (own_k + k < input_depth)
-        x[i] = *reinterpret_cast<const uint4*>(input + k);
+    }
+  };
+  const auto load_input = [&](int k) {
+    TREADLE_UNROLLED (i, kLoads) {
+      x[i] = {};
+      if (i * kSlice < input_left - k)
+        x[i] = *reinterpret_cast<const uint4*>(input + k + i * kSlice);
     }
   };
   const int row = threadIdx.x / kColumns;
   const int column = threadIdx.x % kColumns;
   int first_column = blockIdx.x * kColumns;
-  if (static_cast<int>(blockIdx.x) < p.prefetch) {
-    TREADLE_UNROLLED (i, kLoads) {
-      TREADLE_UNROLLED (tile, kTiles) {
-        if (own_k + i * kSlice < depth)
-          PrefetchToL2(weight_row(first_column + tile * kRows) + i * kSlice);
-      }
-    }
-  }
   WaitForEarlierKernels();
 
-  load(first_column, 0);
+  load_weights(first_column, 0);
+  load_input(0);
 #pragma unroll 1
   for (int turn = 0; first_column < columns; turn ^= 1) {
     const int own_column = first_column + column;
@@ -71,15 +69,19 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
     const float addend = finishes ? Addend(p, 0, row, own_column) : 0.0F;
     float sums[4] = {};
 #pragma unroll 1
-    for (int k = warps * kLoads * kSlice;; k += warps * kLoads * kSlice) {
+    for (int k = step;; k += step) {
       TREADLE_UNROLLED (i, kLoads)
         MultiplyAdd32<kDtype>(w[i][0], w[i][1], x[i], sums);
       if (k >= depth) break;
-      load(first_column, k);
+      load_weights(first_column, k);
+      load_input(k);
     }
     // The next rows travel while these are added up.
     first_column += gridDim.x * kColumns;
-    if (first_column < columns) load(first_column, 0);
+    if (first_column < columns) {
+      load_weights(first_column, 0);
+      if (step < depth) load_input(0);
+    }
 
     TREADLE_UNROLLED (tile, kTiles)
       of_warp[turn][warp][tile][lane] = {sums[2 * tile], sums[2 * tile + 1]};
@@ -99,24 +101,22 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   }
 }
 
-template <int kTiles>
+template <int kTiles, int kLoads>
 treadle_status LaunchTiles(const Context& context, const GemmProblem& p) {
+  constexpr int kMostWarps = MostWarps(kTiles, kLoads);
   const int64_t sm_count = InfoOf(p.device.index).sm_count;
   const int64_t tiles = CeilDiv(p.n, kTiles * kRows);
-  const int64_t room =
-      std::clamp<int64_t>(sm_count * Knob("K_GEMV_WARPS", 32) / tiles,
-                          Knob("K_GEMV_LEAST", 16), kMostWarps);
+  const int64_t room = std::clamp<int64_t>(
+      sm_count * kMostWarps / tiles, Knob("K_GEMV_LEAST", 16), kMostWarps);
   const int64_t steps = CeilDiv(p.k, kLoads * kSlice);
   const int64_t warps = RoundUp(CeilDiv(steps, CeilDiv(steps, room)), 4);
   const int64_t resident =
-      sm_count * std::max<int64_t>(Knob("K_GEMV_RESIDENT", 32) / warps, 1);
-  const int64_t blocks = Knob("K_GEMV_EVEN", 1) != 0
-                             ? CeilDiv(tiles, CeilDiv(tiles, resident))
-                             : std::min(tiles, resident);
-  return Launch(p.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles>
-                                   : FewRowsKernel<kF16, kTiles>,
-                {blocks, dim3(warps * kWarp)}, context, p.device,
-                Params{p, Knob("K_GEMV_PF", 0)});
+      sm_count *
+      std::max<int64_t>(Knob("K_GEMV_RESIDENT", kMostWarps) / warps, 1);
+  return Launch(p.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kLoads>
+                                   : FewRowsKernel<kF16, kTiles, kLoads>,
+                {CeilDiv(tiles, CeilDiv(tiles, resident)), dim3(warps * kWarp)},
+                context, p.device, p);
 }
 
 }  // namespace
@@ -135,8 +135,10 @@ const char* WhyNotFewRows(const GemmProblem& p) {
 }
 
 treadle_status RunFewRows(const Context& context, const GemmProblem& p) {
-  return p.n >= Knob("K_GEMV_TALL", 4096) ? LaunchTiles<2>(context, p)
-                                          : LaunchTiles<1>(context, p);
+  const bool tall = p.n >= Knob("K_GEMV_TALL", 1024);
+  if (Knob("K_GEMV_LOADS", 4) == 8)
+    return tall ? LaunchTiles<2, 8>(context, p) : LaunchTiles<1, 8>(context, p);
+  return tall ? LaunchTiles<2, 4>(context, p) : LaunchTiles<1, 4>(context, p);
 }
 
 }  // namespace treadle::cuda

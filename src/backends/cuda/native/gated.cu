@@ -1,6 +1,6 @@
 // The gated activations and their gradients: a pack to a thread.
 #include "backends/cuda/native/activation.cuh"
-#include "backends/cuda/native/teams.cuh"
+#include "backends/cuda/native/rows.cuh"
 
 namespace treadle::cuda {
 namespace {
@@ -11,7 +11,8 @@ struct Params : Problem {
 };
 
 template <typename A>
-__global__ void __launch_bounds__(512) GatedKernel(const __grid_constant__ Params<GatedProblem> p) {
+__global__ void __launch_bounds__(512)
+    GatedKernel(const __grid_constant__ Params<GatedProblem> p) {
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
@@ -22,17 +23,19 @@ __global__ void __launch_bounds__(512) GatedKernel(const __grid_constant__ Param
   const auto raw_value = A::Load(A::At(p.value, at[1]), pack, p.width);
   Floats out = Activate<A::kHalf>(A::Widen(raw_gate, p.gate), p.activation);
   const Floats value = A::Widen(raw_value, p.value);
-  TREADLE_UNROLLED(j, kPack) out[j] *= value[j];
+  TREADLE_UNROLLED (j, kPack) out[j] *= value[j];
   A::Write(A::At(p.out, at[2]), pack, p.width, out);
 }
 
 template <typename A>
-__global__ void __launch_bounds__(512) GatedBackwardKernel(const __grid_constant__ Params<GatedBackwardProblem> p) {
+__global__ void __launch_bounds__(512) GatedBackwardKernel(
+    const __grid_constant__ Params<GatedBackwardProblem> p) {
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
   int64_t at[6];
-  Locate(p.rows, row, at, p.gate, p.value, p.grad_out, p.grad_gate, p.grad_value, p.out);
+  Locate(p.rows, row, at, p.gate, p.value, p.grad_out, p.grad_gate,
+         p.grad_value, p.out);
   WaitForEarlierKernels();
   const auto raw_gate = A::Load(A::At(p.gate, at[0]), pack, p.width);
   const auto raw_value = A::Load(A::At(p.value, at[1]), pack, p.width);
@@ -41,7 +44,7 @@ __global__ void __launch_bounds__(512) GatedBackwardKernel(const __grid_constant
   Floats grad_gate = ActivateWithSlope<A::kHalf>(activated, p.activation);
   Floats value = A::Widen(raw_value, p.value);
   Floats grad = A::Widen(raw_grad, p.grad_out);
-  TREADLE_UNROLLED(j, kPack) {
+  TREADLE_UNROLLED (j, kPack) {
     grad_gate[j] *= grad[j] * value[j];
     grad[j] *= activated[j];
     value[j] *= activated[j];
@@ -52,24 +55,33 @@ __global__ void __launch_bounds__(512) GatedBackwardKernel(const __grid_constant
 }
 
 template <typename A, typename Problem>
-treadle_status LaunchPacks(void (*kernel)(Params<Problem>), const Context& context, const Problem& p) {
+treadle_status LaunchPacks(void (*kernel)(Params<Problem>),
+                           const Context& context, const Problem& p) {
   const PackGrid grid(p.rows.count, A::PackCount(p.width));
-  return Launch(kernel, grid.ToLaunch(p.device), context, p.device, Params<Problem>{p, grid});
+  return Launch(kernel, grid.ToLaunch(p.device), context, p.device,
+                Params<Problem>{p, grid});
 }
 
 struct Gated : AlwaysTuned {
   static treadle_status Run(const Context& context, const GatedProblem& p) {
-    return Profile(p.width, true).Add(p.rows, {&p.gate, &p.value, &p.out}).Choose<kUnaligned>([&]<typename A>(A) {
-      return LaunchPacks<A>(GatedKernel<A>, context, p);
-    });
+    return Profile(p.width, true)
+        .Add(p.rows, {&p.gate, &p.value, &p.out})
+        .Choose<kUnaligned>([&]<typename A>(A) {
+          return LaunchPacks<A>(GatedKernel<A>, context, p);
+        });
   }
 };
 const Registration<Gated, GatedOps> kGated;
 
 struct GatedBackward : AlwaysTuned {
-  static treadle_status Run(const Context& context, const GatedBackwardProblem& p) {
-    return Profile(p.width, true).Add(p.rows, {&p.gate, &p.value, &p.out, &p.grad_out, &p.grad_gate, &p.grad_value})
-        .Choose<kUnaligned>([&]<typename A>(A) { return LaunchPacks<A>(GatedBackwardKernel<A>, context, p); });
+  static treadle_status Run(const Context& context,
+                            const GatedBackwardProblem& p) {
+    return Profile(p.width, true)
+        .Add(p.rows, {&p.gate, &p.value, &p.out, &p.grad_out, &p.grad_gate,
+                      &p.grad_value})
+        .Choose<kUnaligned>([&]<typename A>(A) {
+          return LaunchPacks<A>(GatedBackwardKernel<A>, context, p);
+        });
   }
 };
 const Registration<GatedBackward, GatedBackwardOps> kGatedBackward;

@@ -6,76 +6,81 @@ namespace {
 
 struct Params : NormProblem {
   float inverse_width;
+  int repeats;
   Lookahead ahead;
 };
 
-template <typename A, int kHeld, bool kAdds>
+template <typename A, bool kAdds>
 __global__ void __launch_bounds__(kMostThreads)
     NormKernel(const __grid_constant__ Params p) {
   using Index = typename A::Index;
-  using Raw = typename A::Raw;
-  // With few packs, the weight's latency hides behind the row's.
-  constexpr bool kWeightFirst = A::kHalf && (A::kPacked ? kHeld <= 2 : !kAdds);
-  const int64_t row = TeamIndex();
-  const bool has_row = row < p.rows.count;
-  const Index width = has_row ? static_cast<Index>(p.width) : 0;
+  using Input = NormInput<A, kAdds>;
+  constexpr int kHeld = Input::kHeld;
+  // Where registers allow, the weight's latency hides behind the row's.
+  constexpr bool kWeightFirst = A::kHalf && (A::kPacked || !kAdds);
+  int64_t row = TeamIndex(p.repeats);
+  Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
   int64_t at[5];
   Locate(p.rows, row, at, p.x, p.residual, p.sum, p.out, p.rstd);
-  const Vector x = A::At(p.x, at[0]);
-  const Vector residual = A::At(p.residual, at[1]);
-  const Vector sum = A::At(p.sum, at[2]);
-  const Vector out = A::At(p.out, at[3]);
-  const Vector& source = kAdds ? sum : x;
-  if (p.ahead.Serves(row)) {
-    p.ahead.Prefetch<A, kHeld>(x, p.x, width);
-    if constexpr (kAdds)
-      p.ahead.Prefetch<A, kHeld>(residual, p.residual, width);
-  }
+  Input input(A::At(p.x, at[0]), A::At(p.residual, at[1]), A::At(p.sum, at[2]));
+  Vector out = A::At(p.out, at[3]);
+  input.Prefetch(p, row);
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
-  Raw held[kHeld];
-  Raw weight[kHeld];
-  const auto load_weight = [&] {
+  input.Load(width);
+  Floats scales[kHeld];
+  const auto load_scales = [&] {
+    TREADLE_UNROLLED (k, kHeld) scales[k] = ScaleOf<A>(p, OwnPack<A>(k));
+  };
+  if (kWeightFirst) load_scales();
+#pragma unroll 1
+  for (int turn = 0;;) {
+    Floats held[kHeld];
+    float squares = 0;
     TREADLE_UNROLLED (k, kHeld)
-      weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
-  };
-  float squares = 0;
-  ReadRow<A, kAdds>(
-      x, residual, sum, width, held,
-      [&] {
-        if (kWeightFirst) load_weight();
-      },
-      [&](int /*k*/, Index /*pack*/, const Floats& values) {
-        squares += SumOfSquares(values);
-      });
-  if (!kWeightFirst) load_weight();
-  const float rstd = Rstd(ReduceTeam<Sum>(squares), p.inverse_width, p.eps);
+      squares += SumOfSquares(held[k] = input.TakeHeld(k, width));
+    ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
+      squares += SumOfSquares(input.TakeSpilled(pack, width));
+    });
+    if (!kWeightFirst) load_scales();
+    const float rstd =
+        Rstd(ReduceTeam<Sum>(squares, turn), p.inverse_width, p.eps);
 
-  const auto give = [&](Index pack, const Raw& raw, const Raw& raw_weight) {
-    A::Write(out, pack, width,
-             Normalized<A>(A::Widen(raw, source), rstd,
-                           A::Scale(raw_weight, p.weight, p.weight_offset),
-                           p.round_before_weight, source));
-  };
-  TREADLE_UNROLLED (k, kHeld) give(OwnPack<A>(k), held[k], weight[k]);
-  ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
-    give(pack, A::Load(source, pack, width),
-         A::LoadWeight(p.weight, pack, width));
-  });
-  if (p.rstd && has_row && Member() == 0)
-    static_cast<float*>(p.rstd.data)[at[4]] = rstd;
+    const auto give = [&](Index pack, const Floats& values,
+                          const Floats& scale) {
+      A::Write(out, pack, width,
+               Normalized<A>(values, rstd, scale, p.round_before_weight,
+                             input.source()));
+    };
+    TREADLE_UNROLLED (k, kHeld) give(OwnPack<A>(k), held[k], scales[k]);
+    ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
+      give(pack, A::Read(input.source(), pack, width), ScaleOf<A>(p, pack));
+    });
+    if (p.rstd && Member() == 0 && row < p.rows.count)
+      static_cast<float*>(
+          p.rstd.data)[at[4] + turn * blockDim.y * p.rstd.strides[0]] = rstd;
+
+    if (!Input::kRepeats || ++turn == p.repeats) return;
+    row += blockDim.y;
+    if (row >= p.rows.count) width = 0;
+    input.LoadNext(p, row, width);
+    Advance<A>(out, p.out);
+  }
 }
 
-template <typename A, int kHeld>
+template <typename A>
 treadle_status LaunchNorm(const Context& context, const NormProblem& p) {
-  return Launch(
-      p.residual ? NormKernel<A, kHeld, true> : NormKernel<A, kHeld, false>,
-      SplitTeamGrid(p.rows.count, TeamSize<A>(p.width, kHeld),
-                    Knob("K_NORM_THREADS", 128), p.device),
-      context, p.device,
-      Params{p, InverseWidth(p.width),
-             Lookahead(p.rows, p.width, {&p.x, &p.residual})});
+  const int team_size =
+      TeamSize<A>(p.width, kNormHeld<A>, 1, LargestTeam(p.device));
+  Grid grid = SplitTeamGrid(p.rows.count, team_size,
+                            Knob("K_NORM_THREADS", 128), p.device);
+  const int repeats =
+      A::kHalf && !p.residual ? RepeatTeams(p.rows, 2, p.device, &grid) : 1;
+  return Launch(p.residual ? NormKernel<A, true> : NormKernel<A, false>, grid,
+                context, p.device,
+                Params{p, InverseWidth(p.width), repeats,
+                       Lookahead(p.rows, p.width, {&p.x, &p.residual})});
 }
 
 struct Norm : AlwaysTuned {
@@ -88,16 +93,12 @@ const Registration<Norm, NormOps> kNorm;
 }  // namespace
 
 treadle_status RunNorm(const Context& context, const NormProblem& p) {
-  return Profile(p.width)
-      .Add(p.rows, {&p.x, &p.residual, &p.sum, &p.out})
-      .Add(p.weight)
-      .Choose<kPackedF32 | kUnaligned>([&]<typename A>(A) {
-        if constexpr (A::kPacked && A::kHalf) {
-          if (p.width > Knob("K_NORM_4", 8192))
-            return LaunchNorm<A, 4>(context, p);
-        }
-        return LaunchNorm<A, A::kGeneral ? 1 : 2>(context, p);
-      });
+  const Profile profile = Profile(p.width)
+                              .Add(p.rows, {&p.x, &p.residual, &p.sum, &p.out})
+                              .Add(p.weight);
+  return ChooseForTeams<kPackedF32>(
+      profile, p.width, 2, p.device,
+      [&]<typename A>(A) { return LaunchNorm<A>(context, p); });
 }
 
 }  // namespace treadle::cuda

@@ -40,36 +40,79 @@ TREADLE_DEVICE typename A::Raw RoundedSum(const typename A::Raw& x,
   return A::Narrow(sum, residual_row);
 }
 
-// Reads a member's packs of x or, if kAdds, of the rounded x + residual, which
-// it also stores. `meanwhile()` runs while the loads are in flight, and
-// `note(k, pack, values)` sees each pack, with k = -1 if it is not held.
-template <typename A, bool kAdds, int kHeld, typename Meanwhile, typename Note>
-TREADLE_DEVICE void ReadRow(const Vector& x, const Vector& residual,
-                            const Vector& sum, typename A::Index width,
-                            typename A::Raw (&held)[kHeld], Meanwhile meanwhile,
-                            Note note) {
+template <typename A>
+constexpr int kNormHeld = A::kGeneral ? 1 : 2;
+
+// A team's rows of x or, if kAdds, of the rounded x + residual.
+template <typename A, bool kAdds>
+class NormInput {
+ public:
   using Index = typename A::Index;
   using Raw = typename A::Raw;
-  Raw addend[kHeld];
-  TREADLE_UNROLLED (k, kHeld) {
-    held[k] = A::Load(x, OwnPack<A>(k), width);
-    if constexpr (kAdds) addend[k] = A::Load(residual, OwnPack<A>(k), width);
+  static constexpr int kHeld = kNormHeld<A>;
+  // Adding leaves no registers to spare, and moves enough bytes without it.
+  static constexpr bool kRepeats = A::kHalf && !kAdds;
+
+  TREADLE_DEVICE NormInput(const Vector& x, const Vector& residual,
+                           const Vector& sum)
+      : x_(x), residual_(residual), sum_(sum) {}
+
+  template <typename P>
+  TREADLE_DEVICE void Prefetch(const P& p, int64_t row) const {
+    if (!p.ahead.Serves(row)) return;
+    p.ahead.template Prefetch<A>(x_, p.x.strides[0], Member(),
+                                 static_cast<Index>(p.width));
+    if (kAdds)
+      p.ahead.template Prefetch<A>(residual_, p.residual.strides[0], Member(),
+                                   static_cast<Index>(p.width));
   }
-  meanwhile();
-  const auto take = [&](int k, Index pack, Raw raw, const Raw& other) {
-    if constexpr (kAdds) {
-      raw = RoundedSum<A>(raw, x, other, residual);
-      A::StoreRaw(sum, pack, width, raw);
+
+  TREADLE_DEVICE void Load(Index width) {
+    TREADLE_UNROLLED (k, kHeld) {
+      held_[k] = A::Load(x_, OwnPack<A>(k), width);
+      if constexpr (kAdds)
+        addend_[k] = A::Load(residual_, OwnPack<A>(k), width);
     }
-    note(k, pack, A::Widen(raw, kAdds ? sum : x));
-    return raw;
-  };
-  TREADLE_UNROLLED (k, kHeld)
-    held[k] = take(k, OwnPack<A>(k), held[k], addend[k]);
-  ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
-    take(-1, pack, A::Load(x, pack, width),
-         A::Load(residual, pack, kAdds ? width : 0));
-  });
+  }
+
+  template <typename P>
+  TREADLE_DEVICE void LoadNext(const P& p, int64_t row, Index width) {
+    Advance<A>(x_, p.x);
+    Load(width);
+    Prefetch(p, row);
+  }
+
+  // Each of these two stores the sum, and is called once for a pack.
+  TREADLE_DEVICE Floats TakeHeld(int k, Index width) const {
+    return Take(OwnPack<A>(k), width, held_[k], addend_[k]);
+  }
+  TREADLE_DEVICE Floats TakeSpilled(Index pack, Index width) const {
+    return Take(pack, width, A::Load(x_, pack, width),
+                A::Load(residual_, pack, kAdds ? width : 0));
+  }
+
+  TREADLE_DEVICE const Vector& source() const { return kAdds ? sum_ : x_; }
+
+ private:
+  TREADLE_DEVICE Floats Take(Index pack, Index width, Raw raw,
+                             const Raw& addend) const {
+    if constexpr (kAdds) {
+      raw = RoundedSum<A>(raw, x_, addend, residual_);
+      A::StoreRaw(sum_, pack, width, raw);
+    }
+    return A::Widen(raw, source());
+  }
+
+  Vector x_, residual_, sum_;
+  Raw held_[kHeld];
+  Raw addend_[kHeld] = {};
+};
+
+template <typename A, typename P>
+TREADLE_DEVICE Floats ScaleOf(const P& p, typename A::Index pack) {
+  return A::Scale(
+      A::LoadWeight(p.weight, pack, static_cast<typename A::Index>(p.width)),
+      p.weight, p.weight_offset);
 }
 
 treadle_status RunNorm(const Context& context, const NormProblem& problem);

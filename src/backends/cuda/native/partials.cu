@@ -41,8 +41,7 @@ __global__ void __launch_bounds__(kMostBlock)
         terms[i] = *reinterpret_cast<const float4*>(from);
       from += blockDim.y * stride;
     }
-    for (const float4& term : terms)
-      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+    for (const float4& term : terms) sum = Plus(sum, term);
   }
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   of_thread[thread] = sum;

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/native/teams.cuh"
+#include "backends/cuda/native/rows.cuh"
 
 namespace treadle::cuda {
 

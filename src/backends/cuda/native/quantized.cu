@@ -8,9 +8,9 @@
 namespace treadle::cuda {
 namespace {
 
-template <typename Problem>
-struct Params : Problem {
+struct NormParams : NormFp8Problem {
   float inverse_width;
+  int repeats;
   Lookahead ahead;
 };
 
@@ -22,62 +22,62 @@ TREADLE_DEVICE float Amax(const Floats& y, int first, int count,
   return most;
 }
 
-// Stores a team's row, whose results are `factor` times the values it is given.
+// Scales and stores a team's row.
 template <typename A>
 class Quantizer {
  public:
   using Index = typename A::Index;
 
   TREADLE_DEVICE Quantizer(const QuantizedRows& p, int64_t out_at,
-                           int64_t scale_at, bool has_row, float factor)
+                           int64_t scale_at, bool has_row)
       : p_(p),
         out_(static_cast<uint8_t*>(p.out.data) + out_at),
         scales_(static_cast<float*>(p.scale_out.data) + scale_at),
         width_(has_row ? static_cast<Index>(p.width) : 0),
-        has_row_(has_row),
-        factor_(factor) {}
+        has_row_(has_row) {}
 
-  // `most` is the row's largest magnitude, and `recompute(pack)` gives the
-  // values that are not held. Whole warps call this.
+  // The results are `factor` times the values, whose largest magnitude is
+  // `most`. `recompute(pack)` gives those that are not held. Whole warps call
+  // this.
   template <int kHeld, typename Recompute>
-  TREADLE_DEVICE void Store(const Floats (&held)[kHeld], float most,
-                            Recompute recompute) const {
+  TREADLE_DEVICE void Store(const Floats (&held)[kHeld], float factor,
+                            float most, Recompute recompute) const {
     if (p_.scale_block != 0) {
-      TREADLE_UNROLLED (k, kHeld) StoreInBlocks(OwnPack<A>(k), held[k]);
-      ForSpilledPacks<A, kHeld>(
-          width_, [&](Index pack) { StoreInBlocks(pack, recompute(pack)); });
+      TREADLE_UNROLLED (k, kHeld) StoreInBlocks(OwnPack<A>(k), held[k], factor);
+      ForSpilledPacks<A, kHeld>(width_, [&](Index pack) {
+        StoreInBlocks(pack, recompute(pack), factor);
+      });
       return;
     }
+    const float scale = ScaleFor(most * factor);
     const float gain =
-        p_.scale != nullptr ? factor_ / *p_.scale : GainFor(most);
+        p_.scale != nullptr ? factor / *p_.scale : __fdividef(factor, scale);
     TREADLE_UNROLLED (k, kHeld) StorePack(OwnPack<A>(k), held[k], gain, gain);
     ForSpilledPacks<A, kHeld>(width_, [&](Index pack) {
       StorePack(pack, recompute(pack), gain, gain);
     });
-    if (p_.scale == nullptr && has_row_ && Member() == 0)
-      *scales_ = ScaleFor(most);
+    if (p_.scale == nullptr && has_row_ && Member() == 0) *scales_ = scale;
   }
 
  private:
-  TREADLE_DEVICE float ScaleFor(float most) const {
-    return fmaxf(most * factor_, kSmallestAmax) * (1 / kFloat8Max);
-  }
-  TREADLE_DEVICE float GainFor(float most) const {
-    return __fdividef(factor_, ScaleFor(most));
+  static TREADLE_DEVICE float ScaleFor(float most) {
+    return fmaxf(most, kSmallestAmax) * (1 / kFloat8Max);
   }
 
   // A block is 16 packed packs, or half of each of a warp's other packs.
-  TREADLE_DEVICE void StoreInBlocks(Index pack, const Floats& y) const {
+  TREADLE_DEVICE void StoreInBlocks(Index pack, const Floats& y,
+                                    float factor) const {
     constexpr int kParts = A::kPacked ? 1 : 2;
     float gains[kParts];
     TREADLE_UNROLLED (part, kParts) {
       const int first = part * kPack / kParts;
-      const float most = ReduceLanes<Max>(Amax(y, first, kPack / kParts),
-                                          kBlockLanes * kParts);
+      const float scale =
+          ScaleFor(factor * ReduceLanes<Max>(Amax(y, first, kPack / kParts),
+                                             kBlockLanes * kParts));
       const Index column = A::Column(pack, first);
       if (column % 128 == 0 && column < width_)
-        scales_[column / 128 * p_.scale_out.step] = ScaleFor(most);
-      gains[part] = GainFor(most);
+        scales_[column / 128 * p_.scale_out.step] = scale;
+      gains[part] = __fdividef(factor, scale);
     }
     StorePack(pack, y, gains[0], gains[kParts - 1]);
   }
@@ -107,64 +107,71 @@ class Quantizer {
   float* scales_;
   Index width_;
   bool has_row_;
-  float factor_;
 };
 
-template <typename A, int kHeld, bool kAdds>
+template <typename A, bool kAdds>
 __global__ void __launch_bounds__(kMostThreads)
-    NormFp8Kernel(const __grid_constant__ Params<NormFp8Problem> p) {
+    NormFp8Kernel(const __grid_constant__ NormParams p) {
   using Index = typename A::Index;
-  using Raw = typename A::Raw;
-  const int64_t row = TeamIndex();
-  const Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
+  using Input = NormInput<A, kAdds>;
+  constexpr int kHeld = Input::kHeld;
+  int64_t row = TeamIndex(p.repeats);
+  Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
   int64_t at[4];
   Locate(p.rows, row, at, p.x, p.residual, p.out, p.scale_out);
-  const Vector x = A::At(p.x, at[0]);
   const Vector residual = A::At(p.residual, at[1]);
-  const Vector source = kAdds ? residual : x;
-  if (p.ahead.Serves(row)) {
-    p.ahead.template Prefetch<A, kHeld>(x, p.x, width);
-    if (kAdds) p.ahead.template Prefetch<A, kHeld>(residual, p.residual, width);
-  }
+  Input input(A::At(p.x, at[0]), residual, residual);
+  input.Prefetch(p, row);
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
-  // rstd joins the scale, so that the squares and the maximum take one pass.
-  const auto weighted = [&](Floats values, const Raw& raw_weight) {
-    const Floats scale = A::Scale(raw_weight, p.weight, p.weight_offset);
+  input.Load(width);
+  Floats scales[kHeld];
+  TREADLE_UNROLLED (k, kHeld) scales[k] = ScaleOf<A>(p, OwnPack<A>(k));
+  const auto weighted = [&](Floats values, const Floats& scale) {
     TREADLE_UNROLLED (j, kPack) values[j] *= scale[j];
     return values;
   };
-  Raw raw[kHeld];
-  Raw weight[kHeld];
-  Floats held[kHeld];
-  float squares = 0;
-  float most = 0;
-  const auto load_weight = [&] {
+#pragma unroll 1
+  for (int turn = 0;;) {
+    // rstd joins the scale, so that the squares and the maximum take one pass.
+    float squares = 0;
+    float most = 0;
+    const auto note = [&](Floats values, const Floats& scale) {
+      squares += SumOfSquares(values);
+      values = weighted(values, scale);
+      most = Amax(values, 0, kPack, most);
+      return values;
+    };
+    Floats held[kHeld];
     TREADLE_UNROLLED (k, kHeld)
-      weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
-  };
-  ReadRow<A, kAdds>(
-      x, residual, residual, width, raw, load_weight,
-      [&](int k, Index pack, const Floats& values) {
-        squares += SumOfSquares(values);
-        const Floats y = weighted(
-            values, k < 0 ? A::LoadWeight(p.weight, pack, width) : weight[k]);
-        most = Amax(y, 0, kPack, most);
-        if (k >= 0) held[k] = y;
-      });
-  ReduceSumAndMax(squares, most);
-  Quantizer<A>(p, at[2], at[3], row < p.rows.count,
-               Rstd(squares, p.inverse_width, p.eps))
-      .Store(held, most, [&](Index pack) {
-        return weighted(A::Read(source, pack, width),
-                        A::LoadWeight(p.weight, pack, width));
-      });
+      held[k] = note(input.TakeHeld(k, width), scales[k]);
+    ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
+      note(input.TakeSpilled(pack, width), ScaleOf<A>(p, pack));
+    });
+    const Quantizer<A> quantizer(p, at[2], at[3], row < p.rows.count);
+    const bool repeats = Input::kRepeats && A::kPacked && turn + 1 < p.repeats;
+    if (repeats) {
+      row += blockDim.y;
+      if (row >= p.rows.count) width = 0;
+      input.LoadNext(p, row, width);
+    }
+    ReduceSumAndMax(squares, most, 2 * turn);
+    quantizer.Store(held, Rstd(squares, p.inverse_width, p.eps), most,
+                    [&](Index pack) {
+                      return weighted(A::Read(input.source(), pack, width),
+                                      ScaleOf<A>(p, pack));
+                    });
+    if (!repeats) return;
+    ++turn;
+    at[2] += blockDim.y * p.out.strides[0];
+    at[3] += blockDim.y * p.scale_out.strides[0];
+  }
 }
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads) SiluAndMulFp8Kernel(
-    const __grid_constant__ Params<SiluAndMulFp8Problem> p) {
+__global__ void __launch_bounds__(kMostThreads)
+    SiluAndMulFp8Kernel(const __grid_constant__ SiluAndMulFp8Problem p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   const int64_t row = TeamIndex();
@@ -173,10 +180,6 @@ __global__ void __launch_bounds__(kMostThreads) SiluAndMulFp8Kernel(
   Locate(p.rows, row, at, p.x, p.out, p.scale_out);
   const Vector gate = A::At(p.x, at[0]);
   const Vector value = A::At(gate, p.width * gate.step);
-  if (p.ahead.Serves(row)) {
-    p.ahead.template Prefetch<A, kHeld>(gate, p.x, width);
-    p.ahead.template Prefetch<A, kHeld>(value, p.x, width);
-  }
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
@@ -205,50 +208,44 @@ __global__ void __launch_bounds__(kMostThreads) SiluAndMulFp8Kernel(
     });
     most = ReduceTeam<Max>(most);
   }
-  Quantizer<A>(p, at[1], at[2], row < p.rows.count, 1)
-      .Store(held, most, recompute);
+  Quantizer<A>(p, at[1], at[2], row < p.rows.count)
+      .Store(held, 1, most, recompute);
 }
 
-// Calls kernel_for(access, held) for the kernel, and launches it.
-template <typename Problem, typename KernelFor>
-treadle_status LaunchRows(const Context& context, const Problem& p,
-                          Profile profile, Lookahead ahead,
-                          KernelFor kernel_for) {
-  bool out_is_packed = reinterpret_cast<uintptr_t>(p.out.data) % kPack == 0;
+// Calls body(access) with the Access for these inputs and this output.
+template <typename Body>
+treadle_status WithAccess(const QuantizedRows& p, Profile inputs, int held,
+                          Body body) {
+  if (p.out.step != 1) return body(GeneralAccess());
+  inputs.RequireForPacks(reinterpret_cast<uintptr_t>(p.out.data) % kPack == 0);
   for (int axis = 0; axis < p.rows.rank; ++axis)
-    out_is_packed = out_is_packed && p.out.strides[axis] % kPack == 0;
-  const auto launch = [&]<typename A, int kHeld>(
-                          A access, std::integral_constant<int, kHeld> held) {
-    const int team_size =
-        TeamSize<A>(p.width, kHeld, p.scale_block != 0 ? kBlockLanes : 1);
-    return Launch(kernel_for(access, held),
-                  SplitTeamGrid(p.rows.count, team_size,
-                                Knob("K_FP8_THREADS", 128), p.device),
-                  context, p.device,
-                  Params<Problem>{p, InverseWidth(p.width), ahead});
-  };
-  if (p.out.step != 1)
-    return launch(GeneralAccess(), std::integral_constant<int, 1>());
-  return profile.RequireForPacks(out_is_packed)
-      .template Choose<kUnaligned>([&]<typename A>(A access) {
-        if constexpr (A::kPacked && A::kHalf) {
-          if (p.width > Knob("K_FP8_4", 4096))
-            return launch(access, std::integral_constant<int, 4>());
-        }
-        return launch(access,
-                      std::integral_constant<int, A::kGeneral ? 1 : 2>());
-      });
+    inputs.RequireForPacks(p.out.strides[axis] % kPack == 0);
+  return ChooseForTeams<kNoExtras>(inputs, p.width, held, p.device, body);
+}
+
+template <typename A>
+Grid GridOf(const QuantizedRows& p, int held) {
+  const int team_size =
+      TeamSize<A>(p.width, held, p.scale_block != 0 ? kBlockLanes : 1,
+                  LargestTeam(p.device));
+  return SplitTeamGrid(p.rows.count, team_size, Knob("K_FP8_THREADS", 128),
+                       p.device);
 }
 
 struct NormFp8 : AlwaysTuned {
   static treadle_status Run(const Context& context, const NormFp8Problem& p) {
-    return LaunchRows(
-        context, p,
-        Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight),
-        Lookahead(p.rows, p.width, {&p.x, &p.residual}),
-        [&]<typename A, typename Held>(A, Held) {
-          return p.residual ? NormFp8Kernel<A, Held::value, true>
-                            : NormFp8Kernel<A, Held::value, false>;
+    return WithAccess(
+        p, Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight), 2,
+        [&]<typename A>(A) {
+          Grid grid = GridOf<A>(p, kNormHeld<A>);
+          const int repeats = A::kHalf && A::kPacked && !p.residual
+                                  ? RepeatTeams(p.rows, 4, p.device, &grid)
+                                  : 1;
+          return Launch(
+              p.residual ? NormFp8Kernel<A, true> : NormFp8Kernel<A, false>,
+              grid, context, p.device,
+              NormParams{p, InverseWidth(p.width), repeats,
+                         Lookahead(p.rows, p.width, {&p.x, &p.residual})});
         });
   }
 };
@@ -257,11 +254,20 @@ const Registration<NormFp8, NormFp8Ops> kNormFp8;
 struct SiluAndMulFp8 : AlwaysTuned {
   static treadle_status Run(const Context& context,
                             const SiluAndMulFp8Problem& p) {
-    return LaunchRows(context, p, Profile(p.width).Add(p.rows, {&p.x}),
-                      Lookahead(p.rows, 2 * p.width, {&p.x}),
-                      []<typename A, typename Held>(A, Held) {
-                        return SiluAndMulFp8Kernel<A, Held::value>;
-                      });
+    return WithAccess(
+        p, Profile(p.width).Add(p.rows, {&p.x}), 4, [&]<typename A>(A) {
+          if constexpr (A::kPacked && A::kHalf) {
+            // A maximum has no order, so the number of rows may choose.
+            const bool is_large =
+                p.rows.count > InfoOf(p.device.index).sm_count &&
+                p.width > Knob("K_FP8_4", 4096);
+            if (is_large || p.width > 2 * kPack * LargestTeam(p.device))
+              return Launch(SiluAndMulFp8Kernel<A, 4>, GridOf<A>(p, 4), context,
+                            p.device, p);
+          }
+          return Launch(SiluAndMulFp8Kernel<A, kNormHeld<A>>,
+                        GridOf<A>(p, kNormHeld<A>), context, p.device, p);
+        });
   }
 };
 const Registration<SiluAndMulFp8, SiluAndMulFp8Ops> kSiluAndMulFp8;

@@ -55,7 +55,7 @@ class WarpExchange {
   static TREADLE_DEVICE void Prepare() {
 #if __CUDA_ARCH__ >= 900
     if (!IsSplit()) return;
-    if (threadIdx.x < 2)
+    if (threadIdx.x < kSlots)
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(threadIdx.x))
           : "memory");
@@ -70,7 +70,7 @@ class WarpExchange {
   TREADLE_DEVICE explicit WarpExchange(unsigned turn)
       : turn_(turn),
         warps_(Members() / kWarp),
-        values_(Memory().values[turn % 2] +
+        values_(Memory().values[turn % kSlots] +
                 threadIdx.y * ((warps_ + 3) & ~3U)) {}
 
   TREADLE_DEVICE void Post(float value) const {
@@ -105,7 +105,7 @@ class WarpExchange {
         "{ .reg .pred done;"
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
         "@!done bra again; }" ::"r"(Barrier(turn_)),
-        "r"(turn_ / 2 % 2)
+        "r"(turn_ / kSlots % 2)
         : "memory");
 #endif
   }
@@ -133,9 +133,12 @@ class WarpExchange {
   }
 
  private:
+  // Two exchanges may be under way while two are being read.
+  static constexpr unsigned kSlots = 4;
+
   struct alignas(16) Shared {
-    float values[2][72];  // 16 teams of 2 warps, padded, or 64 warps.
-    uint64_t barriers[2];
+    float values[kSlots][72];  // 16 teams of 2 warps, padded, or 64 warps.
+    uint64_t barriers[kSlots];
   };
 
   static TREADLE_DEVICE Shared& Memory() {
@@ -144,7 +147,7 @@ class WarpExchange {
   }
   static TREADLE_DEVICE bool IsSplit() { return gridDim.y > 1; }
   static TREADLE_DEVICE uint32_t Barrier(unsigned turn) {
-    return SharedAddress(Memory().barriers + turn % 2);
+    return SharedAddress(Memory().barriers + turn % kSlots);
   }
   static TREADLE_DEVICE uint32_t InBlock(uint32_t address,
                                          [[maybe_unused]] unsigned block) {
@@ -170,13 +173,13 @@ TREADLE_DEVICE float ReduceTeam(float value, unsigned turn = 0) {
   return exchange.Combined<Op>();
 }
 
-// Turns 0 and 1, at little more than the latency of one.
-TREADLE_DEVICE void ReduceSumAndMax(float& sum, float& most) {
+// This turn and the next, at little more than the latency of one.
+TREADLE_DEVICE void ReduceSumAndMax(float& sum, float& most, unsigned turn) {
   most = ReduceLanes<Max>(most, blockDim.x);
   sum = ReduceLanes<Sum>(sum, blockDim.x);
   if (Members() <= kWarp) return;
-  const WarpExchange sums(0);
-  const WarpExchange maxima(1);
+  const WarpExchange sums(turn);
+  const WarpExchange maxima(turn + 1);
   sums.Post(sum);
   maxima.Post(most);
   sums.Await();

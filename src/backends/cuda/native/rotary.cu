@@ -11,6 +11,7 @@ struct Params : RotaryProblem {
   Divider groups_of_token;
   Divider tokens_of_batch;
   float inverse_width;
+  int ahead_width;
   Lookahead ahead;  // Its rows are tokens.
 };
 
@@ -71,10 +72,9 @@ __global__ void __launch_bounds__(256)
   const int second = first + (apart ? rotating_slots : 1);
   if (place.prefetches) {
     TREADLE_UNROLLED (h, kHeads) {
-      const Vector later = A::At(
-          in, p.ahead.rows() * side.in.token_stride + h * side.in.head_stride);
-      A::Prefetch(later, first, width);
-      A::Prefetch(later, second, width);
+      p.ahead.Prefetch<A>(A::At(in, h * side.in.head_stride),
+                          side.in.token_stride, slot,
+                          min(width, p.ahead_width));
     }
   }
   WaitForEarlierKernels();
@@ -175,6 +175,15 @@ treadle_status NormalizeThenRotate(const Context& context, RotaryProblem p) {
   return RunRotary(context, p);
 }
 
+Lookahead LookaheadOf(const RotaryProblem& p, int64_t width) {
+  for (const Heads* in : {&p.query.in, &p.key.in}) {
+    if (*in && p.batch > 1 && in->batch_stride != p.tokens * in->token_stride)
+      return {};
+  }
+  return {p.batch * p.tokens,
+          (p.query.heads + p.key.heads) * width * SizeOf(p.query.in.dtype)};
+}
+
 struct Rotary : AlwaysTuned {
   static treadle_status Run(const Context& context, const RotaryProblem& p) {
     return RunRotary(context, p);
@@ -195,10 +204,10 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
   const auto launch = [&](void (*kernel)(Params), int heads_of_group,
                           int64_t slots) {
     const PackGrid grid(p.batch * p.tokens * heads / heads_of_group, slots);
-    return Launch(kernel, grid.ToLaunch(p.device), context, p.device,
+    return Launch(kernel, grid.ToLaunch(p.device, 128), context, p.device,
                   Params{p, grid, Divider(heads / heads_of_group),
                          Divider(p.tokens), InverseWidth(p.head_size),
-                         LookaheadOf(p, {&p.query.in, &p.key.in}, width)});
+                         static_cast<int>(width), LookaheadOf(p, width)});
   };
   if (!profile.packed()) return launch(RotaryPairKernel, 1, CeilDiv(width, 2));
   const int64_t slots =

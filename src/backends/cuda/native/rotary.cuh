@@ -57,18 +57,6 @@ TREADLE_DEVICE float HeadSquares(float first, float second, int slot, int slots,
   return ReduceLanes<Sum>(first + second, lanes);
 }
 
-// Over tokens, for a kernel that reads `width` elements for each head.
-inline Lookahead LookaheadOf(const RotaryProblem& p,
-                             std::initializer_list<const Heads*> inputs,
-                             int64_t width) {
-  for (const Heads* in : inputs) {
-    if (*in && p.batch > 1 && in->batch_stride != p.tokens * in->token_stride)
-      return {};
-  }
-  return {p.batch * p.tokens,
-          (p.query.heads + p.key.heads) * width * SizeOf(p.query.in.dtype)};
-}
-
 inline RowShape HeadRows(const RotaryProblem& p, const RotarySide& side) {
   return {3, p.batch * p.tokens * side.heads, {p.batch, p.tokens, side.heads}};
 }

@@ -27,7 +27,6 @@ struct Params {
   float* partials;  // A row for each block.
   int width;
   float inverse_width, eps, weight_offset;
-  Lookahead ahead;
 };
 
 // Adds one value of each team of the block, for each of its members.
@@ -76,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2)
     int64_t batch = first + threadIdx.y;
     const int width = batch < side.count && own_pack(0) < slots ? p.width : 0;
     const int64_t head = side.heads_of_token.Split(batch);
-    const bool prefetches = p.ahead.Serves(batch);
+
     const int64_t token = p.tokens_of_batch.Split(batch);
     const auto row = [&](const Heads& heads) {
       return A::At(heads, heads.Offset(batch, token, head));
@@ -89,14 +88,6 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2)
     }
     const Raw raw_cos = A::Load(row(p.cos), own_pack(0), width);
     const Raw raw_sin = A::Load(row(p.sin), own_pack(0), width);
-    if (prefetches) {
-      TREADLE_UNROLLED (k, 2) {
-        A::Prefetch(A::At(row(side.x), p.ahead.rows() * side.x.token_stride),
-                    own_pack(k), width);
-        A::Prefetch(A::At(row(side.in), p.ahead.rows() * side.in.token_stride),
-                    own_pack(k), width);
-      }
-    }
 
     const float squares = SumOfSquares(A::Widen(raw_x[0], side.x)) +
                           SumOfSquares(A::Widen(raw_x[1], side.x));
@@ -154,9 +145,7 @@ Params FusedParams(const Problem& problem, void* workspace) {
           static_cast<int>(p.head_size),
           InverseWidth(p.head_size),
           p.eps,
-          p.weight_offset,
-          LookaheadOf(p, {&p.query.in, &p.key.in, &problem.query, &problem.key},
-                      2 * p.head_size)};
+          p.weight_offset};
 }
 
 treadle_status RunFused(const Context& context, const Problem& problem,

@@ -1,6 +1,6 @@
 // The scaling copies and the sums of the composite operators.
 #include "backends/common/device_steps.h"
-#include "backends/cuda/native/teams.cuh"
+#include "backends/cuda/native/rows.cuh"
 
 namespace treadle::cuda {
 namespace {
@@ -14,7 +14,8 @@ struct CopyParams {
 };
 
 template <typename A>
-__global__ void __launch_bounds__(512) ScaleKernel(const __grid_constant__ CopyParams p) {
+__global__ void __launch_bounds__(512)
+    ScaleKernel(const __grid_constant__ CopyParams p) {
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
@@ -22,9 +23,11 @@ __global__ void __launch_bounds__(512) ScaleKernel(const __grid_constant__ CopyP
   Locate(p.rows, row, at, p.x, p.weights, p.out);
   WaitForEarlierKernels();
   Floats x = A::Read(A::At(p.x, at[0]), pack, p.width);
-  TREADLE_UNROLLED(j, kPack) {
+  TREADLE_UNROLLED (j, kPack) {
     const int64_t column = A::kPacked ? 0 : A::Column(pack, j);
-    if (p.weights && column < p.width) x[j] *= static_cast<const float*>(p.weights.data)[at[1] + column * p.weights.step];
+    if (p.weights && column < p.width)
+      x[j] *= static_cast<const float*>(
+          p.weights.data)[at[1] + column * p.weights.step];
     x[j] *= p.factor;
   }
   A::Write(A::At(p.out, at[2]), pack, p.width, x);
@@ -33,12 +36,19 @@ __global__ void __launch_bounds__(512) ScaleKernel(const __grid_constant__ CopyP
 treadle_status Scale(const Context& context, const ScaledSum& step) {
   CopyParams p;
   p.factor = step.factor;
-  p.width = BindElements(step.out, {{&step.x, &p.x}, {step.weights, &p.weights}, {&step.out, &p.out}}, &p.rows);
+  p.width = BindElements(
+      step.out,
+      {{&step.x, &p.x}, {step.weights, &p.weights}, {&step.out, &p.out}},
+      &p.rows);
   const auto launch = [&]<typename A>(A) {
     p.grid = PackGrid(p.rows.count, A::PackCount(p.width));
-    return Launch(ScaleKernel<A>, p.grid.ToLaunch(DeviceOf(step.out)), context, DeviceOf(step.out), p);
+    return Launch(ScaleKernel<A>, p.grid.ToLaunch(DeviceOf(step.out)), context,
+                  DeviceOf(step.out), p);
   };
-  const bool packed = Profile(p.width, true).Add(p.rows, {&p.x, &p.out}).RequireForPacks(!p.weights || p.weights.step == 0).packed();
+  const bool packed = Profile(p.width, true)
+                          .Add(p.rows, {&p.x, &p.out})
+                          .RequireForPacks(!p.weights || p.weights.step == 0)
+                          .packed();
   return packed ? launch(MixedAccess()) : launch(GeneralAccess());
 }
 
@@ -54,7 +64,8 @@ struct SumParams {
 };
 
 // A block has 32 results, and its warps share their terms.
-__global__ void __launch_bounds__(kMostThreads) SumKernel(const __grid_constant__ SumParams p) {
+__global__ void __launch_bounds__(kMostThreads)
+    SumKernel(const __grid_constant__ SumParams p) {
   constexpr int kLoads = 8;
   __shared__ float sums[kWarp][kWarp];
   const int64_t result = int64_t{blockIdx.x} * kWarp + threadIdx.x;
@@ -63,28 +74,33 @@ __global__ void __launch_bounds__(kMostThreads) SumKernel(const __grid_constant_
   Locate(p.kept.rows, result, at, p.kept.x, p.kept.weights, p.kept.out);
   WaitForEarlierKernels();
   float sum = 0;
-  for (int64_t first = threadIdx.y; first < terms; first += kLoads * blockDim.y) {
+  for (int64_t first = threadIdx.y; first < terms;
+       first += kLoads * blockDim.y) {
     float values[kLoads] = {};
-    TREADLE_UNROLLED(i, kLoads) {
+    TREADLE_UNROLLED (i, kLoads) {
       if (first + i * blockDim.y >= terms) continue;
       int64_t term[2];
-      Locate(p.summed.rows, first + i * blockDim.y, term, p.summed.x, p.summed.weights);
+      Locate(p.summed.rows, first + i * blockDim.y, term, p.summed.x,
+             p.summed.weights);
       values[i] = LoadFloat(p.kept.x, at[0] + term[0]);
-      if (p.kept.weights) values[i] *= LoadFloat(p.kept.weights, at[1] + term[1]);
+      if (p.kept.weights)
+        values[i] *= LoadFloat(p.kept.weights, at[1] + term[1]);
     }
-    TREADLE_UNROLLED(i, kLoads) sum += values[i];
+    TREADLE_UNROLLED (i, kLoads) sum += values[i];
   }
   sums[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y != 0 || result >= p.kept.rows.count) return;
-  for (unsigned warp = 1; warp < blockDim.y; ++warp) sum += sums[warp][threadIdx.x];
+  for (unsigned warp = 1; warp < blockDim.y; ++warp)
+    sum += sums[warp][threadIdx.x];
   StoreFloat(p.kept.out, at[2], sum * p.factor);
 }
 
 }  // namespace
 }  // namespace treadle::cuda
 
-treadle_status treadle::RunScaledSum(const Context& context, const ScaledSum& step) {
+treadle_status treadle::RunScaledSum(const Context& context,
+                                     const ScaledSum& step) {
   if (SameShape(step.x, step.out)) return cuda::Scale(context, step);
   Tensor summed = step.x;
   for (int axis = 0; axis < summed.rank; ++axis) {
@@ -92,8 +108,18 @@ treadle_status treadle::RunScaledSum(const Context& context, const ScaledSum& st
   }
   cuda::SumParams p;
   p.factor = step.factor;
-  BindRows(step.out, summed.rank, {{&step.x, &p.kept.x}, {step.weights, &p.kept.weights}, {&step.out, &p.kept.out}}, &p.kept.rows);
-  BindRows(summed, summed.rank, {{&step.x, &p.summed.x}, {step.weights, &p.summed.weights}}, &p.summed.rows);
-  const auto warps = static_cast<unsigned>(std::clamp<int64_t>(p.summed.rows.count / 4, 1, cuda::kWarp));
-  return cuda::Launch(cuda::SumKernel, {CeilDiv(p.kept.rows.count, cuda::kWarp), dim3(cuda::kWarp, warps)}, context, DeviceOf(step.out), p);
+  BindRows(step.out, summed.rank,
+           {{&step.x, &p.kept.x},
+            {step.weights, &p.kept.weights},
+            {&step.out, &p.kept.out}},
+           &p.kept.rows);
+  BindRows(summed, summed.rank,
+           {{&step.x, &p.summed.x}, {step.weights, &p.summed.weights}},
+           &p.summed.rows);
+  const auto warps = static_cast<unsigned>(
+      std::clamp<int64_t>(p.summed.rows.count / 4, 1, cuda::kWarp));
+  return cuda::Launch(
+      cuda::SumKernel,
+      {CeilDiv(p.kept.rows.count, cuda::kWarp), dim3(cuda::kWarp, warps)},
+      context, DeviceOf(step.out), p);
 }

@@ -49,8 +49,9 @@ __global__ void __launch_bounds__(kMostThreads)
   const Vector x = A::At(p.x, at[0]);
   const Vector out = A::At(p.out, at[1]);
   if (p.ahead.Serves(TeamIndex()))
-    p.ahead.template Prefetch<A, kHeld>(
-        x, p.x, Extents<A>(p, TeamIndex() + p.ahead.rows()).visible);
+    p.ahead.template Prefetch<A>(
+        x, p.x.strides[0], Member(),
+        Extents<A>(p, TeamIndex() + p.ahead.rows()).visible);
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
@@ -116,11 +117,6 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
   const Vector grad_out = A::At(p.grad_out, at[0]);
   const Vector out = A::At(p.out, at[1]);
   const Vector grad_x = A::At(p.grad_x, at[2]);
-  if (p.ahead.Serves(TeamIndex())) {
-    const Index visible = Extents<A>(p, TeamIndex() + p.ahead.rows()).visible;
-    p.ahead.template Prefetch<A, kHeld>(grad_out, p.grad_out, visible);
-    p.ahead.template Prefetch<A, kHeld>(out, p.out, visible);
-  }
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
@@ -166,31 +162,33 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
 // Calls kernel_for(access, held) for the kernel, and launches it.
 template <typename Problem, typename KernelFor>
 treadle_status LaunchRows(const Context& context, const Problem& p,
-                          const Profile& profile,
-                          std::initializer_list<const Operand*> inputs,
+                          const Profile& profile, Lookahead ahead,
                           KernelFor kernel_for) {
   const auto launch = [&]<typename A, int kHeld>(
                           A access, std::integral_constant<int, kHeld> held) {
-    return Launch(kernel_for(access, held),
-                  SplitTeamGrid(p.rows.count, TeamSize<A>(p.width, kHeld),
-                                Knob("K_SOFTMAX_THREADS", 64), p.device),
-                  context, p.device,
-                  Params<Problem>{p, Divider(p.queries),
-                                  Lookahead(p.rows, p.width, inputs)});
+    return Launch(
+        kernel_for(access, held),
+        SplitTeamGrid(p.rows.count,
+                      TeamSize<A>(p.width, kHeld, 1, LargestTeam(p.device)),
+                      Knob("K_SOFTMAX_THREADS", 128), p.device),
+        context, p.device, Params<Problem>{p, Divider(p.queries), ahead});
   };
-  return profile.Choose<kUnaligned>([&]<typename A>(A access) {
-    if constexpr (A::kPacked && A::kHalf) {
-      if (p.width > Knob("K_SOFTMAX_4", 1024))
-        return launch(access, std::integral_constant<int, 4>());
-    }
-    return launch(access, std::integral_constant<int, A::kGeneral ? 1 : 2>());
-  });
+  return ChooseForTeams<kNoExtras>(
+      profile, p.width, 4, p.device, [&]<typename A>(A access) {
+        if constexpr (A::kPacked && A::kHalf) {
+          if (p.width > Knob("K_SOFTMAX_4", 1024))
+            return launch(access, std::integral_constant<int, 4>());
+        }
+        return launch(access,
+                      std::integral_constant<int, A::kGeneral ? 1 : 2>());
+      });
 }
 
 struct Softmax : AlwaysTuned {
   static treadle_status Run(const Context& context, const SoftmaxProblem& p) {
     return LaunchRows(context, p, Profile(p.width).Add(p.rows, {&p.x, &p.out}),
-                      {&p.x}, []<typename A, typename Held>(A, Held) {
+                      Lookahead(p.rows, p.width, {&p.x}),
+                      []<typename A, typename Held>(A, Held) {
                         return SoftmaxKernel<A, Held::value>;
                       });
   }
@@ -203,7 +201,7 @@ struct SoftmaxBackward : AlwaysTuned {
     return LaunchRows(
         context, p,
         Profile(p.width).Add(p.rows, {&p.grad_out, &p.out, &p.grad_x}),
-        {&p.grad_out, &p.out}, []<typename A, typename Held>(A, Held) {
+        Lookahead(), []<typename A, typename Held>(A, Held) {
           return SoftmaxBackwardKernel<A, Held::value>;
         });
   }

@@ -13,28 +13,21 @@ struct Params {
   int64_t count;
 };
 
-template <int kEach, int kRead>
+template <int kRead>
 __global__ void ProbeKernel(const __grid_constant__ Params p) {
-  const int64_t first = int64_t{blockIdx.x} * blockDim.x * kEach + threadIdx.x;
+  const int64_t at = GlobalThread();
+  if (at >= p.count) return;
   WaitForEarlierKernels();
-  uint4 pieces[kEach][kRead] = {};
-  TREADLE_UNROLLED (k, kEach) {
-    TREADLE_UNROLLED (s, kRead) {
-      if (first + k * blockDim.x < p.count)
-        pieces[k][s] = p.sources[s][first + k * blockDim.x];
-    }
+  uint4 pieces[kRead];
+  TREADLE_UNROLLED (s, kRead) pieces[s] = p.sources[s][at];
+  uint4 x = {};
+  for (const uint4& piece : pieces)
+    x = {x.x ^ piece.x, x.y ^ piece.y, x.z ^ piece.z, x.w ^ piece.w};
+  for (uint4* destination : p.destinations) {
+    if (destination != nullptr) destination[at] = x;
   }
-  TREADLE_UNROLLED (k, kEach) {
-    uint4 x = {};
-    for (const uint4& piece : pieces[k])
-      x = {x.x ^ piece.x, x.y ^ piece.y, x.z ^ piece.z, x.w ^ piece.w};
-    for (uint4* destination : p.destinations) {
-      if (destination != nullptr && first + k * blockDim.x < p.count)
-        destination[first + k * blockDim.x] = x;
-    }
-    // With no destination, this keeps the loads.
-    if (x.x + x.y + x.z + x.w == 0x9e3779b9U) __nanosleep(1);
-  }
+  // With no destination, this keeps the loads.
+  if (x.x + x.y + x.z + x.w == 0x9e3779b9U) __nanosleep(1);
 }
 
 struct StreamProbe : AlwaysTuned {
@@ -53,15 +46,11 @@ struct StreamProbe : AlwaysTuned {
       if (destination != nullptr)
         p.destinations[written++] = static_cast<uint4*>(destination->data);
     }
-    const int each = Knob("K_PROBE_EACH", 1);
-    const int threads = Knob("K_PROBE_THREADS", 256);
-    void (*const kernels[][kSources])(Params) = {
-        {ProbeKernel<1, 1>, ProbeKernel<1, 2>, ProbeKernel<1, 3>,
-         ProbeKernel<1, 4>},
-        {ProbeKernel<2, 1>, ProbeKernel<2, 2>, ProbeKernel<2, 3>,
-         ProbeKernel<2, 4>}};
-    return Launch(kernels[each - 1][read - 1],
-                  {CeilDiv(p.count, threads * each), dim3(threads)}, context,
+    constexpr int kThreads = 256;
+    void (*const kernels[kSources])(Params) = {ProbeKernel<1>, ProbeKernel<2>,
+                                               ProbeKernel<3>, ProbeKernel<4>};
+    return Launch(kernels[read - 1],
+                  {CeilDiv(p.count, kThreads), dim3(kThreads)}, context,
                   DeviceOf(*a.source0), p);
   }
 };

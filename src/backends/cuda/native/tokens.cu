@@ -6,6 +6,9 @@
 namespace treadle::cuda {
 namespace {
 
+// To a thread, which must first wait for its id.
+constexpr int kEmbeddedPacks = 2;
+
 struct EmbeddingParams : EmbeddingProblem {
   PackGrid grid;
 };
@@ -21,12 +24,18 @@ __global__ void __launch_bounds__(512)
   WaitForEarlierKernels();
   const int64_t id = LoadIndex(p.ids, at[0]);
   const bool inside = id >= 0 && id < p.table_rows;
-  Floats x = A::Read(A::At(p.table, inside ? id * p.table_stride : 0), pack,
+  typename A::Raw raw[kEmbeddedPacks];
+  const auto own = [&](int k) { return pack + k * p.grid.packs.divisor(); };
+  TREADLE_UNROLLED (k, kEmbeddedPacks)
+    raw[k] = A::Load(A::At(p.table, inside ? id * p.table_stride : 0), own(k),
                      inside ? p.width : 0);
-  if (!inside) {
-    TREADLE_UNROLLED (j, kPack) x[j] = NotANumber();
+  TREADLE_UNROLLED (k, kEmbeddedPacks) {
+    Floats x = A::Widen(raw[k], p.table);
+    if (!inside) {
+      TREADLE_UNROLLED (j, kPack) x[j] = NotANumber();
+    }
+    A::Write(A::At(p.out, at[1]), own(k), p.width, x);
   }
-  A::Write(A::At(p.out, at[1]), pack, p.width, x);
 }
 
 struct Embedding : AlwaysTuned {
@@ -35,7 +44,8 @@ struct Embedding : AlwaysTuned {
         .Add(p.rows, {&p.out})
         .Add(p.table, {p.table_stride})
         .Choose<kNoExtras>([&]<typename A>(A) {
-          const PackGrid grid(p.rows.count, A::PackCount(p.width));
+          const PackGrid grid(p.rows.count,
+                              CeilDiv(A::PackCount(p.width), kEmbeddedPacks));
           return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context,
                         p.device, EmbeddingParams{p, grid});
         });
