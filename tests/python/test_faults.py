@@ -136,3 +136,20 @@ def test_silu_takes_no_fast_exponential(device):
     gate = torch.arange(8192.0, device=device) / 8192
     actual, expected = treadle.swiglu(torch.ones_like(gate), gate), torch.nn.functional.silu(gate)
     torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [32, 128, 192, 896, 1024, 2560, 4097, 7168, 11008, 16384, 32768])
+def test_a_rows_bits_survive_the_kernels_for_many_rows(width):
+    x = torch.randn(2**23 // width, 1, width, device="cuda", dtype=torch.float16)
+    weight = torch.randn_like(x[0, 0])
+
+    def results(x):
+        x = x.detach().requires_grad_()
+        normed, rstd = treadle.rms_norm(x, weight, return_rstd=True)
+        probabilities = treadle.causal_softmax(x)
+        gradients = [torch.autograd.grad(y, x, x)[0] for y in (normed, probabilities)]
+        return normed, rstd, probabilities, *gradients, treadle.rms_norm_fp8(x.detach(), weight)[1]
+
+    for whole, part in zip(results(x), results(x[:8]), strict=True):
+        assert torch.equal(whole[:8], part)

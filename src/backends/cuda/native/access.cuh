@@ -226,29 +226,33 @@ struct Access {
                                      const uint32_t (&values)[kPack]) {
     const int64_t step = kGeneral ? row.step : 1;
     Bits* to = static_cast<Bits*>(row.data) + Column(pack, 0) * step;
-    const I left = width - Column(pack, 0);
-    ForColumns(left, [&](int j) {
+    const int left = ColumnsLeft(pack, width);
+    const auto store = [&](int j) {
       to[j * kWarp * step] = static_cast<Bits>(values[j]);
-    });
+    };
+    if (!kGeneral && left > (kPack - 1) * kWarp) {
+      TREADLE_UNROLLED (j, kPack) store(j);
+    } else if (left > 0) {
+      TREADLE_UNROLLED (j, kPack) {
+        if (j * kWarp < left) store(j);
+      }
+    }
   }
 
  private:
+  template <typename I>
+  static TREADLE_DEVICE int ColumnsLeft(I pack, I width) {
+    const I left = width - Column(pack, 0);
+    return static_cast<int>(sizeof(I) == sizeof(int)
+                                ? left
+                                : max(min(left, I{kPack * kWarp}), I{0}));
+  }
+
   static TREADLE_DEVICE void Unpack(uint4 quad, uint32_t* word) {
     word[0] = quad.x;
     word[1] = quad.y;
     word[2] = quad.z;
     word[3] = quad.w;
-  }
-
-  template <typename I, typename Body>
-  static TREADLE_DEVICE void ForColumns(I left, Body body) {
-    if (!kGeneral && left > (kPack - 1) * kWarp) {
-      TREADLE_UNROLLED (j, kPack) body(j);
-    } else if (left > 0) {
-      TREADLE_UNROLLED (j, kPack) {
-        if (j * kWarp < left) body(j);
-      }
-    }
   }
 
   template <typename Bits, typename I>
@@ -257,8 +261,10 @@ struct Access {
     const int64_t step = kGeneral ? row.step : 1;
     const Bits* from =
         static_cast<const Bits*>(row.data) + Column(pack, 0) * step;
-    const I left = width - Column(pack, 0);
-    ForColumns(left, [&](int j) { raw.word[j] = from[j * kWarp * step]; });
+    const int left = ColumnsLeft(pack, width);
+    TREADLE_UNROLLED (j, kPack) {
+      if (j * kWarp < left) raw.word[j] = from[j * kWarp * step];
+    }
     // Or the compiler moves each word's first use up beside its load, and waits
     // there.
     TREADLE_UNROLLED (j, kPack) asm volatile("" : "+r"(raw.word[j]));
@@ -316,6 +322,11 @@ class Profile {
       for (int axis = 0; axis < rows.rank; ++axis)
         Add(*operand, {operand->strides[axis]});
     }
+    return *this;
+  }
+
+  Profile& RequireDense(bool condition) {
+    dense_ = dense_ && condition;
     return *this;
   }
 

@@ -9,6 +9,7 @@ namespace treadle::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kChunk = kThreads * kPack;  // Elements to a block.
 constexpr int kSpans = 320;  // To a launch; parameters may take 32 KB.
 
 struct Settings {
@@ -111,7 +112,6 @@ struct Span {
 
 struct SpanParams {
   Settings settings;
-  int chunk;  // KNOB
   int count = 0;
   int first_block[kSpans + 1] = {};
   Span spans[kSpans];
@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(kThreads)
     (p.first_block[middle] <= block ? index : end) = middle;
   }
   const Span& span = p.spans[index];
-  const int64_t first = int64_t{block - p.first_block[index]} * p.chunk;
-  const int width = static_cast<int>(min(span.size - first, int64_t{p.chunk}));
+  const int64_t first = int64_t{block - p.first_block[index]} * kChunk;
+  const int width = static_cast<int>(min(span.size - first, int64_t{kChunk}));
   const auto row = [&](int i) {
     return A::At({span.data[i], static_cast<DataType>(span.dtypes[i])}, first);
   };
@@ -137,9 +137,7 @@ __global__ void __launch_bounds__(kThreads)
   WaitForEarlierKernels();
   if (p.settings.Skips()) return;
   const Step step(p.settings, span.steps_taken);
-#pragma unroll 1
-  for (int pack = threadIdx.x; A::Column(pack, 0) < width; pack += kThreads)
-    step.Update<A>(rows, pack, width);
+  step.Update<A>(rows, static_cast<int>(threadIdx.x), width);
 }
 
 struct StridedParams {
@@ -186,11 +184,11 @@ class Batch {
       : kernel_(kernel),
         context_(context),
         device_(device),
-        params_{settings, Knob("K_ADAM_CHUNK", 2048), 0, {}, {}} {}
+        params_{settings, 0, {}, {}} {}
 
   treadle_status Add(const AdamSlot& slot, int64_t first, int64_t size) {
     if (size == 0) return TREADLE_OK;
-    const int64_t blocks = CeilDiv(size, params_.chunk);
+    const int64_t blocks = CeilDiv(size, kChunk);
     if (params_.count == kSpans ||
         params_.first_block[params_.count] + blocks > INT32_MAX)
       TREADLE_RETURN_IF_ERROR(Flush());

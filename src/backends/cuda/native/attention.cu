@@ -13,15 +13,16 @@ using Params = AttentionParams;
 constexpr int kMergeWarps = 8;
 constexpr int kSharesOfWarp = 8;
 
-// A block to 32 columns of a head. Its warps divide the shares.
+// A block to some columns of a head. Its y axis divides the shares.
 __global__ void __launch_bounds__(kMergeWarps* kWarp)
     MergeSharesKernel(const __grid_constant__ Params p) {
-  __shared__ float3 of_warp[kMergeWarps][kWarp];
+  __shared__ float3 of_thread[kMergeWarps * kWarp];
   const int shares = static_cast<int>(p.shares.divisor());
   const auto heads = static_cast<unsigned>(p.heads);
-  const auto chunks = static_cast<unsigned>(CeilDiv(p.width, kWarp));
+  const auto chunks = p.merge_chunks;
   const unsigned head = blockIdx.x / chunks;
-  const int64_t column = int64_t{blockIdx.x % chunks} * kWarp + threadIdx.x;
+  const int64_t column =
+      int64_t{blockIdx.x % chunks} * blockDim.x + threadIdx.x;
   const int64_t stride = p.width + 2;
   const float* first =
       p.partials + (int64_t{head} * shares + threadIdx.y) * stride;
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
     float3 whole = {0, 0, -FLT_MAX};
     for (const float3& part : parts) whole.z = fmaxf(whole.z, part.z);
     for (const float3& part : parts) {
-      const float factor = expf(part.z - whole.z);
+      const float factor = exp2f((part.z - whole.z) * 1.4426950408889634F);
       whole = {fmaf(part.x, factor, whole.x), fmaf(part.y, factor, whole.y),
                whole.z};
     }
@@ -42,19 +43,24 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   };
   float3 own[kSharesOfWarp];
   TREADLE_UNROLLED (i, kSharesOfWarp) {
-    const float* partial = first + i * kMergeWarps * stride;
+    const float* partial = first + i * blockDim.y * stride;
     own[i] = {0, 0, -FLT_MAX};
-    if (static_cast<int>(threadIdx.y) + i * kMergeWarps < shares &&
+    if (static_cast<int>(threadIdx.y + i * blockDim.y) < shares &&
         column < p.width)
       own[i] = {partial[column], partial[p.width], partial[p.width + 1]};
   }
-  of_warp[threadIdx.y][threadIdx.x] = merge(own);
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= p.width) return;
-  float3 all[kMergeWarps];
-  TREADLE_UNROLLED (warp, kMergeWarps) all[warp] = of_warp[warp][threadIdx.x];
-  const float3 whole = merge(all);
-  StoreFloat(p.out, out_at, whole.x / whole.y);
+  float3 whole = merge(own);
+  if (blockDim.y > 1) {
+    of_thread[threadIdx.y * blockDim.x + threadIdx.x] = whole;
+    __syncthreads();
+    if (threadIdx.y != 0) return;
+    float3 all[kMergeWarps];
+    TREADLE_UNROLLED (y, kMergeWarps)
+      all[y] = y < blockDim.y ? of_thread[y * blockDim.x + threadIdx.x]
+                              : float3{0, 0, -FLT_MAX};
+    whole = merge(all);
+  }
+  if (column < p.width) StoreFloat(p.out, out_at, whole.x / whole.y);
 }
 
 // Few long shares cost less to merge, but there must be enough to fill the
@@ -65,9 +71,9 @@ int64_t ShareCount(int64_t capacity, int64_t unshared_blocks, int blocks_per_sm,
   const auto filling = [&](int per_sm) {
     return sm_count * per_sm / std::max<int64_t>(unshared_blocks, 1);
   };
-  const int64_t wanted = std::clamp(
-      capacity / 512, filling(Knob("K_ATT_BLOCKS", blocks_per_sm > 2 ? 2 : 1)),
-      filling(blocks_per_sm));
+  const int64_t wanted =
+      std::clamp(capacity / 512, filling(blocks_per_sm > 2 ? 2 : 1),
+                 filling(blocks_per_sm));
   return std::clamp<int64_t>(std::min(wanted, CeilDiv(capacity, 64)), 1,
                              kMergeWarps * kSharesOfWarp);
 }
@@ -117,6 +123,14 @@ struct Plan {
         ShareCount(p.capacity, unshared, kernel.blocks_per_sm,
                    InfoOf(a.query->device_index).sm_count);
     p.shares = Divider(shares);
+    const int64_t depth = CeilDiv(shares, kSharesOfWarp);
+    const int64_t columns =
+        std::min(kMergeWarps / depth * kWarp,
+                 RoundUp(std::max<int64_t>(p.width, 1), kWarp));
+    p.merge_chunks = static_cast<unsigned>(CeilDiv(p.width, columns));
+    merge_grid = {
+        batch * p.heads * p.merge_chunks,
+        dim3(static_cast<unsigned>(columns), static_cast<unsigned>(depth))};
     grid = {unshared * shares,
             dim3(kernel.lanes, kAttentionThreads / kernel.lanes)};
     if (shares > 1 || p.width > kWidestHead)
@@ -125,7 +139,7 @@ struct Plan {
 
   Params params;
   AttentionKernel kernel;
-  Grid grid;
+  Grid grid, merge_grid;
   size_t workspace_size = 0;
 };
 
@@ -144,11 +158,8 @@ struct DecodeAttention : NativeProvider {
     TREADLE_RETURN_IF_ERROR(
         Launch(plan.kernel.function, plan.grid, context, device, plan.params));
     if (plan.workspace_size == 0) return TREADLE_OK;
-    return Launch(MergeSharesKernel,
-                  {a.query->shape[0] * plan.params.heads *
-                       CeilDiv(plan.params.width, kWarp),
-                   dim3(kWarp, kMergeWarps)},
-                  context, device, plan.params);
+    return Launch(MergeSharesKernel, plan.merge_grid, context, device,
+                  plan.params);
   }
 };
 const Registration<DecodeAttention, DecodeAttentionOps> kDecodeAttention;

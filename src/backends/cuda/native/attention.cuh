@@ -21,6 +21,7 @@ struct AttentionParams {
   // For each head and share: its unnormalised sums, their total weight, and the
   // score that the weights are relative to. Null if one block does it all.
   float* partials;
+  unsigned merge_chunks = 0;  // Blocks of the second kernel to a head.
 };
 
 // Stores one column of a block's result.

@@ -12,15 +12,15 @@ namespace {
 constexpr int kRows = 8;
 constexpr int kSlice = 4 * kPack;  // Of the inner axis, in one load of a warp.
 
-// As the registers allow.
-constexpr int MostWarps(int tiles, int loads) {
-  return loads == 8 ? 16 : tiles == 2 ? 24 : 32;
-}
+constexpr int kLoads = 4;
 
-template <DataType kDtype, int kTiles, int kLoads>
-__global__ void __launch_bounds__(MostWarps(kTiles, kLoads) * kWarp)
+// As the registers allow.
+constexpr int MostWarps(int tiles) { return tiles == 2 ? 24 : 32; }
+
+template <DataType kDtype, int kTiles>
+__global__ void __launch_bounds__(MostWarps(kTiles) * kWarp)
     FewRowsKernel(const __grid_constant__ GemmProblem p) {
-  constexpr int kMostWarps = MostWarps(kTiles, kLoads);
+  constexpr int kMostWarps = MostWarps(kTiles);
   constexpr int kColumns = kTiles * kRows;
   __shared__ float2 of_warp[2][kMostWarps][kTiles][kWarp];
   const int lane = threadIdx.x % kWarp;
@@ -101,20 +101,22 @@ __global__ void __launch_bounds__(MostWarps(kTiles, kLoads) * kWarp)
   }
 }
 
-template <int kTiles, int kLoads>
+template <int kTiles>
 treadle_status LaunchTiles(const Context& context, const GemmProblem& p) {
-  constexpr int kMostWarps = MostWarps(kTiles, kLoads);
+  constexpr int kMostWarps = MostWarps(kTiles);
   const int64_t sm_count = InfoOf(p.device.index).sm_count;
   const int64_t tiles = CeilDiv(p.n, kTiles * kRows);
-  const int64_t room = std::clamp<int64_t>(
-      sm_count * kMostWarps / tiles, Knob("K_GEMV_LEAST", 16), kMostWarps);
+  // All tiles at once if they fit; else about 64 KB in flight on each
+  // multiprocessor.
+  const int64_t room =
+      tiles > 2 * sm_count
+          ? 16
+          : std::min<int64_t>(sm_count * kMostWarps / tiles, kMostWarps);
   const int64_t steps = CeilDiv(p.k, kLoads * kSlice);
   const int64_t warps = RoundUp(CeilDiv(steps, CeilDiv(steps, room)), 4);
-  const int64_t resident =
-      sm_count *
-      std::max<int64_t>(Knob("K_GEMV_RESIDENT", kMostWarps) / warps, 1);
-  return Launch(p.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kLoads>
-                                   : FewRowsKernel<kF16, kTiles, kLoads>,
+  const int64_t resident = sm_count * std::max<int64_t>(kMostWarps / warps, 1);
+  return Launch(p.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles>
+                                   : FewRowsKernel<kF16, kTiles>,
                 {CeilDiv(tiles, CeilDiv(tiles, resident)), dim3(warps * kWarp)},
                 context, p.device, p);
 }
@@ -135,10 +137,10 @@ const char* WhyNotFewRows(const GemmProblem& p) {
 }
 
 treadle_status RunFewRows(const Context& context, const GemmProblem& p) {
-  const bool tall = p.n >= Knob("K_GEMV_TALL", 1024);
-  if (Knob("K_GEMV_LOADS", 4) == 8)
-    return tall ? LaunchTiles<2, 8>(context, p) : LaunchTiles<1, 8>(context, p);
-  return tall ? LaunchTiles<2, 4>(context, p) : LaunchTiles<1, 4>(context, p);
+  // Taller tiles fetch the input less often, but long rows need every
+  // multiprocessor.
+  const bool tall = p.n >= (p.k > 1024 ? 2048 : 1024);
+  return tall ? LaunchTiles<2>(context, p) : LaunchTiles<1>(context, p);
 }
 
 }  // namespace treadle::cuda

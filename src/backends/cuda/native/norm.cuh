@@ -40,70 +40,66 @@ TREADLE_DEVICE typename A::Raw RoundedSum(const typename A::Raw& x,
   return A::Narrow(sum, residual_row);
 }
 
-template <typename A>
-constexpr int kNormHeld = A::kGeneral ? 1 : 2;
-
-// A team's rows of x or, if kAdds, of the rounded x + residual.
-template <typename A, bool kAdds>
+// A member's packs of x or, if kAdds, of the rounded x + residual.
+template <typename A, int kHeld, bool kAdds>
 class NormInput {
  public:
   using Index = typename A::Index;
   using Raw = typename A::Raw;
-  static constexpr int kHeld = kNormHeld<A>;
-  // Adding leaves no registers to spare, and moves enough bytes without it.
-  static constexpr bool kRepeats = A::kHalf && !kAdds;
 
   TREADLE_DEVICE NormInput(const Vector& x, const Vector& residual,
-                           const Vector& sum)
-      : x_(x), residual_(residual), sum_(sum) {}
+                           const Vector& sum, Index width)
+      : x_(x), residual_(residual), sum_(sum), width_(width) {}
 
   template <typename P>
-  TREADLE_DEVICE void Prefetch(const P& p, int64_t row) const {
-    if (!p.ahead.Serves(row)) return;
-    p.ahead.template Prefetch<A>(x_, p.x.strides[0], Member(),
-                                 static_cast<Index>(p.width));
+  TREADLE_DEVICE void Prefetch(const P& p) const {
+    if (!p.ahead.Serves(TeamIndex())) return;
+    p.ahead.template Prefetch<A>(x_, p.x.strides[0], Member(), width_);
     if (kAdds)
       p.ahead.template Prefetch<A>(residual_, p.residual.strides[0], Member(),
-                                   static_cast<Index>(p.width));
+                                   width_);
   }
 
-  TREADLE_DEVICE void Load(Index width) {
+  TREADLE_DEVICE void Load() {
     TREADLE_UNROLLED (k, kHeld) {
-      held_[k] = A::Load(x_, OwnPack<A>(k), width);
+      held_[k] = A::Load(x_, OwnPack<A>(k), width_);
       if constexpr (kAdds)
-        addend_[k] = A::Load(residual_, OwnPack<A>(k), width);
+        addend_[k] = A::Load(residual_, OwnPack<A>(k), width_);
     }
   }
 
-  template <typename P>
-  TREADLE_DEVICE void LoadNext(const P& p, int64_t row, Index width) {
-    Advance<A>(x_, p.x);
-    Load(width);
-    Prefetch(p, row);
+  // The first use of a pack, which stores the sum.
+  TREADLE_DEVICE Floats TakeHeld(int k) {
+    held_[k] = Take(OwnPack<A>(k), held_[k], addend_[k]);
+    return Held(k);
+  }
+  TREADLE_DEVICE Floats TakeSpilled(Index pack) const {
+    return A::Widen(Take(pack, A::Load(x_, pack, width_),
+                         A::Load(residual_, pack, kAdds ? width_ : 0)),
+                    source());
   }
 
-  // Each of these two stores the sum, and is called once for a pack.
-  TREADLE_DEVICE Floats TakeHeld(int k, Index width) const {
-    return Take(OwnPack<A>(k), width, held_[k], addend_[k]);
+  // Later uses.
+  TREADLE_DEVICE Floats Held(int k) const {
+    return A::Widen(held_[k], source());
   }
-  TREADLE_DEVICE Floats TakeSpilled(Index pack, Index width) const {
-    return Take(pack, width, A::Load(x_, pack, width),
-                A::Load(residual_, pack, kAdds ? width : 0));
+  TREADLE_DEVICE Floats Spilled(Index pack) const {
+    return A::Read(source(), pack, width_);
   }
 
   TREADLE_DEVICE const Vector& source() const { return kAdds ? sum_ : x_; }
 
  private:
-  TREADLE_DEVICE Floats Take(Index pack, Index width, Raw raw,
-                             const Raw& addend) const {
+  TREADLE_DEVICE Raw Take(Index pack, Raw raw, const Raw& addend) const {
     if constexpr (kAdds) {
       raw = RoundedSum<A>(raw, x_, addend, residual_);
-      A::StoreRaw(sum_, pack, width, raw);
+      A::StoreRaw(sum_, pack, width_, raw);
     }
-    return A::Widen(raw, source());
+    return raw;
   }
 
   Vector x_, residual_, sum_;
+  Index width_;
   Raw held_[kHeld];
   Raw addend_[kHeld] = {};
 };

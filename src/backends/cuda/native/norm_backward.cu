@@ -32,6 +32,30 @@ TREADLE_DEVICE int64_t OffsetOf(const Params& p, const Operand& operand,
   return at[0];
 }
 
+// Neighbours exchange halves, since stores of half a sector are slow. The whole
+// warp calls it.
+template <typename A>
+TREADLE_DEVICE void WritePartial(const Vector& partial, typename A::Index pack,
+                                 typename A::Index width, const Floats& sums) {
+  if constexpr (A::kPacked) {
+    const bool odd = pack % 2 == 1;
+    float kept[4];
+    float got[4];
+    TREADLE_UNROLLED (j, 4) {
+      kept[j] = odd ? sums[j + 4] : sums[j];
+      got[j] = __shfl_xor_sync(kAllLanes, odd ? sums[j] : sums[j + 4], 1);
+    }
+    const float4 own = {kept[0], kept[1], kept[2], kept[3]};
+    const float4 other = {got[0], got[1], got[2], got[3]};
+    const auto even_pack = pack - pack % 2;
+    float4* to = static_cast<float4*>(partial.data) + 2 * even_pack + pack % 2;
+    if (even_pack * kPack < width) to[0] = odd ? other : own;
+    if ((even_pack + 1) * kPack < width) to[2] = odd ? own : other;
+  } else {
+    Access<kF32, false>::Write(partial, pack, width, sums);
+  }
+}
+
 // Adds the sums of the block's teams, and stores them.
 template <typename A>
 TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
@@ -41,7 +65,7 @@ TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
   if (blockDim.y == 1) {
     TREADLE_UNROLLED (k, kHeld<A>) {
       if (p.partials != nullptr)
-        F32::Write(partial, OwnPack<A>(k), width, sums[k]);
+        WritePartial<A>(partial, OwnPack<A>(k), width, sums[k]);
       else
         A::Write(p.grad_weight, OwnPack<A>(k), width, sums[k]);
     }
@@ -86,33 +110,31 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
     return A::At(operand, OffsetOf<A>(p, operand, row));
   };
   const auto width_of = [&](Index row) { return row < count ? full_width : 0; };
-  Raw raw_x[kHeld<A>];
-  Raw raw_grad[kHeld<A>];
-  Raw raw_grad_sum[kHeld<A>] = {};
+  struct RawPack {
+    Raw x, grad, grad_sum;
+  };
+  const auto load_pack = [&](Index row, Index pack) {
+    return RawPack{A::Load(row_of(p.x, row), pack, width_of(row)),
+                   A::Load(row_of(p.grad_out, row), pack, width_of(row)),
+                   A::Load(row_of(p.grad_sum, row), pack,
+                           kAdds && p.grad_sum ? width_of(row) : 0)};
+  };
+  RawPack raw[kHeld<A>];
   float next_rstd;
   const auto load = [&](Index row) {
     TREADLE_UNROLLED (k, kHeld<A>) {
-      raw_x[k] = A::Load(row_of(p.x, row), OwnPack<A>(k), width_of(row));
-      raw_grad[k] =
-          A::Load(row_of(p.grad_out, row), OwnPack<A>(k), width_of(row));
+      raw[k] = load_pack(row, OwnPack<A>(k));
     }
     next_rstd = row < count ? static_cast<const float*>(
                                   p.rstd.data)[OffsetOf<A>(p, p.rstd, row)]
                             : 0.0F;
-  };
-  const auto load_grad_sum = [&](Index row) {
-    if constexpr (kAdds) {
-      TREADLE_UNROLLED (k, kHeld<A>)
-        raw_grad_sum[k] = A::Load(row_of(p.grad_sum, row), OwnPack<A>(k),
-                                  p.grad_sum ? width_of(row) : 0);
-    }
   };
   auto row = static_cast<Index>(TeamIndex());
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
   load(row);
-  load_grad_sum(row);
+
   Floats scales[kHeld<A>];
   TREADLE_UNROLLED (k, kHeld<A>) scales[k] = ScaleOf<A>(p, OwnPack<A>(k));
   Floats sums[kHeld<A>] = {};
@@ -121,13 +143,15 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
        row += teams, ++turn) {
     const Index width = width_of(row);
     const float rstd = next_rstd;
-    // Becomes x * rstd and grad_out * scale.
+    // x * rstd, and the gradient but for its term with the mean.
     struct Pack {
       Floats x, grad;
     };
     float dot = 0;
-    const auto take = [&](Index pack, Pack in, const Floats& scale,
+    const auto take = [&](Index pack, const RawPack& bits, const Floats& scale,
                           Floats& sum) {
+      Pack in{A::Widen(bits.x, p.x), A::Widen(bits.grad, p.grad_out)};
+      const Floats grad_sum = A::Widen(bits.grad_sum, p.grad_sum);
       TREADLE_UNROLLED (j, kPack) {
         // Past the row's end, an infinite rstd would make a NaN of 0.
         in.x[j] *=
@@ -135,21 +159,17 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
         sum[j] = fmaf(in.grad[j], in.x[j], sum[j]);
         in.grad[j] *= scale[j];
         dot = fmaf(in.grad[j], in.x[j], dot);
+        if (kAdds) in.grad[j] = fmaf(in.grad[j], rstd, grad_sum[j]);
       }
       return in;
     };
     const auto reread = [&](Index pack, Floats& sum) {
-      return take(pack,
-                  {A::Read(row_of(p.x, row), pack, width),
-                   A::Read(row_of(p.grad_out, row), pack, width)},
-                  ScaleOf<A>(p, pack), sum);
+      return take(pack, load_pack(row, pack), ScaleOf<A>(p, pack), sum);
     };
     Pack held[kHeld<A>];
     TREADLE_UNROLLED (k, kHeld<A>)
-      held[k] = {A::Widen(raw_x[k], p.x), A::Widen(raw_grad[k], p.grad_out)};
+      held[k] = take(OwnPack<A>(k), raw[k], scales[k], sums[k]);
     load(row + teams);
-    TREADLE_UNROLLED (k, kHeld<A>)
-      held[k] = take(OwnPack<A>(k), held[k], scales[k], sums[k]);
     ForSpilledPacks<A, kHeld<A>>(width, [&](Index pack) {
       Floats sum = F32::Read(partial, pack,
                              p.partials == nullptr || turn == 0 ? 0 : width);
@@ -158,22 +178,18 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
     });
     const float mean = ReduceTeam<Sum>(dot, turn) * p.inverse_width;
 
-    const auto give = [&](Index pack, Pack in, const Raw& grad_sum) {
+    const auto give = [&](Index pack, Pack in) {
       TREADLE_UNROLLED (j, kPack)
-        in.grad[j] = rstd * fmaf(-mean, in.x[j], in.grad[j]);
-      if (kAdds && p.grad_sum)
-        in.grad = Plus(in.grad, A::Widen(grad_sum, p.grad_sum));
+        in.grad[j] = kAdds ? fmaf(-mean * rstd, in.x[j], in.grad[j])
+                           : rstd * fmaf(-mean, in.x[j], in.grad[j]);
       A::Write(row_of(p.grad_x, row), pack, width, in.grad);
       if (kAdds && p.grad_residual)
         A::Write(row_of(p.grad_residual, row), pack, width, in.grad);
     };
-    TREADLE_UNROLLED (k, kHeld<A>)
-      give(OwnPack<A>(k), held[k], raw_grad_sum[k]);
-    load_grad_sum(row + teams);
+    TREADLE_UNROLLED (k, kHeld<A>) give(OwnPack<A>(k), held[k]);
     ForSpilledPacks<A, kHeld<A>>(width, [&](Index pack) {
       Floats unused = {};
-      give(pack, reread(pack, unused),
-           A::Load(row_of(p.grad_sum, row), pack, p.grad_sum ? width : 0));
+      give(pack, reread(pack, unused));
     });
   }
   if (p.grad_weight) WriteSums<A>(p, partial, sums);
@@ -202,10 +218,10 @@ Plan PlanFor(const NormBackwardProblem& p) {
       plan.kernel = NormBackwardKernel<A, false>;
   }
   Grid& grid = plan.grid;
-  // One block saves the second kernel, which takes as long as a few rows.
+  // One block saves the second kernel.
   const int64_t all_teams = RoundUp(p.rows.count, std::max(kWarp / size, 1));
   const int64_t teams = std::min<int64_t>(all_teams, most_threads / size);
-  if (teams > 0 && all_teams <= teams * Knob("K_BWD_ONE", 2))
+  if (teams > 0 && all_teams == teams)
     grid = {1, dim3(size, static_cast<unsigned>(teams))};
   grid.parts = parts;
   // A cluster lies within one group of multiprocessors; larger ones leave some

@@ -10,7 +10,7 @@ namespace {
 
 struct NormParams : NormFp8Problem {
   float inverse_width;
-  int repeats;
+
   Lookahead ahead;
 };
 
@@ -109,64 +109,60 @@ class Quantizer {
   bool has_row_;
 };
 
-template <typename A, bool kAdds>
+template <typename A, int kHeld, bool kAdds>
 __global__ void __launch_bounds__(kMostThreads)
     NormFp8Kernel(const __grid_constant__ NormParams p) {
   using Index = typename A::Index;
-  using Input = NormInput<A, kAdds>;
-  constexpr int kHeld = Input::kHeld;
-  int64_t row = TeamIndex(p.repeats);
-  Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
+  const int64_t row = TeamIndex();
+  const Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
   int64_t at[4];
   Locate(p.rows, row, at, p.x, p.residual, p.out, p.scale_out);
   const Vector residual = A::At(p.residual, at[1]);
-  Input input(A::At(p.x, at[0]), residual, residual);
-  input.Prefetch(p, row);
+  NormInput<A, kHeld, kAdds> input(A::At(p.x, at[0]), residual, residual,
+                                   width);
+  input.Prefetch(p);
   WarpExchange::Prepare();
   WaitForEarlierKernels();
 
-  input.Load(width);
-  Floats scales[kHeld];
-  TREADLE_UNROLLED (k, kHeld) scales[k] = ScaleOf<A>(p, OwnPack<A>(k));
+  input.Load();
+  typename A::Raw weight[kHeld];
+  TREADLE_UNROLLED (k, kHeld)
+    weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
+  // rstd joins the scale, so that the squares and the maximum take one pass.
   const auto weighted = [&](Floats values, const Floats& scale) {
     TREADLE_UNROLLED (j, kPack) values[j] *= scale[j];
     return values;
   };
-#pragma unroll 1
-  for (int turn = 0;;) {
-    // rstd joins the scale, so that the squares and the maximum take one pass.
-    float squares = 0;
-    float most = 0;
-    const auto note = [&](Floats values, const Floats& scale) {
-      squares += SumOfSquares(values);
-      values = weighted(values, scale);
-      most = Amax(values, 0, kPack, most);
-      return values;
-    };
-    Floats held[kHeld];
-    TREADLE_UNROLLED (k, kHeld)
-      held[k] = note(input.TakeHeld(k, width), scales[k]);
-    ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
-      note(input.TakeSpilled(pack, width), ScaleOf<A>(p, pack));
-    });
-    const Quantizer<A> quantizer(p, at[2], at[3], row < p.rows.count);
-    const bool repeats = Input::kRepeats && A::kPacked && turn + 1 < p.repeats;
-    if (repeats) {
-      row += blockDim.y;
-      if (row >= p.rows.count) width = 0;
-      input.LoadNext(p, row, width);
+  float squares[kHeld];
+  Floats held[kHeld];
+  const auto take = [&](auto scale_of) {
+    TREADLE_UNROLLED (k, kHeld) {
+      const Floats values = input.TakeHeld(k);
+      squares[k] = SumOfSquares(values);
+      held[k] = weighted(values, scale_of(weight[k]));
     }
-    ReduceSumAndMax(squares, most, 2 * turn);
-    quantizer.Store(held, Rstd(squares, p.inverse_width, p.eps), most,
-                    [&](Index pack) {
-                      return weighted(A::Read(input.source(), pack, width),
-                                      ScaleOf<A>(p, pack));
-                    });
-    if (!repeats) return;
-    ++turn;
-    at[2] += blockDim.y * p.out.strides[0];
-    at[3] += blockDim.y * p.scale_out.strides[0];
+  };
+  // Instructions are this kernel's limit, so the usual case adds no offset.
+  if (kHeld == 4 && !kAdds && p.weight && p.weight_offset == 0) {
+    take([&](const typename A::Raw& raw) { return A::Widen(raw, p.weight); });
+  } else {
+    take([&](const typename A::Raw& raw) {
+      return A::Scale(raw, p.weight, p.weight_offset);
+    });
   }
+  float most = 0;
+  TREADLE_UNROLLED (k, kHeld)
+    most = fmaxf(most, Amax(held[k], 1, kPack - 1, fabsf(held[k][0])));
+  ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
+    const Floats values = input.TakeSpilled(pack);
+    squares[0] += SumOfSquares(values);
+    most = Amax(weighted(values, ScaleOf<A>(p, pack)), 0, kPack, most);
+  });
+  const float rstd = Rstd(TeamSum(squares, 0, &most), p.inverse_width, p.eps);
+  Quantizer<A>(p, at[2], at[3], row < p.rows.count)
+      .Store(held, rstd, most, [&](Index pack) {
+        return weighted(input.Spilled(pack), ScaleOf<A>(p, pack));
+      });
 }
 
 template <typename A, int kHeld>
@@ -212,39 +208,29 @@ __global__ void __launch_bounds__(kMostThreads)
       .Store(held, 1, most, recompute);
 }
 
-// Calls body(access) with the Access for these inputs and this output.
 template <typename Body>
-treadle_status WithAccess(const QuantizedRows& p, Profile inputs, int held,
-                          Body body) {
-  if (p.out.step != 1) return body(GeneralAccess());
-  inputs.RequireForPacks(reinterpret_cast<uintptr_t>(p.out.data) % kPack == 0);
+treadle_status WithTeams(const QuantizedRows& p, Profile profile,
+                         int64_t doubled_from, Body body) {
+  profile.RequireDense(p.out.step == 1)
+      .RequireForPacks(reinterpret_cast<uintptr_t>(p.out.data) % kPack == 0);
   for (int axis = 0; axis < p.rows.rank; ++axis)
-    inputs.RequireForPacks(p.out.strides[axis] % kPack == 0);
-  return ChooseForTeams<kNoExtras>(inputs, p.width, held, p.device, body);
-}
-
-template <typename A>
-Grid GridOf(const QuantizedRows& p, int held) {
-  const int team_size =
-      TeamSize<A>(p.width, held, p.scale_block != 0 ? kBlockLanes : 1,
-                  LargestTeam(p.device));
-  return SplitTeamGrid(p.rows.count, team_size, Knob("K_FP8_THREADS", 128),
-                       p.device);
+    profile.RequireForPacks(p.out.strides[axis] % kPack == 0);
+  return ChooseTeams<kNoExtras>(
+      profile, p.rows.count, p.width, p.device,
+      {doubled_from, p.scale_block != 0 ? kBlockLanes : 1}, body);
 }
 
 struct NormFp8 : AlwaysTuned {
   static treadle_status Run(const Context& context, const NormFp8Problem& p) {
-    return WithAccess(
-        p, Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight), 2,
-        [&]<typename A>(A) {
-          Grid grid = GridOf<A>(p, kNormHeld<A>);
-          const int repeats = A::kHalf && A::kPacked && !p.residual
-                                  ? RepeatTeams(p.rows, 4, p.device, &grid)
-                                  : 1;
+    return WithTeams(
+        p, Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight),
+        p.residual ? 4097 : 128,
+        [&]<typename A, typename Held>(A, Held, const Grid& grid) {
           return Launch(
-              p.residual ? NormFp8Kernel<A, true> : NormFp8Kernel<A, false>,
+              p.residual ? NormFp8Kernel<A, Held::value, true>
+                         : NormFp8Kernel<A, Held::value, false>,
               grid, context, p.device,
-              NormParams{p, InverseWidth(p.width), repeats,
+              NormParams{p, InverseWidth(p.width),
                          Lookahead(p.rows, p.width, {&p.x, &p.residual})});
         });
   }
@@ -254,20 +240,11 @@ const Registration<NormFp8, NormFp8Ops> kNormFp8;
 struct SiluAndMulFp8 : AlwaysTuned {
   static treadle_status Run(const Context& context,
                             const SiluAndMulFp8Problem& p) {
-    return WithAccess(
-        p, Profile(p.width).Add(p.rows, {&p.x}), 4, [&]<typename A>(A) {
-          if constexpr (A::kPacked && A::kHalf) {
-            // A maximum has no order, so the number of rows may choose.
-            const bool is_large =
-                p.rows.count > InfoOf(p.device.index).sm_count &&
-                p.width > Knob("K_FP8_4", 4096);
-            if (is_large || p.width > 2 * kPack * LargestTeam(p.device))
-              return Launch(SiluAndMulFp8Kernel<A, 4>, GridOf<A>(p, 4), context,
-                            p.device, p);
-          }
-          return Launch(SiluAndMulFp8Kernel<A, kNormHeld<A>>,
-                        GridOf<A>(p, kNormHeld<A>), context, p.device, p);
-        });
+    return WithTeams(p, Profile(p.width).Add(p.rows, {&p.x}), 4096,
+                     [&]<typename A, typename Held>(A, Held, const Grid& grid) {
+                       return Launch(SiluAndMulFp8Kernel<A, Held::value>, grid,
+                                     context, p.device, p);
+                     });
   }
 };
 const Registration<SiluAndMulFp8, SiluAndMulFp8Ops> kSiluAndMulFp8;

@@ -67,26 +67,29 @@ class WarpExchange {
 #endif
   }
 
-  TREADLE_DEVICE explicit WarpExchange(unsigned turn)
+  // Each warp gives `each` values, 1 or 2, from its first lanes.
+  TREADLE_DEVICE explicit WarpExchange(unsigned turn, unsigned each = 1)
       : turn_(turn),
-        warps_(Members() / kWarp),
+        each_(each),
+        warps_(each * Members() / kWarp),
         values_(Memory().values[turn % kSlots] +
                 threadIdx.y * ((warps_ + 3) & ~3U)) {}
 
+  // With two values, even lanes hold the first and odd lanes the second.
   TREADLE_DEVICE void Post(float value) const {
     const unsigned lane = threadIdx.x % kWarp;
-    float* own = values_ + Member() / kWarp;
+    float* own = values_ + (Member() + lane % each_ * Members()) / kWarp;
     if (!IsSplit()) {
-      if (lane == 0) *own = value;
+      if (lane < each_) *own = value;
       return;
     }
 #if __CUDA_ARCH__ >= 900
     // Unlike a barrier over the cluster, this waits for no global store.
-    if (lane < gridDim.y) {
+    if (const unsigned block = lane / each_; block < gridDim.y) {
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 "
-          "[%0], %1, [%2];" ::"r"(InBlock(SharedAddress(own), lane)),
-          "r"(__float_as_uint(value)), "r"(InBlock(Barrier(turn_), lane))
+          "[%0], %1, [%2];" ::"r"(InBlock(SharedAddress(own), block)),
+          "r"(__float_as_uint(value)), "r"(InBlock(Barrier(turn_), block))
           : "memory");
     }
     if (threadIdx.x == 0)
@@ -133,8 +136,7 @@ class WarpExchange {
   }
 
  private:
-  // Two exchanges may be under way while two are being read.
-  static constexpr unsigned kSlots = 4;
+  static constexpr unsigned kSlots = 2;
 
   struct alignas(16) Shared {
     float values[kSlots][72];  // 16 teams of 2 warps, padded, or 64 warps.
@@ -157,7 +159,7 @@ class WarpExchange {
     return address;
   }
 
-  unsigned turn_, warps_;
+  unsigned turn_, each_, warps_;
   float* values_;
 };
 
@@ -173,19 +175,47 @@ TREADLE_DEVICE float ReduceTeam(float value, unsigned turn = 0) {
   return exchange.Combined<Op>();
 }
 
-// This turn and the next, at little more than the latency of one.
-TREADLE_DEVICE void ReduceSumAndMax(float& sum, float& most, unsigned turn) {
-  most = ReduceLanes<Max>(most, blockDim.x);
-  sum = ReduceLanes<Sum>(sum, blockDim.x);
-  if (Members() <= kWarp) return;
-  const WarpExchange sums(turn);
+// The first part of TeamSum, within a warp. A member of four packs stands for
+// two members of two, half a team apart, whose totals go to even and odd lanes.
+template <int kHeld>
+TREADLE_DEVICE float SumOverLanes(const float (&of_pack)[kHeld]) {
+  if constexpr (kHeld <= 2) {
+    return ReduceLanes<Sum>(
+        kHeld == 1 ? of_pack[0] : of_pack[0] + of_pack[kHeld - 1], blockDim.x);
+  } else {
+    const float first = of_pack[0] + of_pack[2];
+    const float second = of_pack[1] + of_pack[3];
+    if (blockDim.x == 1) return first + second;
+    const bool odd = threadIdx.x % 2 == 1;
+    float value = (odd ? second : first) +
+                  __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
+    TREADLE_UNROLLED (level, 4) {
+      const float other = __shfl_xor_sync(kAllLanes, value, 2 << level);
+      if ((2U << level) < blockDim.x) value += other;
+    }
+    return Members() <= kWarp ? value + __shfl_xor_sync(kAllLanes, value, 1)
+                              : value;
+  }
+}
+
+// The sum over all packs of a team. If `most` is given, it becomes the team's
+// largest in the next turn, at little more latency.
+template <int kHeld>
+TREADLE_DEVICE float TeamSum(const float (&of_pack)[kHeld], unsigned turn = 0,
+                             float* most = nullptr) {
+  if (most != nullptr) *most = ReduceLanes<Max>(*most, blockDim.x);
+  const float sum = SumOverLanes(of_pack);
+  if (Members() <= kWarp) return sum;
+  const WarpExchange sums(turn, kHeld == 4 ? 2 : 1);
   const WarpExchange maxima(turn + 1);
   sums.Post(sum);
-  maxima.Post(most);
+  if (most != nullptr) maxima.Post(*most);
   sums.Await();
-  if (gridDim.y > 1) maxima.Await();
-  sum = sums.Combined<Sum>();
-  most = maxima.Combined<Max>();
+  if (most != nullptr) {
+    if (gridDim.y > 1) maxima.Await();
+    *most = maxima.Combined<Max>();
+  }
+  return sums.Combined<Sum>();
 }
 
 }  // namespace treadle::cuda

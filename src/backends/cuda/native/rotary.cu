@@ -176,6 +176,8 @@ treadle_status NormalizeThenRotate(const Context& context, RotaryProblem p) {
 }
 
 Lookahead LookaheadOf(const RotaryProblem& p, int64_t width) {
+  // Neighbouring heads would ask for the same lines.
+  if (width * SizeOf(p.query.in.dtype) % 128 != 0) return {};
   for (const Heads* in : {&p.query.in, &p.key.in}) {
     if (*in && p.batch > 1 && in->batch_stride != p.tokens * in->token_stride)
       return {};
@@ -216,7 +218,7 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
     if constexpr (A::kHalf) {
       const bool is_large =
           p.batch * p.tokens * heads * slots >
-          int64_t{Knob("K_ROT_LARGE", 1024)} * InfoOf(p.device.index).sm_count;
+          int64_t{kMostThreads} * InfoOf(p.device.index).sm_count;
       if (is_large && p.query.heads % 2 == 0 && p.key.heads % 2 == 0)
         return launch(
             p.normalize ? RotaryKernel<A, true, 2> : RotaryKernel<A, false, 2>,

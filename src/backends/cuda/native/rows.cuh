@@ -77,9 +77,8 @@ struct PackGrid {
       : packs(packs_per_row), count(rows * packs_per_row) {}
 
   Grid ToLaunch(Device device, int most_threads = 256) const {
-    const int threads = count >= int64_t{Knob("K_PACK_FROM", 384)} *
-                                     InfoOf(device.index).sm_count
-                            ? Knob("K_PACK_THREADS", most_threads)
+    const int threads = count >= int64_t{200} * InfoOf(device.index).sm_count
+                            ? most_threads
                             : 128;
     return {CeilDiv(count, threads), dim3(threads)};
   }

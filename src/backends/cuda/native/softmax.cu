@@ -79,20 +79,20 @@ __global__ void __launch_bounds__(kMostThreads)
                             [&](Index pack) { note(reread(pack)); });
   most = ReduceTeam<Max>(most, 0);
 
-  float total = 0;
-  const auto exponentiate = [&](Floats z) {
+  float totals[kHeld] = {};
+  const auto exponentiate = [&](Floats z, int k = 0) {
     TREADLE_UNROLLED (j, kPack) {
       z[j] = Exp<A::kHalf>(z[j] - most);
-      total += z[j];
+      totals[k] += z[j];
     }
     return z;
   };
   TREADLE_UNROLLED (k, kHeld) {
-    if (row.Sees(OwnPack<A>(k))) held[k] = exponentiate(held[k]);
+    if (row.Sees(OwnPack<A>(k))) held[k] = exponentiate(held[k], k);
   }
   ForSpilledPacks<A, kHeld>(row.visible,
                             [&](Index pack) { exponentiate(reread(pack)); });
-  total = ReduceTeam<Sum>(total, 1);
+  const float total = TeamSum(totals, 1);
   const float inverse = A::kHalf ? __fdividef(1, total) : __frcp_rn(total);
 
   const auto give = [&](Index pack, Floats y) {
@@ -130,19 +130,19 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
   Pair held[kHeld];
   TREADLE_UNROLLED (k, kHeld) held[k] = load(OwnPack<A>(k));
 
-  float dot = 0;
-  const auto take = [&](Index pack, const Pair& pair) {
+  float dots[kHeld] = {};
+  const auto take = [&](Index pack, const Pair& pair, float& dot) {
     if (!row.Sees(pack)) return;
     Floats terms = A::Widen(pair.grad, grad_out);
     const Floats y = A::Widen(pair.y, out);
-    TREADLE_UNROLLED (j, kPack) terms[j] *= y[j];
+    TREADLE_UNROLLED (j, kPack) terms[j] = __fmul_rn(terms[j], y[j]);
     terms = row.Masked(terms, pack, 0);
     TREADLE_UNROLLED (j, kPack) dot += terms[j];
   };
-  TREADLE_UNROLLED (k, kHeld) take(OwnPack<A>(k), held[k]);
-  ForSpilledPacks<A, kHeld>(row.visible,
-                            [&](Index pack) { take(pack, load(pack)); });
-  dot = ReduceTeam<Sum>(dot);
+  TREADLE_UNROLLED (k, kHeld) take(OwnPack<A>(k), held[k], dots[k]);
+  ForSpilledPacks<A, kHeld>(
+      row.visible, [&](Index pack) { take(pack, load(pack), dots[0]); });
+  const float dot = TeamSum(dots);
 
   const auto give = [&](Index pack, const Pair& pair) {
     Raw bits = {};
@@ -164,23 +164,11 @@ template <typename Problem, typename KernelFor>
 treadle_status LaunchRows(const Context& context, const Problem& p,
                           const Profile& profile, Lookahead ahead,
                           KernelFor kernel_for) {
-  const auto launch = [&]<typename A, int kHeld>(
-                          A access, std::integral_constant<int, kHeld> held) {
-    return Launch(
-        kernel_for(access, held),
-        SplitTeamGrid(p.rows.count,
-                      TeamSize<A>(p.width, kHeld, 1, LargestTeam(p.device)),
-                      Knob("K_SOFTMAX_THREADS", 128), p.device),
-        context, p.device, Params<Problem>{p, Divider(p.queries), ahead});
-  };
-  return ChooseForTeams<kNoExtras>(
-      profile, p.width, 4, p.device, [&]<typename A>(A access) {
-        if constexpr (A::kPacked && A::kHalf) {
-          if (p.width > Knob("K_SOFTMAX_4", 1024))
-            return launch(access, std::integral_constant<int, 4>());
-        }
-        return launch(access,
-                      std::integral_constant<int, A::kGeneral ? 1 : 2>());
+  return ChooseTeams<kNoExtras>(
+      profile, p.rows.count, p.width, p.device, {128},
+      [&](auto access, auto held, const Grid& grid) {
+        return Launch(kernel_for(access, held), grid, context, p.device,
+                      Params<Problem>{p, Divider(p.queries), ahead});
       });
 }
 

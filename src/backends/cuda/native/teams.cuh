@@ -12,8 +12,6 @@
 
 namespace treadle::cuda {
 
-inline constexpr int kLargestSplitTeam = 2 * kMostThreads;
-
 // The threads of a team whose members hold `held` packs each: a power of two
 // within a warp, or whole warps. It depends on the width alone, and so does
 // the order of a reduction.
@@ -23,24 +21,7 @@ int TeamSize(int64_t width, int held, int least = 1, int most = kMostThreads) {
                                            A::kPacked ? least : kWarp);
   if (wanted <= kWarp)
     return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(wanted)));
-  // A large team must be able to split evenly.
-  return static_cast<int>(std::min<int64_t>(
-      RoundUp(wanted, wanted > 640 ? 4 * kWarp : kWarp), most));
-}
-
-inline int LargestTeam(Device device) {
-  return HasHopperKernels(device.index) ? kLargestSplitTeam : kMostThreads;
-}
-
-// Kernels for one 16-bit dtype hold whole rows in registers. For wider rows
-// this calls body(access) with an Access that can spill.
-template <int kExtras, typename Body>
-auto ChooseForTeams(const Profile& profile, int64_t width, int held,
-                    Device device, Body body) {
-  const int64_t widest =
-      int64_t{LargestTeam(device)} * kPack * (profile.packed() ? held : 2);
-  if (width <= widest) return profile.Choose<kExtras | kUnaligned>(body);
-  return profile.packed() ? body(MixedAccess()) : body(GeneralAccess());
+  return static_cast<int>(std::min<int64_t>(RoundUp(wanted, kWarp), most));
 }
 
 // Blocks of whole warps and about `threads` threads; smaller ones where that
@@ -63,8 +44,9 @@ inline Grid SplitTeamGrid(int64_t rows, int team_size, int threads,
   if (warps >= 8 && HasHopperKernels(device.index)) {
     const int64_t room =
         InfoOf(device.index).sm_count / std::max<int64_t>(rows, 1);
-    const int64_t least = std::bit_ceil(static_cast<uint64_t>(
-        CeilDiv(team_size, Knob("K_BLOCK_MOST", kMostThreads))));
+    const int64_t least = team_size < kMostThreads    ? 1
+                          : team_size == kMostThreads ? 2
+                                                      : 4;
     for (int parts = static_cast<int>(
              std::min<int64_t>(std::max(room, least), kMostParts));
          parts > 1; --parts) {
@@ -75,20 +57,51 @@ inline Grid SplitTeamGrid(int64_t rows, int team_size, int threads,
   return TeamGrid(rows, team_size, threads, device);
 }
 
-// Lets each team take several rows, a block's height apart, which share the
-// cost of its start and of the weight. Returns how many.
-inline int RepeatTeams(const RowShape& rows, int most, Device device,
-                       Grid* grid) {
-  const int64_t waves = grid->blocks * grid->parts * grid->threads.x *
-                        grid->threads.y /
-                        (int64_t{kMostThreads} * InfoOf(device.index).sm_count);
-  const int repeats =
-      rows.rank == 1
-          ? static_cast<int>(std::clamp<int64_t>(waves / Knob("K_WAVES", 2), 1,
-                                                 Knob("K_REPEATS", most)))
-          : 1;
-  grid->blocks = CeilDiv(grid->blocks, repeats);
-  return repeats;
+// Where a kernel has members of four packs.
+struct Doubling {
+  int64_t from_width;
+  int least_team = 1;
+};
+
+// Calls body(access, held, grid) with the form of kernel that suits these rows.
+// Members hold two packs. Where rows are many, one member does the work of two,
+// which takes longer but fewer instructions; TeamSum keeps the bits the same.
+template <int kExtras, typename Body>
+treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
+                           Device device, Doubling doubling, Body body) {
+  const int largest =
+      HasHopperKernels(device.index) ? 2 * kMostThreads : kMostThreads;
+  const auto with = [&]<typename A>(A access) {
+    constexpr bool kDoubles = A::kPacked && A::kHalf;
+    constexpr int kHeld = A::kGeneral ? 1 : 2;
+    int size = TeamSize<A>(width, kHeld, doubling.least_team,
+                           kDoubles ? 2 * kMostThreads : largest);
+    // So that it can be halved or split.
+    if (size > kWarp)
+      size = static_cast<int>(RoundUp(size, size > kMostThreads ? 4 * kWarp
+                                            : kDoubles          ? 2 * kWarp
+                                                                : kWarp));
+    const auto grid = [&](int team_size) {
+      return SplitTeamGrid(rows, team_size, Knob("K_THREADS", 128), device);
+    };
+    if constexpr (kDoubles) {
+      const bool are_many =
+          rows * size >
+          int64_t{Knob("K_MANY", kMostThreads)} * InfoOf(device.index).sm_count;
+      if (size > largest ||
+          (are_many &&
+           width >= Knob("K_FROM", static_cast<int>(doubling.from_width)) &&
+           size > doubling.least_team))
+        return body(access, std::integral_constant<int, 4>(), grid(size / 2));
+    }
+    return body(access, std::integral_constant<int, kHeld>(), grid(size));
+  };
+  // Kernels for one 16-bit dtype hold whole rows in registers; the others can
+  // spill.
+  if (width <=
+      int64_t{2} * kPack * (profile.packed() ? 2 * kMostThreads : largest))
+    return profile.Choose<kExtras | kUnaligned>(with);
+  return profile.packed() ? with(MixedAccess()) : with(GeneralAccess());
 }
 
 TREADLE_DEVICE unsigned Members() { return gridDim.y * blockDim.x; }
@@ -96,15 +109,8 @@ TREADLE_DEVICE unsigned Member() {
   return blockIdx.y * blockDim.x + threadIdx.x;
 }
 
-TREADLE_DEVICE int64_t TeamIndex(unsigned repeats = 1) {
-  return static_cast<int64_t>(blockIdx.x) * (blockDim.y * repeats) +
-         threadIdx.y;
-}
-
-// Moves a row on to the team's next, where teams repeat.
-template <typename A>
-TREADLE_DEVICE void Advance(Vector& row, const Operand& operand) {
-  row = A::At(row, blockDim.y * operand.strides[0]);
+TREADLE_DEVICE int64_t TeamIndex() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
 }
 
 // A member's k-th pack.

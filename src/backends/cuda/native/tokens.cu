@@ -46,8 +46,8 @@ struct Embedding : AlwaysTuned {
         .Choose<kNoExtras>([&]<typename A>(A) {
           const PackGrid grid(p.rows.count,
                               CeilDiv(A::PackCount(p.width), kEmbeddedPacks));
-          return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context,
-                        p.device, EmbeddingParams{p, grid});
+          return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device, 128),
+                        context, p.device, EmbeddingParams{p, grid});
         });
   }
 };
