@@ -146,7 +146,9 @@ def test_a_rows_bits_survive_the_kernels_for_many_rows(width):
 
     def results(x):
         x = x.detach().requires_grad_()
-        normed, rstd = treadle.rms_norm(x, weight, return_rstd=True)
+        rstd = torch.empty(len(x), 1, 1, device=x.device)
+        normed = treadle.rms_norm(x, weight)
+        treadle.rms_norm(x.detach(), weight, rstd_out=rstd)
         probabilities = treadle.causal_softmax(x)
         gradients = [torch.autograd.grad(y, x, x)[0] for y in (normed, probabilities)]
         return normed, rstd, probabilities, *gradients, treadle.rms_norm_fp8(x.detach(), weight)[1]
