@@ -22,6 +22,11 @@ constexpr std::array<uint16_t, 64> Counting() {
 constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
                                    .ones = Repeated(0x00010001),
                                    .ties = Repeated(0x80008000),
+                                   .unsigned_bits = Repeated(0x7fff7fff),
+                                   .infinity = Repeated(0x7f807f80),
+                                   .least_float8 = Repeated(0x3c803c80),
+                                   .most_float8_code = Repeated(0x007e007e),
+                                   .nan_float8_code = Repeated(0x007f007f),
                                    .counting = Counting(),
                                    .low_half_bytes = 0x3333333333333333,
                                    .high_half_bytes = 0xcccccccccccccccc};

@@ -11,8 +11,11 @@ namespace treadle::cpu {
 
 struct alignas(64) BitMasks {
   std::array<uint32_t, 16> high_half;
-  std::array<uint32_t, 16> ones;             // 1 in each 16 bits.
-  std::array<uint32_t, 16> ties;             // 0x8000 in each.
+  std::array<uint32_t, 16> ones;  // 1 in each 16 bits.
+  std::array<uint32_t, 16> ties;  // 0x8000 in each.
+  // These three are of bf16 values, two to a word.
+  std::array<uint32_t, 16> unsigned_bits, infinity, least_float8;
+  std::array<uint32_t, 16> most_float8_code, nan_float8_code;
   std::array<uint16_t, 64> counting;         // From 0 up.
   uint64_t low_half_bytes, high_half_bytes;  // A bit for each byte.
 };

@@ -2,7 +2,6 @@
 #ifndef TREADLE_BACKENDS_CPU_SCALAR_H_
 #define TREADLE_BACKENDS_CPU_SCALAR_H_
 
-#include <cmath>
 #include <cstdint>
 
 #include "core/rows.h"
@@ -50,11 +49,6 @@ inline Vector RowAt(const treadle_tensor& tensor, int64_t first, int64_t second,
   return Offset(VectorOf(&tensor), first * tensor.strides[0] +
                                        second * tensor.strides[1] +
                                        third * tensor.strides[2]);
-}
-
-inline float ReciprocalRms(float sum_of_squares, int64_t width, float eps) {
-  const float mean = width > 0 ? sum_of_squares / static_cast<float>(width) : 0;
-  return 1 / std::sqrt(mean + eps);
 }
 
 }  // namespace treadle::cpu

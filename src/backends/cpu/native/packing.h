@@ -67,8 +67,7 @@ class Lines {
       const auto low = As<Bits>(BitsAt(2 * line, word));
       const auto high =
           As<Bits>(2 * line + 1 < lines_ ? BitsAt(2 * line + 1, word) : Vec{});
-      return {As<Vec>((low & 0xffff) | high << 16),
-              As<Vec>(low >> 16 | (high & 0xffff0000))};
+      return {As<Vec>(LowHalves(low, high)), As<Vec>(HighHalves(low, high))};
     }
   }
 

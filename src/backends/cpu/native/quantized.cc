@@ -11,7 +11,6 @@ TREADLE_BEGIN_KERNELS
 
 // The float8_e4m3fn codes of even elements and odd ones, in order, saturating.
 Halves ToFloat8(Pack x) {
-  constexpr uint32_t kSmallestNormal = (127 - 6) << 23;
   // Beside 2^20 times its binade, the addition rounds a value to three bits,
   // and leaves their count of eighths in the lowest.
   const auto eighths = [&](Vec value) {
@@ -19,16 +18,19 @@ Halves ToFloat8(Pack x) {
         Max(As<Vec>(As<Bits>(value) & 0x7f800000), Splat(0x1p-6F));
     return As<Bits>(Fma(binade, Splat(0x1p20F), Abs(value)));
   };
-  const auto low = As<Shorts>((eighths(x.a) & 0xffff) | eighths(x.b) << 16);
-  const auto high =
-      As<Shorts>(As<Bits>(x.a) >> 16 | (As<Bits>(x.b) & 0xffff0000));
-  const Shorts size = high & 0x7fff;
-  const Shorts least = Shorts{} + (kSmallestNormal >> 16);
-  const Shorts most = Shorts{} + 0x7e;
-  Shorts code = low + ((((size > least ? size : least) - least) >> 7) << 3);
-  code = code < most ? code : most;
-  code = size > 0x7f80 ? most + 1 : code;
-  return LowBytes(code | (high >> 8 & 0x80));
+  const Shorts low = LowHalves(eighths(x.a), eighths(x.b));
+  const Shorts high = HighHalves(As<Bits>(x.a), As<Bits>(x.b));
+  const auto infinity = Read<Shorts>(&kBitMasks.infinity);
+  const auto least = Read<Shorts>(&kBitMasks.least_float8);
+  const auto most = Read<Shorts>(&kBitMasks.most_float8_code);
+  const Shorts size = high & Read<Shorts>(&kBitMasks.unsigned_bits);
+  const Shorts binade = high & infinity;
+  Shorts code = low + (((binade > least ? binade : least) - least) >> 4);
+  // GCC 12 fails with an internal error where it may fuse these two choices.
+  code = As<Shorts>(InRegister(As<Vec>(code < most ? code : most)));
+  code = size > infinity ? Read<Shorts>(&kBitMasks.nan_float8_code) : code;
+  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Shorts))));
+  return LowBytes(code | As<Shorts>(As<Unsigned>(high ^ size) >> 8));
 }
 
 [[gnu::noinline]] void ScatterBytes(Halves codes, int64_t count, char* to,

@@ -35,7 +35,7 @@ inline constexpr int kRegisters =
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 // What intrinsics take for any vector of integers.
 // NOLINTNEXTLINE(google-runtime-int)
 using Raw = long long __attribute__((vector_size(4 * kLanes)));
@@ -268,6 +268,39 @@ inline Vec Join(Halves low, Halves high) {
 #endif
 }
 
+#ifdef TREADLE_ISA_AVX512
+// `to`, with the bytes that the mask names from the other halves of `from`.
+inline Shorts MergeSwapped(Bits to, uint64_t bytes, Bits from) {
+  const Raw swap =
+      _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+  return As<Shorts>(
+      _mm512_mask_shuffle_epi8(As<Raw>(to), bytes, As<Raw>(from), swap));
+}
+#endif
+
+// These two interleave the high or the low halves of two vectors' lanes.
+inline Shorts HighHalves(Bits evens, Bits odds) {
+#if defined(TREADLE_ISA_AVX512)
+  return MergeSwapped(odds, kBitMasks.low_half_bytes, evens);
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Shorts>(_mm256_blend_epi16(_mm256_srli_si256(As<Raw>(evens), 2),
+                                       As<Raw>(odds), 0xaa));
+#else
+  return As<Shorts>(evens >> 16 | (odds & 0xffff0000));
+#endif
+}
+
+inline Shorts LowHalves(Bits evens, Bits odds) {
+#if defined(TREADLE_ISA_AVX512)
+  return MergeSwapped(evens, kBitMasks.high_half_bytes, odds);
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Shorts>(_mm256_blend_epi16(
+      As<Raw>(evens), _mm256_slli_si256(As<Raw>(odds), 2), 0xaa));
+#else
+  return As<Shorts>((evens & 0xffff) | odds << 16);
+#endif
+}
+
 // Of values below 256.
 inline Halves LowBytes(Shorts x) {
 #if defined(TREADLE_ISA_AVX512)
@@ -323,28 +356,20 @@ inline Vec FromBFloat16(Halves x) {
 // Rounds to nearest even, and interleaves. A quiet NaN stays a NaN: the carry
 // saturates, and the maximum undoes a wrap to zero.
 inline Bits ToBFloat16(Vec evens, Vec odds) {
-#if defined(TREADLE_ISA_AVX512)
-  const Raw even = As<Raw>(evens);
-  const Raw odd = As<Raw>(odds);
-  const Raw swap =
-      _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+#ifdef TREADLE_AVX
+  const Raw kept = As<Raw>(HighHalves(As<Bits>(evens), As<Bits>(odds)));
+  const Raw rest = As<Raw>(LowHalves(As<Bits>(evens), As<Bits>(odds)));
   const Raw one = Read<Raw>(&kBitMasks.ones);
-  const Raw kept =
-      _mm512_mask_shuffle_epi8(odd, kBitMasks.low_half_bytes, even, swap);
-  const Raw rest =
-      _mm512_mask_shuffle_epi8(even, kBitMasks.high_half_bytes, odd, swap);
+#endif
+#if defined(TREADLE_ISA_AVX512)
   const __mmask32 up =
       _mm512_cmpgt_epu16_mask(_mm512_ternarylogic_epi32(rest, kept, one, 0xf8),
                               Read<Raw>(&kBitMasks.ties));
   return As<Bits>(
       _mm512_mask_max_epu16(kept, up, kept, _mm512_adds_epi16(kept, one)));
 #elif defined(TREADLE_ISA_AVX2)
-  const Raw even = As<Raw>(evens);
-  const Raw odd = As<Raw>(odds);
-  const Raw kept = _mm256_blend_epi16(_mm256_srli_si256(even, 2), odd, 0xaa);
-  const Raw rest = _mm256_blend_epi16(even, _mm256_slli_si256(odd, 2), 0xaa);
   // Taking 1 from the rest of an even value leaves a tie's top bit clear.
-  const Raw is_even = _mm256_andnot_si256(kept, Read<Raw>(&kBitMasks.ones));
+  const Raw is_even = _mm256_andnot_si256(kept, one);
   const Raw up = _mm256_srli_epi16(_mm256_subs_epu16(rest, is_even), 15);
   return As<Bits>(_mm256_max_epu16(kept, _mm256_adds_epi16(kept, up)));
 #else

@@ -87,23 +87,44 @@ struct DotTile {
   void Add(const float* x, const Rows<F> (&w)[4], int64_t k, int64_t later,
            int64_t slower) {
     ForPacks(k, [&](auto at) {
-      Vec weights[kColumns];
 #pragma GCC unroll 4
       for (int j = 0; j < kColumns; ++j) {
         w[j].Prefetch(Whole{later + (at.index >> slower)});
-        weights[j] = kPairs ? w[j].LoadBits(at) : w[j].Load(at).a;
       }
-      Add(x, weights);
-      if constexpr (!kPairs) {
-#pragma GCC unroll 4
-        for (int j = 0; j < kColumns; ++j) weights[j] = w[j].Load(at).b;
-        Add(x + kLanes, weights);
+      if constexpr (kRegisters == 16) {
+        AddByColumns(x, w, at);
+      } else if constexpr (kPairs) {
+        AddByRows(x, [&](int j) { return w[j].LoadBits(at); });
+      } else {
+        AddByRows(x, [&](int j) { return w[j].Load(at).a; });
+        AddByRows(x + kLanes, [&](int j) { return w[j].Load(at).b; });
       }
       x += kRows * FewRows::Size(kPairs);
     });
   }
 
-  void Add(const float* x, const Vec (&weights)[kColumns]) {
+  // Reads x again for each column, and so needs the fewest registers.
+  template <typename At>
+  void AddByColumns(const float* x, const Rows<F> (&w)[4], At at) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kColumns; ++j) {
+      const Pack weight = w[j].Load(at);
+      if (kRows > 1)
+        asm("" : "+r"(x));  // Or GCC would keep x, and spill the sums.
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        const Pack value = ReadPack(x + i * kPack);
+        sums[i][j] = InRegister(
+            Fma(value.b, weight.b, Fma(value.a, weight.a, sums[i][j])));
+      }
+    }
+  }
+
+  template <typename WeightOf>
+  void AddByRows(const float* x, const WeightOf& weight_of) {
+    Vec weights[kColumns];
+#pragma GCC unroll 4
+    for (int j = 0; j < kColumns; ++j) weights[j] = weight_of(j);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
       const Vec value = InRegister(Read<Vec>(x + i * FewRows::Size(kPairs)));
@@ -133,11 +154,14 @@ class Slicing {
  public:
   static constexpr int64_t kGroup = 32;
 
-  Slicing(const FewRows& x, int64_t stride, int64_t elements_ahead)
+  Slicing(const FewRows& x, int64_t stride, int64_t element_size)
       : k_(x.width), stride_(stride) {
     const int64_t floats = x.At(x.passes, 0) - x.data;
     const int64_t slices = floats <= 8192 ? 1 : CeilDiv(floats, 6144);
     width_ = RoundUp(CeilDiv(std::max<int64_t>(k_, 1), slices), kPack);
+    // Tall tiles pause for their totals, so they look further if L1 has room.
+    const int64_t elements_ahead =
+        PrefetchBytes(x.height > 4 && floats <= 4096 ? 2 : 4) / element_size;
     rows_ahead_ = CeilDiv(elements_ahead, width_);
     ahead_ =
         slices == 1 && stride == k_ ? elements_ahead : rows_ahead_ * stride;
@@ -165,7 +189,7 @@ template <Format F, int kRows, bool kPairs>
   constexpr int kVectors = (4 * kRows + kLanes - 1) / kLanes;
   const int64_t last_pass = x.passes - 1;
   const int64_t gap = CeilDiv(n, kColumns);
-  const Slicing slicing(x, w.stride(), PrefetchBytes(kColumns) / w.size());
+  const Slicing slicing(x, w.stride(), w.size());
   for (int64_t first = 0; first < gap; first += Slicing::kGroup) {
     const int64_t turns = std::min(Slicing::kGroup, gap - first);
     const auto column = [&](int64_t turn, int64_t j) {

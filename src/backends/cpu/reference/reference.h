@@ -44,7 +44,9 @@ inline float Gain(const Vector& weight, float offset, int64_t column) {
 inline float RstdOf(const Vector& x, int64_t width, float eps) {
   double squares = 0;
   for (int64_t i = 0; i < width; ++i) squares += Get(x, i) * Get(x, i);
-  return ReciprocalRms(static_cast<float>(squares), width, eps);
+  const float mean =
+      width > 0 ? static_cast<float>(squares) / static_cast<float>(width) : 0;
+  return 1 / std::sqrt(mean + eps);
 }
 
 inline void AddRows(const Vector& a, const Vector& b, const Vector& sum,
