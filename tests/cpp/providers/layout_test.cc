@@ -64,6 +64,8 @@ class LayoutTest : public TargetTest {
   void ExpectRightWhenStretched(const Call& call, size_t index, size_t axis,
                                 int64_t reach, const VastMemory& vast) {
     const Array& array = *call.arrays()[index];
+    SCOPED_TRACE(call.op() + ", axis " + std::to_string(axis) + " of " +
+                 array.field);
     const int64_t extent = array.shape[axis];
     const int64_t size = SizeOf(array.dtype);
     const int64_t stretch = (reach / (extent - 1) + 255) / 256 * 256;
@@ -83,8 +85,7 @@ class LayoutTest : public TargetTest {
         std::memcpy(&execution.image()[start + at], &copy[at], run);
       }
     }
-    EXPECT_EQ(execution.FindFault(), "")
-        << call.op() << ", axis " << axis << " of " << array.field;
+    EXPECT_EQ(execution.FindFault(), "");
   }
 
   // Runs some rows of a batch alone, and compares them with the whole's.
@@ -125,7 +126,8 @@ TEST_P(LayoutTest, OffsetsPassThirtyTwoBits) {
         if (must_be_dense || SizeOf(array.dtype) > widest) continue;
         for (size_t axis = 0; axis < array.shape.size(); ++axis) {
           if (array.shape[axis] < 2) continue;
-          ExpectRightWhenStretched(call, i, axis, reach, vast);
+          ASSERT_NO_FATAL_FAILURE(
+              ExpectRightWhenStretched(call, i, axis, reach, vast));
         }
       }
     }

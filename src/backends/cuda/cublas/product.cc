@@ -16,6 +16,15 @@ namespace {
 constexpr DataType kF32 = DataType::kFloat32;
 constexpr int64_t kMostBatch = 65535;  // The extent of a grid's third axis.
 
+// Some of cuBLAS's kernels form the offsets within a tile in 32 bits.
+constexpr int64_t kMostLeading = 1 << 20;
+constexpr int64_t kMostBatchStride = 1 << 28;
+
+// Some of its kernels overflow 32 bits where a few rows or entries lie this far
+// apart.
+constexpr int64_t kLongStride = 1 << 21;
+constexpr int64_t kLongSpan = 1 << 28;
+
 // The transposes of `x`, which is [rows, columns], with the last batch axis.
 std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
                                   int64_t columns, const RowShape& batch) {
@@ -35,6 +44,13 @@ std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
                                        : x.row_stride;
   if (layout.batch_stride < 0 ||
       std::max({layout.leading, rows, columns}) > INT32_MAX)
+    return std::nullopt;
+  if (layout.leading > kMostLeading &&
+      layout.leading * layout.columns > INT32_MAX / SizeOf(x.dtype)) {
+    return std::nullopt;
+  }
+  if (layout.leading >= kLongStride &&
+      layout.leading * layout.columns >= kLongSpan)
     return std::nullopt;
   auto bits = reinterpret_cast<uintptr_t>(x.data) | 256;
   for (int axis = 0; axis < batch.rank && batch.count > 1; ++axis)
@@ -73,7 +89,10 @@ struct Direct {
       return std::nullopt;
     // Given both, it rounds between them.
     if (p.bias && p.c && out->dtype != kF32) return std::nullopt;
-    const int64_t batch = p.batch.extents[p.batch.rank - 1];
+    const int64_t farthest = std::max(
+        {a->batch_stride, b->batch_stride, c->batch_stride, out->batch_stride});
+    const int64_t batch =
+        farthest > kMostBatchStride ? 1 : p.batch.extents[p.batch.rank - 1];
     if (batch > kMostBatch) return std::nullopt;
     const Matmul matmul{p.device.index,
                         *b,
