@@ -55,6 +55,12 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     agreed = next((i for i, token in enumerate(ours) if token != theirs[i]), len(ours))
     print(f"transformers (eager): {speed:.1f} tokens/s")
     print(f"the first {agreed} of {len(ours)} tokens are equal")
+    # After one close choice goes the other way, only this says that the rest is right.
+    with torch.inference_mode():
+        ids = torch.tensor([prompt + ours[:-1]], device=model.device)
+        logits = model(ids, logits_to_keep=len(ours)).logits[0].float()
+    shortfall = (logits.amax(-1) - logits[range(len(ours)), ours]).max()
+    print(f"each token's logit is within {shortfall:.3g} of the best, of up to {logits.max():.3g}")
 
 
 def main() -> None:

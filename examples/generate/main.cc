@@ -137,6 +137,8 @@ void Generate(const Options& options) {
   const Weights weights = LoadWeights(checkpoint, runtime, options.dtype);
   Model model(config, weights, runtime, prompt_size + options.tokens);
 
+  // A GPU loads each kernel at its first use, which is no part of the speed.
+  if (options.device == DeviceType::kCuda) model.Prefill(options.prompt);
   const int64_t steps = options.tokens - 1;
   const double prefill =
       Seconds(runtime, [&] { model.Prefill(options.prompt); });
