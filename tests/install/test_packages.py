@@ -7,6 +7,7 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import transformers
 from commands import ROOT, run
 
 OLDEST = ["torch==2.11.*", "transformers==5.17.*"]
-CURRENT = [f"torch=={torch.__version__}", f"transformers=={transformers.__version__}"]
+CURRENT = [f"{name}=={version(name)}" for name in ("torch", "transformers")]
 HAS_NVCC = shutil.which("nvcc") is not None
 CPU_ONLY = "-DWITH_NVIDIA=OFF -DWITH_ASCEND=OFF -DTREADLE_WERROR=ON"
 
