@@ -27,8 +27,9 @@ inline constexpr int64_t kMostBlockColumns = 1024;
 template <int kRows, bool kPairs>
 [[gnu::flatten, gnu::noinline]] void MultiplyTile(const float* a,
                                                   const float* b, int64_t depth,
-                                                  const float* from,
-                                                  Floats to) {
+                                                  const float* from, Floats to,
+                                                  Lookahead* next) {
+  Lookahead ahead = *next;
   Pack sums[kRows];
 #pragma GCC unroll 12
   for (int i = 0; i < kRows; ++i) {
@@ -40,6 +41,7 @@ template <int kRows, bool kPairs>
   }
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
+    ahead.Step();
     const Pack row = ReadPack(b + k * kPack);
     PrefetchLine(b + k * kPack, 8 * sizeof(Pack));
     if (sizeof(Pack) > kCacheLine) {
@@ -52,6 +54,7 @@ template <int kRows, bool kPairs>
                  AddProducts<kPairs>(row.b, word, sums[i].b)};
     }
   }
+  *next = ahead;
 #pragma GCC unroll 12
   for (int i = 0; i < kRows; ++i) {
     WritePack(to[i],
@@ -124,15 +127,21 @@ class PackedPlan {
         PackBlock(p.b.From(k, column + j), depth, width,
                   pairs_ ? Pairing::kRows : Pairing::kNone,
                   {b, kPack, PanelRows()});
+        const int64_t next_j = j + width < n ? j + width : 0;
+        const int64_t next_k = next_j > 0 ? k : k + depth;
+        Lookahead next(p.b.From(next_k, column + next_j),
+                       std::min(step, p.k - next_k),
+                       std::min(kSlabColumns, n - next_j));
         for (int64_t i = 0; i < m; i += kTileRows) {
           const int64_t height = std::min<int64_t>(kTileRows, m - i);
           const auto tile =
               pairs_ ? TileOf<kHasPairs>(height) : TileOf<false>(height);
           for (int64_t t = 0; t < width; t += kPack) {
-            tile(a + i * kPackedStride, b + t * PanelRows(),
-                 pairs_ ? CeilDiv(depth, 2) : depth, k > 0 ? partial : nullptr,
-                 last ? Floats{strip + t, kSlabColumns}
-                      : Floats{partial, kPack});
+            tile(
+                a + i * kPackedStride, b + t * PanelRows(),
+                pairs_ ? CeilDiv(depth, 2) : depth, k > 0 ? partial : nullptr,
+                last ? Floats{strip + t, kSlabColumns} : Floats{partial, kPack},
+                &next);
             if (words_ > depth_) partial += kTileRows * kPack;
           }
           if (!last) continue;

@@ -128,6 +128,37 @@ template <Format F, Word kWord = Word::kWidened>
   }
 }
 
+// Asks for a block a cache line at a time, so that memory is read while an
+// earlier block is multiplied.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const Matrix& x, int64_t rows, int64_t columns) {
+    if (!x.HasLines() || rows <= 0 || columns <= 0) return;
+    const bool by_columns = x.first.step != 1;
+    const int64_t size = SizeOf(x.first.dtype);
+    data_ = x.first.data;
+    lines_ = by_columns ? columns : rows;
+    bytes_ = (by_columns ? rows : columns) * size;
+    stride_ = (by_columns ? x.first.step : x.stride) * size;
+  }
+
+  [[gnu::always_inline]] void Step() {
+    if (lines_ == 0) return;
+    PrefetchLine<2>(data_, start_ + offset_);
+    offset_ += kCacheLine;
+    if (offset_ < bytes_) return;
+    offset_ = 0;
+    start_ += stride_;
+    --lines_;
+  }
+
+ private:
+  const void* data_ = nullptr;
+  int64_t lines_ = 0, bytes_ = 0, stride_ = 0;
+  int64_t start_ = 0, offset_ = 0;
+};
+
 // Which neighbours in a block share a word.
 enum class Pairing { kNone, kColumns, kRows };
 
