@@ -11,7 +11,9 @@ TREADLE_BEGIN_KERNELS
 template <Format F, bool kAdds>
 [[gnu::flatten, gnu::noinline]] void NormRows(const NormProblem& p,
                                               const Block& block,
-                                              const Gain<F> gain, Floats kept) {
+                                              const Gain<F>& shared_gain,
+                                              Floats kept) {
+  const Gain<F> gain = shared_gain;  // A copy stays in registers.
   const int64_t width = p.width;
   const float eps = p.eps;
   const bool rounds = p.round_before_weight;
@@ -89,14 +91,15 @@ struct Norm : Provider {
   }
 };
 
-template <Format F>
+template <Format F, bool kMayAdd>
 [[gnu::flatten, gnu::noinline]] void NormBackwardRows(
-    const NormBackwardProblem& p, const Block& block, const Gain<F> gain,
-    ColumnSums* sums) {
+    const NormBackwardProblem& p, const Block& block,
+    const Gain<F>& shared_gain, ColumnSums* sums) {
+  const Gain<F> gain = shared_gain;  // A copy stays in registers.
   const int64_t width = p.width;
   const bool has_sums = static_cast<bool>(p.grad_weight);
-  const bool adds = static_cast<bool>(p.grad_sum);
-  const bool copies = static_cast<bool>(p.grad_residual);
+  const bool adds = kMayAdd && p.grad_sum;
+  const bool copies = kMayAdd && p.grad_residual;
   const Access output =
       Output(p.rows.count * width, p.grad_x, p.grad_out, p.grad_sum, p.x);
   const auto xs = block.Of<F>(p.x);
@@ -146,7 +149,9 @@ void NormBackwardShare(const NormBackwardProblem& p, Range rows, float* scratch,
   const Gain<F> gain(p.weight, p.weight_offset, p.width, rows.end - rows.begin,
                      scratch);
   ForBlocks(p.rows, rows, p.width, [&](const Block& block) {
-    NormBackwardRows<F>(p, block, gain, sums);
+    (p.grad_sum || p.grad_residual
+         ? &NormBackwardRows<F, true>
+         : &NormBackwardRows<F, F == Format::kAny>)(p, block, gain, sums);
   });
 }
 

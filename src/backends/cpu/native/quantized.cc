@@ -136,8 +136,9 @@ void Quantize(const QuantizedRows& p, const Segments& segments, float* scratch,
 template <Format F>
 [[gnu::flatten, gnu::noinline]] void NormFp8Segments(const NormFp8Problem& p,
                                                      const Segments& segments,
-                                                     const Gain<F> gain,
+                                                     const Gain<F>& shared_gain,
                                                      float* scratch) {
+  const Gain<F> gain = shared_gain;  // A copy stays in registers.
   const auto xs = segments.Of<F>(p.x, 0, {.runs = p.residual ? 2 : 1});
   const auto residuals = segments.Of<F>(p.residual);
   const bool are_blocks = segments.are_blocks;

@@ -252,8 +252,10 @@ void DotRows(const FewRows& x, const Rows<F>& w, int64_t n, Floats out) {
 // Adds kAddedRows rows of b, scaled by x, to each row of the sums.
 template <Format F, int kAddedRows>
 [[gnu::flatten, gnu::noinline]] void AddTile(Floats x, int64_t m,
-                                             const Rows<F> b, int64_t later,
-                                             int64_t n, Floats sums) {
+                                             const Rows<F>& matrix,
+                                             int64_t later, int64_t n,
+                                             Floats sums) {
+  const Rows<F> b = matrix;  // A copy stays in registers.
   ForPacks(n, [&](auto at) {
     Pack rows[kAddedRows];
 #pragma GCC unroll 8
@@ -276,7 +278,7 @@ template <Format F>
 void AddRows(Floats x, int64_t m, const Rows<F>& b, int64_t k, int64_t total,
              int64_t n, Floats sums) {
   constexpr int kAddedRows = kRegisters / 4;
-  const int64_t distance = n <= 256 ? 16 : kAddedRows;
+  const int64_t distance = n <= 256 ? 32 : kAddedRows;
   int64_t row = 0;
   for (; row + kAddedRows <= k; row += kAddedRows) {
     AddTile<F, kAddedRows>({x.data + row, x.stride}, m, b[row],
