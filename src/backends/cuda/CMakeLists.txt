@@ -1,4 +1,4 @@
-find_package(CUDAToolkit 12.1 REQUIRED)
+find_package(CUDAToolkit 12.4 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc native/*.cu cublas/*.cc)
 treadle_add_backend(cuda ${sources} ${TREADLE_COMPOSITE_SOURCES})

@@ -20,11 +20,6 @@ constexpr int64_t kMostBatch = 65535;  // The extent of a grid's third axis.
 constexpr int64_t kMostLeading = 1 << 20;
 constexpr int64_t kMostBatchStride = 1 << 28;
 
-// Some of its kernels overflow 32 bits where a few rows or entries lie this far
-// apart.
-constexpr int64_t kLongStride = 1 << 21;
-constexpr int64_t kLongSpan = 1 << 28;
-
 // The transposes of `x`, which is [rows, columns], with the last batch axis.
 std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
                                   int64_t columns, const RowShape& batch) {
@@ -49,9 +44,6 @@ std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
       layout.leading * layout.columns > INT32_MAX / SizeOf(x.dtype)) {
     return std::nullopt;
   }
-  if (layout.leading >= kLongStride &&
-      layout.leading * layout.columns >= kLongSpan)
-    return std::nullopt;
   auto bits = reinterpret_cast<uintptr_t>(x.data) | 256;
   for (int axis = 0; axis < batch.rank && batch.count > 1; ++axis)
     bits |= x.strides[axis] * SizeOf(x.dtype);

@@ -88,15 +88,28 @@ TREADLE_DEVICE float Exp(float x) {
 TREADLE_DEVICE float NotANumber() { return __uint_as_float(0x7fc00000U); }
 TREADLE_DEVICE float MinusInfinity() { return __uint_as_float(0xff800000U); }
 
-// Packed rows are aligned, dense and a whole number of packs; a pack is eight
-// neighbours, moved 16 bytes at a time. In other rows a warp shares 256 columns
-// and each lane takes every 32nd, which keeps single accesses coalesced.
-template <DataType kDtype, bool kIsPacked>
+// Which eight columns make a thread's pack. Each keeps a warp's accesses
+// coalesced.
+enum class Layout {
+  // Eight neighbours, in rows that are aligned, dense and a whole number of
+  // packs.
+  kPacks,
+  // For such rows of f32: a warp shares 256 columns, and a lane has four
+  // neighbours in each half.
+  kQuads,
+  // For other rows: a warp shares 256 columns, and a lane has every 32nd.
+  kSingles,
+};
+
+template <DataType kDtype, Layout kColumns>
 struct Access {
-  static constexpr bool kPacked = kIsPacked;
+  static constexpr Layout kLayout = kColumns;
+  static constexpr bool kPacked = kLayout == Layout::kPacks;
+  static constexpr bool kQuads = kLayout == Layout::kQuads;
+  static constexpr bool kSingles = kLayout == Layout::kSingles;
   static constexpr bool kFixed = kDtype != kAnyFloat;
   static constexpr bool kHalf = kFixed && kDtype != kF32;
-  static constexpr bool kGeneral = !kFixed && !kPacked;  // Any step and width.
+  static constexpr bool kGeneral = !kFixed && kSingles;  // Any step and width.
   using Index = std::conditional_t<kGeneral, int64_t, int>;
 
   // A pack as it lies in memory. Widening it later lets loads overlap.
@@ -111,9 +124,10 @@ struct Access {
 
   template <typename I>
   static TREADLE_DEVICE I Column(I pack, int j) {
-    return kPacked ? pack * kPack + j
-                   : (pack & ~I{kWarp - 1}) * kPack + (pack & (kWarp - 1)) +
-                         j * kWarp;
+    if (kPacked) return pack * kPack + j;
+    const I lane = pack & (kWarp - 1);
+    return (pack - lane) * kPack +
+           (kQuads ? 4 * lane + j / 4 * 4 * kWarp + j % 4 : lane + j * kWarp);
   }
 
   static TREADLE_DEVICE DataType Type(const Vector& row) {
@@ -127,7 +141,15 @@ struct Access {
             Type(tensor), kGeneral ? tensor.step : 1};
   }
 
-  // Columns from `width` on read as 0; in a packed row, packs from there on.
+  template <typename I>
+  static TREADLE_DEVICE const void* Address(const Vector& row, I pack) {
+    if (kPacked && kHalf) return static_cast<const uint4*>(row.data) + pack;
+    return kHalf ? static_cast<const uint16_t*>(row.data) + Column(pack, 0)
+                 : row.data;
+  }
+
+  // What starts at `width` or later reads as 0, be it a pack, a quad or a
+  // column.
   template <typename I>
   static TREADLE_DEVICE Raw Load(const Vector& row, I pack, I width) {
     Raw raw = {};
@@ -139,6 +161,19 @@ struct Access {
       Unpack(from[0], raw.word);
       if constexpr (!kHalf) {
         if (wide) Unpack(from[1], raw.word + 4);
+      }
+    } else if constexpr (kQuads) {
+      TREADLE_UNROLLED (half, 2) {
+        const I column = Column(pack, 4 * half);
+        if (column >= width) continue;
+        if (wide) {
+          Unpack(static_cast<const uint4*>(row.data)[column >> 2],
+                 raw.word + 4 * half);
+        } else {
+          const uint2 pair = static_cast<const uint2*>(row.data)[column >> 2];
+          raw.word[4 * half] = pair.x;
+          raw.word[4 * half + 1] = pair.y;
+        }
       }
     } else if (wide) {
       Gather<uint32_t>(row, pack, width, raw);
@@ -160,6 +195,19 @@ struct Access {
         if (wide)
           to[1] =
               make_uint4(raw.word[4], raw.word[5], raw.word[6], raw.word[7]);
+      }
+    } else if constexpr (kQuads) {
+      TREADLE_UNROLLED (half, 2) {
+        const I column = Column(pack, 4 * half);
+        const uint32_t* word = raw.word + 4 * half;
+        if (column >= width) continue;
+        if (wide) {
+          static_cast<uint4*>(row.data)[column >> 2] =
+              make_uint4(word[0], word[1], word[2], word[3]);
+        } else {
+          static_cast<uint2*>(row.data)[column >> 2] =
+              make_uint2(word[0], word[1]);
+        }
       }
     } else if (wide) {
       Scatter<uint32_t>(row, pack, width, raw.word);
@@ -220,7 +268,7 @@ struct Access {
     return scale;
   }
 
-  // For rows that are not packed.
+  // For the layout of single columns.
   template <typename Bits, typename I>
   static TREADLE_DEVICE void Scatter(const Vector& row, I pack, I width,
                                      const uint32_t (&values)[kPack]) {
@@ -270,11 +318,15 @@ struct Access {
     TREADLE_UNROLLED (j, kPack) asm volatile("" : "+r"(raw.word[j]));
   }
 
+  // Where the j-th 16-bit value lies.
+  static TREADLE_DEVICE int WordOf(int j) {
+    return kPacked ? j / 2 : kQuads ? j / 4 * 4 + j % 4 / 2 : j;
+  }
+
   static TREADLE_DEVICE Floats WidenHalves(const Raw& raw, DataType dtype) {
     Floats x;
     TREADLE_UNROLLED (j, kPack)
-      x[j] = WidenHalf(raw.word[kPacked ? j / 2 : j], kPacked && j % 2 == 1,
-                       dtype);
+      x[j] = WidenHalf(raw.word[WordOf(j)], !kSingles && j % 2 == 1, dtype);
     return x;
   }
 
@@ -282,90 +334,16 @@ struct Access {
     Raw raw = {};
     TREADLE_UNROLLED (j, kPack / 2) {
       const uint32_t pair = NarrowPair(x[2 * j], x[2 * j + 1], dtype);
-      raw.word[kPacked ? j : 2 * j] = pair;
-      if constexpr (!kPacked) raw.word[2 * j + 1] = pair >> 16;
+      raw.word[WordOf(2 * j)] = pair;
+      if constexpr (kSingles) raw.word[2 * j + 1] = pair >> 16;
     }
     return raw;
   }
 };
 
-using MixedAccess = Access<kAnyFloat, true>;
-using GeneralAccess = Access<kAnyFloat, false>;
-
-// The Access types, beyond packed 16-bit, mixed and general, that a kernel is
-// compiled for. Each costs build time and size.
-enum Extras { kNoExtras = 0, kPackedF32 = 1, kUnaligned = 2 };
-
-// Finds the fastest Access that serves a call's operands.
-class Profile {
- public:
-  // Widths past 2^30 need 64-bit columns, unless the kernel brings its own.
-  explicit Profile(int64_t width, bool any_width = false)
-      : packed_(width % kPack == 0),
-        dense_(any_width || width < (int64_t{1} << 30)) {}
-
-  Profile& Add(const Vector& tensor,
-               std::initializer_list<int64_t> strides = {}) {
-    if (!tensor) return *this;
-    dtype_ = !seen_ || dtype_ == tensor.dtype ? tensor.dtype : kAnyFloat;
-    seen_ = true;
-    dense_ = dense_ && tensor.step == 1;
-    packed_ = packed_ && reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
-    for (const int64_t stride : strides)
-      packed_ = packed_ && stride * SizeOf(tensor.dtype) % 16 == 0;
-    return *this;
-  }
-
-  Profile& Add(const RowShape& rows,
-               std::initializer_list<const Operand*> operands) {
-    for (const Operand* operand : operands) {
-      for (int axis = 0; axis < rows.rank; ++axis)
-        Add(*operand, {operand->strides[axis]});
-    }
-    return *this;
-  }
-
-  Profile& RequireDense(bool condition) {
-    dense_ = dense_ && condition;
-    return *this;
-  }
-
-  Profile& RequireForPacks(bool condition) {
-    packed_ = packed_ && condition;
-    return *this;
-  }
-
-  bool dense() const { return dense_; }
-  bool packed() const { return packed_ && dense_; }
-  DataType dtype() const { return dtype_; }  // kAnyFloat unless all agree.
-
-  // Calls body(access).
-  template <int kExtras, typename Body>
-  auto Choose(Body body) const {
-    if (packed()) return ChoosePacked<kExtras>(body);
-    if constexpr ((kExtras & kUnaligned) != 0) {
-      if (dense_ && dtype_ == kBF16) return body(Access<kBF16, false>());
-      if (dense_ && dtype_ == kF16) return body(Access<kF16, false>());
-    }
-    return body(GeneralAccess());
-  }
-
-  template <int kExtras, typename Body>
-  auto ChoosePacked(Body body) const {
-    if (dtype_ == kBF16) return body(Access<kBF16, true>());
-    if (dtype_ == kF16) return body(Access<kF16, true>());
-    if constexpr ((kExtras & kPackedF32) != 0) {
-      if (dtype_ == kF32) return body(Access<kF32, true>());
-    }
-    return body(MixedAccess());
-  }
-
- private:
-  DataType dtype_ = kAnyFloat;
-  bool seen_ = false;
-  bool packed_;
-  bool dense_;
-};
+using MixedAccess = Access<kAnyFloat, Layout::kPacks>;
+using QuadAccess = Access<kAnyFloat, Layout::kQuads>;
+using GeneralAccess = Access<kAnyFloat, Layout::kSingles>;
 
 }  // namespace treadle::cuda
 

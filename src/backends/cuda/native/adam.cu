@@ -247,8 +247,9 @@ struct Adam : AlwaysTuned {
     if (a.count == 0) return TREADLE_OK;
     const Device device = DeviceOf(*a.params[0]);
     const Settings settings(a);
-    Batch all_bf16(AdamKernel<Access<kBF16, true>>, context, device, settings);
-    Batch mixed(AdamKernel<MixedAccess>, context, device, settings);
+    Batch all_bf16(AdamKernel<Access<kBF16, Layout::kPacks>>, context, device,
+                   settings);
+    Batch mixed(AdamKernel<QuadAccess>, context, device, settings);
     Batch unaligned(AdamKernel<GeneralAccess>, context, device, settings);
     for (int64_t i = 0; i < a.count; ++i) {
       const AdamSlot slot = SlotOf(a, i);

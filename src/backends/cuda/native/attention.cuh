@@ -30,7 +30,7 @@ TREADLE_DEVICE void StoreShare(const AttentionParams& p, int64_t batch,
                                float sum, float total, float top) {
   if (p.partials == nullptr)
     return StoreFloat(p.out, p.out.Offset(batch, 0, head) + column * p.out.step,
-                      sum / total);
+                      __fdividef(sum, total));
   float* partial =
       p.partials +
       ((batch * p.heads + head) * p.shares.divisor() + share) * (p.width + 2);

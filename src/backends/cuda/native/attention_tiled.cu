@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kHeads = 8;
 constexpr int kTokens = 16;
+constexpr int kEarlyTokens = 128;
 constexpr int kWarps = kAttentionThreads / kWarp;
 
 // Removes the leading 16-bit terms from two weights, and returns them.
@@ -99,7 +100,21 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   const auto* query_row = reinterpret_cast<const uint4*>(
       static_cast<const uint16_t*>(p.query.data) +
       p.query.Offset(batch, 0, first_head + g));
-  WaitForEarlierKernels();
+  const unsigned step =
+      static_cast<unsigned>(p.shares.divisor()) * kWarps * kTokens;
+  unsigned first = (share * kWarps + warp) * kTokens;
+  // The length is not known yet, so this asks only for what costs little if it
+  // is not needed.
+  const auto early =
+      static_cast<unsigned>(min(p.capacity, int64_t{kEarlyTokens}));
+  for (unsigned token = first + threadIdx.x / 2; token < early; token += step) {
+    for (int column = threadIdx.x % 2 * 64; column < kWidth; column += 128) {
+      PrefetchToL2(keys.first + token * keys.stride + column);
+      PrefetchToL2(values.first + token * values.stride + column);
+    }
+  }
+  WaitForEarlierKernels(keys.first, keys.fresh, values.first, values.fresh,
+                        query_row);
 
   const unsigned length =
       static_cast<const int32_t*>(p.lengths.data)[batch * p.lengths.step];
@@ -112,18 +127,23 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   float total = valid ? 0 : NotANumber();
   // Columns 64 i + 8 g + 2 word and the next, each for heads 2 c and 2 c + 1.
   float sums[kWidth / 64][4][4] = {};
-  const unsigned step =
-      static_cast<unsigned>(p.shares.divisor()) * kWarps * kTokens;
-#pragma unroll 1
-  for (unsigned first = (share * kWarps + warp) * kTokens;
-       valid && first <= length; first += step) {
-    const auto token = [&](int t) { return first + t / 2 * 8 + 2 * c + t % 2; };
-    uint4 key[2][kWidth / 32];
-    uint4 value[4][kWidth / 64];
+  const auto token = [&](int t) { return first + t / 2 * 8 + 2 * c + t % 2; };
+  uint4 key[2][kWidth / 32];
+  uint4 value[4][kWidth / 64];
+  const auto load = [&] {
     TREADLE_UNROLLED (half, 2)
       keys.Load(first + 8 * half + g, length, c, 4, key[half]);
     TREADLE_UNROLLED (t, 4) values.Load(token(t), length, g, 8, value[t]);
-
+  };
+  if (valid) load();
+  // No block reads the cache at this index.
+  if (valid && share == 0 && first_of_group == 0 &&
+      threadIdx.x < kWidth / kPack) {
+    if (warp == kWarps - 1) keys.Append(length, threadIdx.x);
+    if (warp == kWarps - 2) values.Append(length, threadIdx.x);
+  }
+#pragma unroll 1
+  while (valid && first <= length) {
     float scores[2][4] = {};
     TREADLE_UNROLLED (i, kWidth / 32) {
       TREADLE_UNROLLED (half, 2)
@@ -170,6 +190,8 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
           sums[i][word][j] = fmaf(sums[i][word][j], factors[j % 2], part[j]);
       }
     }
+    first += step;
+    if (first <= length) load();
   }
 
   total = ReduceLanes<Sum>(total, 4);
@@ -199,12 +221,6 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
         sum = fmaf(sums_of_warp[other][head][column], factors[other], sum);
       StoreShare(p, batch, first_head + head, share, column, sum, total, top);
     }
-  }
-  // No block reads the cache at this index.
-  if (valid && share == 0 && first_of_group == 0 &&
-      threadIdx.x < kWidth / kPack) {
-    if (warp == kWarps - 1) keys.Append(length, threadIdx.x);
-    if (warp == kWarps - 2) values.Append(length, threadIdx.x);
   }
 }
 

@@ -36,12 +36,13 @@ __global__ void __launch_bounds__(MostWarps(kTiles) * kWarp)
   const int step = warps * kLoads * kSlice;
   uint4 w[kLoads][2] = {};
   uint4 x[kLoads];
+  const auto weight_row = [&](int first) {
+    return static_cast<const uint16_t*>(p.b.data) +
+           min(first + lane / 4, columns - 1) * p.b.step + own_k;
+  };
   const auto load_weights = [&](int first_column, int k) {
     TREADLE_UNROLLED (tile, kTiles) {
-      const uint16_t* weights =
-          static_cast<const uint16_t*>(p.b.data) +
-          min(first_column + tile * kRows + lane / 4, columns - 1) * p.b.step +
-          (own_k + k);
+      const uint16_t* weights = weight_row(first_column + tile * kRows) + k;
       TREADLE_UNROLLED (i, kLoads) {
         w[i][tile] = {};
         if (i * kSlice < left - k) w[i][tile] = LoadOnce(weights + i * kSlice);
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(MostWarps(kTiles) * kWarp)
   const int row = threadIdx.x / kColumns;
   const int column = threadIdx.x % kColumns;
   int first_column = blockIdx.x * kColumns;
-  WaitForEarlierKernels();
+  WaitForEarlierKernels(input, weight_row(first_column),
+                        weight_row(first_column + (kTiles - 1) * kRows));
 
   load_weights(first_column, 0);
   load_input(0);

@@ -18,9 +18,12 @@ __global__ void __launch_bounds__(512)
   if (!p.grid.Find(row, pack)) return;
   int64_t at[3];
   Locate(p.rows, row, at, p.gate, p.value, p.out);
-  WaitForEarlierKernels();
-  const auto raw_gate = A::Load(A::At(p.gate, at[0]), pack, p.width);
-  const auto raw_value = A::Load(A::At(p.value, at[1]), pack, p.width);
+  const Vector gate = A::At(p.gate, at[0]);
+  const Vector values = A::At(p.value, at[1]);
+  WaitForEarlierKernels(A::Address(gate, pack), A::Address(values, pack),
+                        A::Address(A::At(p.out, at[2]), pack));
+  const auto raw_gate = A::Load(gate, pack, p.width);
+  const auto raw_value = A::Load(values, pack, p.width);
   Floats out = Activate<A::kHalf>(A::Widen(raw_gate, p.gate), p.activation);
   const Floats value = A::Widen(raw_value, p.value);
   TREADLE_UNROLLED (j, kPack) out[j] *= value[j];
@@ -36,7 +39,12 @@ __global__ void __launch_bounds__(512) GatedBackwardKernel(
   int64_t at[6];
   Locate(p.rows, row, at, p.gate, p.value, p.grad_out, p.grad_gate,
          p.grad_value, p.out);
-  WaitForEarlierKernels();
+  const auto address = [&](const Operand& operand, int i) {
+    return A::Address(A::At(operand, at[i]), pack);
+  };
+  WaitForEarlierKernels(address(p.gate, 0), address(p.value, 1),
+                        address(p.grad_out, 2), address(p.grad_gate, 3),
+                        address(p.grad_value, 4));
   const auto raw_gate = A::Load(A::At(p.gate, at[0]), pack, p.width);
   const auto raw_value = A::Load(A::At(p.value, at[1]), pack, p.width);
   const auto raw_grad = A::Load(A::At(p.grad_out, at[2]), pack, p.width);
@@ -66,7 +74,7 @@ struct Gated : AlwaysTuned {
   static treadle_status Run(const Context& context, const GatedProblem& p) {
     return Profile(p.width, true)
         .Add(p.rows, {&p.gate, &p.value, &p.out})
-        .Choose<kUnaligned>([&]<typename A>(A) {
+        .Choose<kUnaligned | kQuads>([&]<typename A>(A) {
           return LaunchPacks<A>(GatedKernel<A>, context, p);
         });
   }
@@ -79,7 +87,7 @@ struct GatedBackward : AlwaysTuned {
     return Profile(p.width, true)
         .Add(p.rows, {&p.gate, &p.value, &p.out, &p.grad_out, &p.grad_gate,
                       &p.grad_value})
-        .Choose<kUnaligned>([&]<typename A>(A) {
+        .Choose<kUnaligned | kQuads>([&]<typename A>(A) {
           return LaunchPacks<A>(GatedBackwardKernel<A>, context, p);
         });
   }

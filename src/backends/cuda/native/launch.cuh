@@ -19,13 +19,30 @@ inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostParts = 8;  // Blocks in a cluster.
 
 // Every kernel calls this before it touches global memory: until then, the
-// kernel before it in the stream may still be writing.
-TREADLE_DEVICE void WaitForEarlierKernels() {
+// kernel before it in the stream may still be writing. The addresses, one of
+// them even, are worked out before the wait, where that takes none of a short
+// kernel's time.
+template <typename... Addresses>
+TREADLE_DEVICE void WaitForEarlierKernels(
+    [[maybe_unused]] const Addresses*... addresses) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (sizeof...(addresses) == 0) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  } else {
+    // The condition always holds, but only a dependence stops the compiler's
+    // reordering.
+    const uint64_t common = (reinterpret_cast<uintptr_t>(addresses) & ...);
+    asm volatile(
+        "{ .reg .pred even; setp.ne.b64 even, %0, -1; @even "
+        "griddepcontrol.wait; }" ::"l"(common)
+        : "memory");
+  }
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+// Or the compiler may put a load off until after the use of another.
+TREADLE_DEVICE void IssueLoads() { __syncwarp(__activemask()); }
 
 // Only a hint, and L2 is coherent, so it may also come before the wait.
 TREADLE_DEVICE void PrefetchToL2(const void* address) {

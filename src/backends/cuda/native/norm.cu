@@ -10,12 +10,12 @@ struct Params : NormProblem {
 };
 
 template <typename A, int kHeld, bool kAdds>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __maxnreg__(A::kHalf&& A::kSingles && !kAdds ? 56 : 64)
     NormKernel(const __grid_constant__ Params p) {
   using Index = typename A::Index;
   // Where registers allow, the weight's latency hides behind the row's.
   constexpr bool kWeightFirst =
-      A::kHalf && kHeld <= 2 && (A::kPacked || !kAdds);
+      kHeld <= 2 && ((A::kHalf && A::kPacked) || (A::kFixed && !kAdds));
   const int64_t row = TeamIndex();
   const Index width = row < p.rows.count ? static_cast<Index>(p.width) : 0;
   int64_t at[5];
@@ -24,8 +24,7 @@ __global__ void __launch_bounds__(kMostThreads)
                                    A::At(p.sum, at[2]), width);
   const Vector out = A::At(p.out, at[3]);
   input.Prefetch(p);
-  WarpExchange::Prepare();
-  WaitForEarlierKernels();
+  input.Wait(p.weight, out);
 
   input.Load();
   typename A::Raw weight[kHeld];
@@ -39,8 +38,9 @@ __global__ void __launch_bounds__(kMostThreads)
   ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
     squares[0] += SumOfSquares(input.TakeSpilled(pack));
   });
-  if (!kWeightFirst) load_weight();
+  if (!kWeightFirst && kHeld <= 2) load_weight();
   const float rstd = Rstd(TeamSum(squares), p.inverse_width, p.eps);
+  if (kHeld > 2) load_weight();
 
   const auto give = [&](Index pack, const Floats& values, const Floats& scale) {
     A::Write(out, pack, width,
@@ -71,8 +71,9 @@ treadle_status RunNorm(const Context& context, const NormProblem& p) {
                               .Add(p.rows, {&p.x, &p.residual, &p.sum, &p.out})
                               .Add(p.weight);
   // With a residual, memory is the limit anyway.
-  return ChooseTeams<kPackedF32>(
-      profile, p.rows.count, p.width, p.device, {p.residual ? INT32_MAX : 4097},
+  return ChooseTeams<kQuads | kF32Quads>(
+      profile, p.rows.count, p.width, p.device,
+      {.from_width = 4097, .enabled = !p.residual},
       [&]<typename A, typename Held>(A, Held, const Grid& grid) {
         return Launch(p.residual ? NormKernel<A, Held::value, true>
                                  : NormKernel<A, Held::value, false>,

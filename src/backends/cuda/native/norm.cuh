@@ -60,6 +60,12 @@ class NormInput {
                                    width_);
   }
 
+  template <typename... Rows>
+  TREADLE_DEVICE void Wait(const Vector& weight, const Rows&... others) const {
+    WarpExchange::Prepare();
+    WaitForPacks<A, kHeld>(x_, kAdds ? residual_ : weight, others...);
+  }
+
   TREADLE_DEVICE void Load() {
     TREADLE_UNROLLED (k, kHeld) {
       held_[k] = A::Load(x_, OwnPack<A>(k), width_);
@@ -71,7 +77,7 @@ class NormInput {
   // The first use of a pack, which stores the sum.
   TREADLE_DEVICE Floats TakeHeld(int k) {
     held_[k] = Take(OwnPack<A>(k), held_[k], addend_[k]);
-    return Held(k);
+    return A::Widen(held_[k], source());
   }
   TREADLE_DEVICE Floats TakeSpilled(Index pack) const {
     return A::Widen(Take(pack, A::Load(x_, pack, width_),
@@ -81,7 +87,13 @@ class NormInput {
 
   // Later uses.
   TREADLE_DEVICE Floats Held(int k) const {
-    return A::Widen(held_[k], source());
+    Raw raw = held_[k];
+    if constexpr (kHeld == 4) {
+      // A zero that the compiler cannot see, or it would keep 32 floats and
+      // spill.
+      for (uint32_t& word : raw.word) word ^= threadIdx.z;
+    }
+    return A::Widen(raw, source());
   }
   TREADLE_DEVICE Floats Spilled(Index pack) const {
     return A::Read(source(), pack, width_);

@@ -15,7 +15,7 @@ struct Params : NormBackwardProblem {
 };
 
 template <typename A>
-constexpr int kHeld = A::kPacked ? 2 : 1;
+constexpr int kHeld = A::kSingles ? 1 : 2;
 template <typename A>
 constexpr int kBlock = A::kHalf && !A::kPacked ? 640 : 512;
 
@@ -32,40 +32,16 @@ TREADLE_DEVICE int64_t OffsetOf(const Params& p, const Operand& operand,
   return at[0];
 }
 
-// Neighbours exchange halves, since stores of half a sector are slow. The whole
-// warp calls it.
-template <typename A>
-TREADLE_DEVICE void WritePartial(const Vector& partial, typename A::Index pack,
-                                 typename A::Index width, const Floats& sums) {
-  if constexpr (A::kPacked) {
-    const bool odd = pack % 2 == 1;
-    float kept[4];
-    float got[4];
-    TREADLE_UNROLLED (j, 4) {
-      kept[j] = odd ? sums[j + 4] : sums[j];
-      got[j] = __shfl_xor_sync(kAllLanes, odd ? sums[j] : sums[j + 4], 1);
-    }
-    const float4 own = {kept[0], kept[1], kept[2], kept[3]};
-    const float4 other = {got[0], got[1], got[2], got[3]};
-    const auto even_pack = pack - pack % 2;
-    float4* to = static_cast<float4*>(partial.data) + 2 * even_pack + pack % 2;
-    if (even_pack * kPack < width) to[0] = odd ? other : own;
-    if ((even_pack + 1) * kPack < width) to[2] = odd ? own : other;
-  } else {
-    Access<kF32, false>::Write(partial, pack, width, sums);
-  }
-}
-
 // Adds the sums of the block's teams, and stores them.
 template <typename A>
 TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
                               const Floats (&sums)[kHeld<A>]) {
-  using F32 = Access<kF32, A::kPacked>;
+  using F32 = Access<kF32, A::kLayout>;
   const auto width = static_cast<typename A::Index>(p.width);
   if (blockDim.y == 1) {
     TREADLE_UNROLLED (k, kHeld<A>) {
       if (p.partials != nullptr)
-        WritePartial<A>(partial, OwnPack<A>(k), width, sums[k]);
+        F32::Write(partial, OwnPack<A>(k), width, sums[k]);
       else
         A::Write(p.grad_weight, OwnPack<A>(k), width, sums[k]);
     }
@@ -101,7 +77,7 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
     NormBackwardKernel(const __grid_constant__ Params p) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
-  using F32 = Access<kF32, A::kPacked>;
+  using F32 = Access<kF32, A::kLayout>;
   const auto full_width = static_cast<Index>(p.width);
   const auto count = static_cast<Index>(p.rows.count);
   const auto teams = static_cast<Index>(gridDim.x * blockDim.y);
@@ -131,7 +107,9 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   };
   auto row = static_cast<Index>(TeamIndex());
   WarpExchange::Prepare();
-  WaitForEarlierKernels();
+  WaitForEarlierKernels(A::Address(row_of(p.x, row), OwnPack<A>(0)),
+                        A::Address(row_of(p.grad_out, row), OwnPack<A>(0)),
+                        A::Address(p.weight, OwnPack<A>(0)));
 
   load(row);
 
@@ -235,7 +213,7 @@ Plan PlanFor(const NormBackwardProblem& p) {
 
   const Profile outputs = Profile(p.width).Add(p.x).Add(p.grad_weight);
   const bool writes_weight =
-      A::kGeneral || ((A::kPacked ? outputs.packed() : outputs.dense()) &&
+      A::kGeneral || ((A::kSingles ? outputs.dense() : outputs.packed()) &&
                       (!A::kFixed || outputs.dtype() != kAnyFloat));
   plan.has_partials = p.grad_weight && (grid.blocks != 1 ||
                                         wanted_parts > parts || !writes_weight);
@@ -261,9 +239,9 @@ Plan PlanOf(const NormBackwardProblem& p) {
         return is_small(operand->strides[0]);
       });
   if (fits)
-    return profile.Choose<kUnaligned>(
+    return profile.Choose<kUnaligned | kQuads>(
         [&]<typename A>(A) { return PlanFor<A>(p); });
-  return profile.packed() ? PlanFor<MixedAccess>(p) : PlanFor<GeneralAccess>(p);
+  return profile.packed() ? PlanFor<QuadAccess>(p) : PlanFor<GeneralAccess>(p);
 }
 
 struct NormBackward : NativeProvider {

@@ -16,7 +16,7 @@ struct Params {
 constexpr int kLoads = 5;
 constexpr int kMostBlock = 256;
 
-__global__ void __launch_bounds__(kMostBlock)
+__global__ void __launch_bounds__(kMostBlock, 4)
     AddPartialsKernel(const __grid_constant__ Params p) {
   __shared__ float4 of_thread[kMostBlock];
   const bool second = blockIdx.x >= p.blocks_per_set;
@@ -29,19 +29,25 @@ __global__ void __launch_bounds__(kMostBlock)
   const unsigned count =
       column < p.width ? static_cast<unsigned>(set.count) : 0;
   const float* from = set.data + threadIdx.y * stride + column;
-  WaitForEarlierKernels();
+  float4 terms[kLoads];
+  // Apart from the additions, or the compiler would wait for each in turn.
+  const auto load = [&](unsigned first) {
+    TREADLE_UNROLLED (i, kLoads) {
+      terms[i] = {};
+      if (first + threadIdx.y + i * blockDim.y < count)
+        terms[i] = *reinterpret_cast<const float4*>(
+            from + (first + i * blockDim.y) * stride);
+    }
+  };
+  WaitForEarlierKernels(from);
 
   float4 sum = {};
+  load(0);
 #pragma unroll 1
-  for (unsigned first = threadIdx.y; first < count;
-       first += kLoads * blockDim.y) {
-    float4 terms[kLoads] = {};
-    TREADLE_UNROLLED (i, kLoads) {
-      if (first + i * blockDim.y < count)
-        terms[i] = *reinterpret_cast<const float4*>(from);
-      from += blockDim.y * stride;
-    }
+  for (unsigned next = kLoads * blockDim.y;; next += kLoads * blockDim.y) {
     for (const float4& term : terms) sum = Plus(sum, term);
+    if (next >= count) break;
+    load(next);
   }
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   of_thread[thread] = sum;
@@ -51,7 +57,7 @@ __global__ void __launch_bounds__(kMostBlock)
        i += blockDim.x * blockDim.y) {
     const float* terms = reinterpret_cast<const float*>(of_thread) + i;
     float total = 0;
-#pragma unroll 1
+#pragma unroll 2
     for (unsigned y = 0; y < blockDim.y; y += 4) {
       total += (terms[y * columns] + terms[(y + 1) * columns]) +
                (terms[(y + 2) * columns] + terms[(y + 3) * columns]);

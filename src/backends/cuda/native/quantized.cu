@@ -121,13 +121,13 @@ __global__ void __launch_bounds__(kMostThreads)
   NormInput<A, kHeld, kAdds> input(A::At(p.x, at[0]), residual, residual,
                                    width);
   input.Prefetch(p);
-  WarpExchange::Prepare();
-  WaitForEarlierKernels();
+  input.Wait(p.weight);
 
   input.Load();
   typename A::Raw weight[kHeld];
   TREADLE_UNROLLED (k, kHeld)
     weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
+  if (kHeld == 2) IssueLoads();
   // rstd joins the scale, so that the squares and the maximum take one pass.
   const auto weighted = [&](Floats values, const Floats& scale) {
     TREADLE_UNROLLED (j, kPack) values[j] *= scale[j];
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const Vector gate = A::At(p.x, at[0]);
   const Vector value = A::At(gate, p.width * gate.step);
   WarpExchange::Prepare();
-  WaitForEarlierKernels();
+  WaitForPacks<A, kHeld>(gate, value);
 
   Raw raw_gate[kHeld];
   Raw raw_value[kHeld];
@@ -217,7 +217,9 @@ treadle_status WithTeams(const QuantizedRows& p, Profile profile,
     profile.RequireForPacks(p.out.strides[axis] % kPack == 0);
   return ChooseTeams<kNoExtras>(
       profile, p.rows.count, p.width, p.device,
-      {doubled_from, p.scale_block != 0 ? kBlockLanes : 1}, body);
+      {.from_width = doubled_from,
+       .least_team = p.scale_block != 0 ? kBlockLanes : 1},
+      body);
 }
 
 struct NormFp8 : AlwaysTuned {

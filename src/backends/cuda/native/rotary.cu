@@ -15,6 +15,22 @@ struct Params : RotaryProblem {
   Lookahead ahead;  // Its rows are tokens.
 };
 
+// Where a token's cosines and sines lie.
+struct Table {
+  // If there are positions, moves to this token's. Returns whether it is inside
+  // the table.
+  TREADLE_DEVICE bool FollowPosition(const Params& p) {
+    if (!p.positions) return true;
+    const int64_t row = LoadIndex({position, p.positions.dtype}, 0);
+    const bool inside = row >= 0 && row < p.max_position;
+    cos = sin = (inside ? row : 0) * p.cos.token_stride;
+    return inside;
+  }
+
+  int64_t cos, sin;
+  char* position;
+};
+
 // What one thread works on.
 struct Place {
   TREADLE_DEVICE Place(const Params& p, int heads_of_group) {
@@ -30,19 +46,11 @@ struct Place {
     return heads.Offset(batch, token, head);
   }
 
-  // Returns whether the token's position is inside the table.
-  TREADLE_DEVICE bool FindTable(const Params& p, int64_t& cos,
-                                int64_t& sin) const {
-    if (!p.positions) {
-      cos = p.cos.Offset(batch, token, 0);
-      sin = p.sin.Offset(batch, token, 0);
-      return true;
-    }
-    const int64_t position =
-        LoadIndex(p.positions, p.positions.Offset(batch, token, 0));
-    const bool inside = position >= 0 && position < p.max_position;
-    cos = sin = (inside ? position : 0) * p.cos.token_stride;
-    return inside;
+  TREADLE_DEVICE Table TableOfToken(const Params& p) const {
+    const int64_t bytes = p.positions.Offset(batch, token, 0) *
+                          (p.positions.dtype == DataType::kInt64 ? 8 : 4);
+    return {p.cos.Offset(batch, token, 0), p.sin.Offset(batch, token, 0),
+            static_cast<char*>(p.positions.data) + bytes};
   }
 
   bool exists, prefetches;
@@ -77,7 +85,15 @@ __global__ void __launch_bounds__(256)
                           min(width, p.ahead_width));
     }
   }
-  WaitForEarlierKernels();
+  Table table = place.TableOfToken(p);
+  if constexpr (kHeads == 1) {
+    WaitForEarlierKernels(A::Address(in, first), A::Address(in, second),
+                          A::Address(out, first), table.position,
+                          A::Address(A::At(p.cos, table.cos), slot),
+                          A::Address(A::At(p.sin, table.sin), slot));
+  } else {
+    WaitForEarlierKernels();
+  }
 
   Raw raw_x[kHeads];
   Raw raw_y[kHeads];
@@ -85,13 +101,12 @@ __global__ void __launch_bounds__(256)
     raw_x[h] = A::Load(A::At(in, h * side.in.head_stride), first, width);
     raw_y[h] = A::Load(A::At(in, h * side.in.head_stride), second, width);
   }
-  int64_t cos_at;
-  int64_t sin_at;
-  const bool inside = place.FindTable(p, cos_at, sin_at);
+  IssueLoads();
+  const bool inside = table.FollowPosition(p);
   const Raw raw_cos =
-      A::Load(A::At(p.cos, cos_at), slot, rotates && inside ? width : 0);
+      A::Load(A::At(p.cos, table.cos), slot, rotates && inside ? width : 0);
   const Raw raw_sin =
-      A::Load(A::At(p.sin, sin_at), slot, rotates && inside ? width : 0);
+      A::Load(A::At(p.sin, table.sin), slot, rotates && inside ? width : 0);
   const Raw x_weight =
       A::LoadWeight(side.weight, first, kNormalizes ? width : 0);
   const Raw y_weight =
@@ -150,11 +165,10 @@ __global__ void __launch_bounds__(256)
   float x = LoadFloat(in, place.Of(in) + first * in.step);
   float y = LoadFloat(in, place.Of(in) + second * in.step);
   if (rotates) {
-    int64_t cos_at;
-    int64_t sin_at;
-    if (place.FindTable(p, cos_at, sin_at)) {
-      const float sin = LoadFloat(p.sin, sin_at + place.slot * p.sin.step);
-      RotatePair(x, y, LoadFloat(p.cos, cos_at + place.slot * p.cos.step),
+    Table table = place.TableOfToken(p);
+    if (table.FollowPosition(p)) {
+      const float sin = LoadFloat(p.sin, table.sin + place.slot * p.sin.step);
+      RotatePair(x, y, LoadFloat(p.cos, table.cos + place.slot * p.cos.step),
                  p.inverse ? -sin : sin);
     } else {
       x = y = NotANumber();

@@ -43,9 +43,9 @@ TREADLE_DEVICE void WritePartial(Floats (&sums)[2], int width, float* partial) {
   const int slots = width / kTwoPacks;
   if (static_cast<int>(thread % kWarp) < slots) {
     TREADLE_UNROLLED (k, 2)
-      Access<kF32, true>::Write({of_warp[thread / kWarp]},
-                                static_cast<int>(threadIdx.x) + k * slots,
-                                width, sums[k]);
+      Access<kF32, Layout::kPacks>::Write(
+          {of_warp[thread / kWarp]}, static_cast<int>(threadIdx.x) + k * slots,
+          width, sums[k]);
   }
   __syncthreads();
   for (int column = thread; column < width; column += kThreads) {

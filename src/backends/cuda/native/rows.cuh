@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "backends/cuda/native/access.cuh"
+#include "backends/cuda/native/profile.cuh"
 
 namespace treadle::cuda {
 
@@ -36,9 +36,9 @@ class Lookahead {
   Lookahead() = default;
   Lookahead(int64_t rows, int64_t bytes_of_row) {
     // Much further, and the data leaves the cache before its use.
-    const int64_t distance = int64_t{Knob("K_AHEAD_KB", 3072)} << 10;
-    if (distance == 0 || rows * bytes_of_row < 4 * distance) return;
-    rows_ = CeilDiv(distance, bytes_of_row);
+    constexpr int64_t kDistance = 3 << 20;
+    if (rows * bytes_of_row < 4 * kDistance) return;
+    rows_ = CeilDiv(kDistance, bytes_of_row);
     end_ = rows - rows_;
   }
   Lookahead(const RowShape& rows, int64_t width,

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(512)
   WaitForEarlierKernels();
   Floats x = A::Read(A::At(p.x, at[0]), pack, p.width);
   TREADLE_UNROLLED (j, kPack) {
-    const int64_t column = A::kPacked ? 0 : A::Column(pack, j);
+    const int64_t column = A::kGeneral ? A::Column(pack, j) : 0;
     if (p.weights && column < p.width)
       x[j] *= static_cast<const float*>(
           p.weights.data)[at[1] + column * p.weights.step];
@@ -49,7 +49,7 @@ treadle_status Scale(const Context& context, const ScaledSum& step) {
                           .Add(p.rows, {&p.x, &p.out})
                           .RequireForPacks(!p.weights || p.weights.step == 0)
                           .packed();
-  return packed ? launch(MixedAccess()) : launch(GeneralAccess());
+  return packed ? launch(QuadAccess()) : launch(GeneralAccess());
 }
 
 // The same tensors, over the axes that are kept or over those that are summed.

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMostThreads)
         x, p.x.strides[0], Member(),
         Extents<A>(p, TeamIndex() + p.ahead.rows()).visible);
   WarpExchange::Prepare();
-  WaitForEarlierKernels();
+  WaitForPacks<A, kHeld>(x, out);
 
   Raw raw[kHeld];
   TREADLE_UNROLLED (k, kHeld) raw[k] = A::Load(x, OwnPack<A>(k), row.visible);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
   const Vector out = A::At(p.out, at[1]);
   const Vector grad_x = A::At(p.grad_x, at[2]);
   WarpExchange::Prepare();
-  WaitForEarlierKernels();
+  WaitForPacks<A, kHeld>(grad_out, out);
 
   struct Pair {
     Raw grad, y;
@@ -164,8 +164,8 @@ template <typename Problem, typename KernelFor>
 treadle_status LaunchRows(const Context& context, const Problem& p,
                           const Profile& profile, Lookahead ahead,
                           KernelFor kernel_for) {
-  return ChooseTeams<kNoExtras>(
-      profile, p.rows.count, p.width, p.device, {128},
+  return ChooseTeams<kQuads>(
+      profile, p.rows.count, p.width, p.device, {.from_width = 128},
       [&](auto access, auto held, const Grid& grid) {
         return Launch(kernel_for(access, held), grid, context, p.device,
                       Params<Problem>{p, Divider(p.queries), ahead});

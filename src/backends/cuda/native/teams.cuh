@@ -60,6 +60,8 @@ inline Grid SplitTeamGrid(int64_t rows, int team_size, int threads,
 // Where a kernel has members of four packs.
 struct Doubling {
   int64_t from_width;
+  bool enabled =
+      true;  // If not, teams still have the size that they would have.
   int least_team = 1;
 };
 
@@ -78,19 +80,18 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
                            kDoubles ? 2 * kMostThreads : largest);
     // So that it can be halved or split.
     if (size > kWarp)
-      size = static_cast<int>(RoundUp(size, size > kMostThreads ? 4 * kWarp
-                                            : kDoubles          ? 2 * kWarp
-                                                                : kWarp));
+      size = static_cast<int>(
+          RoundUp(size, size > kMostThreads                        ? 4 * kWarp
+                        : kDoubles && width >= doubling.from_width ? 2 * kWarp
+                                                                   : kWarp));
     const auto grid = [&](int team_size) {
-      return SplitTeamGrid(rows, team_size, Knob("K_THREADS", 128), device);
+      return SplitTeamGrid(rows, team_size, 128, device);
     };
     if constexpr (kDoubles) {
       const bool are_many =
-          rows * size >
-          int64_t{Knob("K_MANY", kMostThreads)} * InfoOf(device.index).sm_count;
+          rows * size > int64_t{kMostThreads} * InfoOf(device.index).sm_count;
       if (size > largest ||
-          (are_many &&
-           width >= Knob("K_FROM", static_cast<int>(doubling.from_width)) &&
+          (are_many && doubling.enabled && width >= doubling.from_width &&
            size > doubling.least_team))
         return body(access, std::integral_constant<int, 4>(), grid(size / 2));
     }
@@ -117,6 +118,17 @@ TREADLE_DEVICE int64_t TeamIndex() {
 template <typename A>
 TREADLE_DEVICE typename A::Index OwnPack(int k) {
   return Member() + k * Members();
+}
+
+// Four packs leave no registers for addresses, and are not for short kernels.
+template <typename A, int kHeld, typename... Rows>
+TREADLE_DEVICE void WaitForPacks(const Rows&... rows) {
+  if constexpr (kHeld == 4) {
+    WaitForEarlierKernels();
+  } else {
+    WaitForEarlierKernels(A::Address(rows, OwnPack<A>(0))...,
+                          A::Address(rows, OwnPack<A>(kHeld - 1))...);
+  }
 }
 
 // Calls body(pack) for a member's packs past those that stay in registers. Only
