@@ -13,7 +13,8 @@ template <Format F, bool kAdds>
                                               const Block& block,
                                               const Gain<F>& shared_gain,
                                               Floats kept) {
-  const Gain<F> gain = shared_gain;  // A copy stays in registers.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-*): it stays in registers.
+  const Gain<F> gain = shared_gain;
   const int64_t width = p.width;
   const float eps = p.eps;
   const bool rounds = p.round_before_weight;
@@ -95,7 +96,8 @@ template <Format F, bool kMayAdd>
 [[gnu::flatten, gnu::noinline]] void NormBackwardRows(
     const NormBackwardProblem& p, const Block& block,
     const Gain<F>& shared_gain, ColumnSums* sums) {
-  const Gain<F> gain = shared_gain;  // A copy stays in registers.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-*): it stays in registers.
+  const Gain<F> gain = shared_gain;
   const int64_t width = p.width;
   const bool has_sums = static_cast<bool>(p.grad_weight);
   const bool adds = kMayAdd && p.grad_sum;

@@ -138,7 +138,8 @@ template <Format F>
                                                      const Segments& segments,
                                                      const Gain<F>& shared_gain,
                                                      float* scratch) {
-  const Gain<F> gain = shared_gain;  // A copy stays in registers.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-*): it stays in registers.
+  const Gain<F> gain = shared_gain;
   const auto xs = segments.Of<F>(p.x, 0, {.runs = p.residual ? 2 : 1});
   const auto residuals = segments.Of<F>(p.residual);
   const bool are_blocks = segments.are_blocks;

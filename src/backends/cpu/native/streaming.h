@@ -255,7 +255,8 @@ template <Format F, int kAddedRows>
                                              const Rows<F>& matrix,
                                              int64_t later, int64_t n,
                                              Floats sums) {
-  const Rows<F> b = matrix;  // A copy stays in registers.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-*): it stays in registers.
+  const Rows<F> b = matrix;
   ForPacks(n, [&](auto at) {
     Pack rows[kAddedRows];
 #pragma GCC unroll 8
