@@ -154,14 +154,21 @@ struct Access {
   static TREADLE_DEVICE Raw Load(const Vector& row, I pack, I width) {
     Raw raw = {};
     const bool wide = Type(row) == kF32;
-    if constexpr (kPacked) {
+    if constexpr (kPacked && kHalf) {
+      // Under a condition in C++, the address too would be worked out late.
+      asm volatile(
+          "{ .reg .pred inside; setp.ne.b32 inside, %5, 0; @inside "
+          "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+          : "+r"(raw.word[0]), "+r"(raw.word[1]), "+r"(raw.word[2]),
+            "+r"(raw.word[3])
+          : "l"(Address(row, pack)), "r"(static_cast<int>(pack * kPack < width))
+          : "memory");
+    } else if constexpr (kPacked) {
       if (pack * kPack >= width) return raw;
       const uint4* from =
           static_cast<const uint4*>(row.data) + (wide ? 2 * pack : pack);
       Unpack(from[0], raw.word);
-      if constexpr (!kHalf) {
-        if (wide) Unpack(from[1], raw.word + 4);
-      }
+      if (wide) Unpack(from[1], raw.word + 4);
     } else if constexpr (kQuads) {
       TREADLE_UNROLLED (half, 2) {
         const I column = Column(pack, 4 * half);

@@ -72,9 +72,7 @@ struct CacheHead {
 };
 
 template <int kWidth>
-constexpr int kResident = kWidth == 64    ? 4
-                          : kWidth == 128 ? 3
-                                          : 2;
+constexpr int kResident = kWidth == 64 ? 4 : 2;
 
 template <DataType kDtype, int kWidth>
 __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
@@ -130,10 +128,16 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   const auto token = [&](int t) { return first + t / 2 * 8 + 2 * c + t % 2; };
   uint4 key[2][kWidth / 32];
   uint4 value[4][kWidth / 64];
+  const auto load_values = [&] {
+    TREADLE_UNROLLED (t, 4) values.Load(token(t), length, g, 8, value[t]);
+  };
+  // The registers cannot hold the keys and the values of the widest heads at
+  // once.
+  constexpr bool kTogether = kWidth < 256;
   const auto load = [&] {
     TREADLE_UNROLLED (half, 2)
       keys.Load(first + 8 * half + g, length, c, 4, key[half]);
-    TREADLE_UNROLLED (t, 4) values.Load(token(t), length, g, 8, value[t]);
+    if (kTogether) load_values();
   };
   if (valid) load();
   // No block reads the cache at this index.
@@ -144,6 +148,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   }
 #pragma unroll 1
   while (valid && first <= length) {
+    if (!kTogether) load_values();
     float scores[2][4] = {};
     TREADLE_UNROLLED (i, kWidth / 32) {
       TREADLE_UNROLLED (half, 2)

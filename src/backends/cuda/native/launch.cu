@@ -50,9 +50,6 @@ treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
                                    static_cast<int>(MostSharedBytes(device))),
               "cudaFuncSetAttribute"));
   }
-  if (Knob("K_CARVE", -2) > -2)
-    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                         Knob("K_CARVE", -2));
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/common/provider.h"
 #include "backends/cuda/runtime.h"
@@ -18,31 +19,37 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostParts = 8;  // Blocks in a cluster.
 
+template <typename T>
+TREADLE_DEVICE uint32_t BitsOf(T value) {
+  if constexpr (std::is_pointer_v<T>) {
+    const auto address = reinterpret_cast<uintptr_t>(value);
+    return static_cast<uint32_t>(address & (address >> 32));
+  } else if constexpr (std::is_same_v<T, float>) {
+    return __float_as_uint(value);
+  } else {
+    return static_cast<uint32_t>(value);
+  }
+}
+
 // Every kernel calls this before it touches global memory: until then, the
-// kernel before it in the stream may still be writing. The addresses, one of
-// them even, are worked out before the wait, where that takes none of a short
-// kernel's time.
-template <typename... Addresses>
-TREADLE_DEVICE void WaitForEarlierKernels(
-    [[maybe_unused]] const Addresses*... addresses) {
+// kernel before it in the stream may still be writing. The given addresses, one
+// of them even, and parameters are made ready first, which then takes no time.
+template <typename... Values>
+TREADLE_DEVICE void WaitForEarlierKernels([[maybe_unused]] Values... values) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (sizeof...(addresses) == 0) {
+  if constexpr (sizeof...(values) == 0) {
     asm volatile("griddepcontrol.wait;" ::: "memory");
   } else {
     // The condition always holds, but only a dependence stops the compiler's
     // reordering.
-    const uint64_t common = (reinterpret_cast<uintptr_t>(addresses) & ...);
     asm volatile(
-        "{ .reg .pred even; setp.ne.b64 even, %0, -1; @even "
-        "griddepcontrol.wait; }" ::"l"(common)
+        "{ .reg .pred even; setp.ne.b32 even, %0, -1; @even "
+        "griddepcontrol.wait; }" ::"r"((BitsOf(values) & ...))
         : "memory");
   }
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
-
-// Or the compiler may put a load off until after the use of another.
-TREADLE_DEVICE void IssueLoads() { __syncwarp(__activemask()); }
 
 // Only a hint, and L2 is coherent, so it may also come before the wait.
 TREADLE_DEVICE void PrefetchToL2(const void* address) {

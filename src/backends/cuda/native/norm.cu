@@ -24,7 +24,7 @@ __global__ void __maxnreg__(A::kHalf&& A::kSingles && !kAdds ? 56 : 64)
                                    A::At(p.sum, at[2]), width);
   const Vector out = A::At(p.out, at[3]);
   input.Prefetch(p);
-  input.Wait(p.weight, out);
+  input.Wait(p, out);
 
   input.Load();
   typename A::Raw weight[kHeld];

@@ -60,10 +60,11 @@ class NormInput {
                                    width_);
   }
 
-  template <typename... Rows>
-  TREADLE_DEVICE void Wait(const Vector& weight, const Rows&... others) const {
+  template <typename P, typename... Rows>
+  TREADLE_DEVICE void Wait(const P& p, const Rows&... others) const {
     WarpExchange::Prepare();
-    WaitForPacks<A, kHeld>(x_, kAdds ? residual_ : weight, others...);
+    WaitForPacks<A, kHeld>(p.eps + p.inverse_width, x_,
+                           kAdds ? residual_ : p.weight, others...);
   }
 
   TREADLE_DEVICE void Load() {
@@ -124,6 +125,10 @@ TREADLE_DEVICE Floats ScaleOf(const P& p, typename A::Index pack) {
 }
 
 treadle_status RunNorm(const Context& context, const NormProblem& problem);
+
+bool HasFewRows(const NormBackwardProblem& problem);
+treadle_status RunWeightGradientOfFewRows(const Context& context,
+                                          const NormBackwardProblem& problem);
 
 size_t NormBackwardWorkspace(const NormBackwardProblem& problem);
 treadle_status RunNormBackward(const Context& context,

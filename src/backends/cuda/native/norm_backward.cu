@@ -107,7 +107,9 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   };
   auto row = static_cast<Index>(TeamIndex());
   WarpExchange::Prepare();
-  WaitForEarlierKernels(A::Address(row_of(p.x, row), OwnPack<A>(0)),
+  WaitForEarlierKernels(p.inverse_width, p.grad_x.data, p.grad_weight.data,
+                        p.rstd.data,
+                        A::Address(row_of(p.x, row), OwnPack<A>(0)),
                         A::Address(row_of(p.grad_out, row), OwnPack<A>(0)),
                         A::Address(p.weight, OwnPack<A>(0)));
 
@@ -199,7 +201,7 @@ Plan PlanFor(const NormBackwardProblem& p) {
   // One block saves the second kernel.
   const int64_t all_teams = RoundUp(p.rows.count, std::max(kWarp / size, 1));
   const int64_t teams = std::min<int64_t>(all_teams, most_threads / size);
-  if (teams > 0 && all_teams == teams)
+  if (p.grad_weight && teams > 0 && all_teams == teams)
     grid = {1, dim3(size, static_cast<unsigned>(teams))};
   grid.parts = parts;
   // A cluster lies within one group of multiprocessors; larger ones leave some
@@ -269,6 +271,13 @@ treadle_status RunNormBackward(const Context& context,
                                const NormBackwardProblem& p) {
   if (p.width == 0) return TREADLE_OK;
   const Plan plan = PlanOf(p);
+  if (plan.has_partials && HasFewRows(p) && Knob("K_FEW", 1) != 0) {
+    // First, since grad_x may lie over an input.
+    TREADLE_RETURN_IF_ERROR(RunWeightGradientOfFewRows(context, p));
+    NormBackwardProblem rest = p;
+    rest.grad_weight = {};
+    return RunNormBackward(context, rest);
+  }
   auto* partials =
       plan.has_partials ? static_cast<float*>(context.workspace) : nullptr;
   TREADLE_RETURN_IF_ERROR(Launch(plan.kernel, plan.grid, context, p.device,

@@ -121,13 +121,13 @@ __global__ void __launch_bounds__(kMostThreads)
   NormInput<A, kHeld, kAdds> input(A::At(p.x, at[0]), residual, residual,
                                    width);
   input.Prefetch(p);
-  input.Wait(p.weight);
+  input.Wait(p);
 
   input.Load();
   typename A::Raw weight[kHeld];
   TREADLE_UNROLLED (k, kHeld)
     weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
-  if (kHeld == 2) IssueLoads();
+
   // rstd joins the scale, so that the squares and the maximum take one pass.
   const auto weighted = [&](Floats values, const Floats& scale) {
     TREADLE_UNROLLED (j, kPack) values[j] *= scale[j];
@@ -177,7 +177,8 @@ __global__ void __launch_bounds__(kMostThreads)
   const Vector gate = A::At(p.x, at[0]);
   const Vector value = A::At(gate, p.width * gate.step);
   WarpExchange::Prepare();
-  WaitForPacks<A, kHeld>(gate, value);
+  WaitForPacks<A, kHeld>(static_cast<float>(static_cast<int>(p.scale_block)),
+                         gate, value);
 
   Raw raw_gate[kHeld];
   Raw raw_value[kHeld];

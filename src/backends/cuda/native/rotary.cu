@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(256)
   }
   Table table = place.TableOfToken(p);
   if constexpr (kHeads == 1) {
-    WaitForEarlierKernels(A::Address(in, first), A::Address(in, second),
+    WaitForEarlierKernels(p.inverse, p.inverse_width, side.weight.data,
+                          A::Address(in, first), A::Address(in, second),
                           A::Address(out, first), table.position,
                           A::Address(A::At(p.cos, table.cos), slot),
                           A::Address(A::At(p.sin, table.sin), slot));
@@ -95,14 +96,14 @@ __global__ void __launch_bounds__(256)
     WaitForEarlierKernels();
   }
 
+  const bool inside = table.FollowPosition(p);
   Raw raw_x[kHeads];
   Raw raw_y[kHeads];
   TREADLE_UNROLLED (h, kHeads) {
     raw_x[h] = A::Load(A::At(in, h * side.in.head_stride), first, width);
     raw_y[h] = A::Load(A::At(in, h * side.in.head_stride), second, width);
   }
-  IssueLoads();
-  const bool inside = table.FollowPosition(p);
+
   const Raw raw_cos =
       A::Load(A::At(p.cos, table.cos), slot, rotates && inside ? width : 0);
   const Raw raw_sin =

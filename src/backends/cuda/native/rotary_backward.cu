@@ -11,7 +11,7 @@ namespace {
 using Problem = QkNormRotaryBackwardProblem;
 
 constexpr int kThreads = 256;
-constexpr int kResidentBlocks = 3;
+constexpr int kResidentBlocks = 2;
 
 struct Side : RotarySide {
   Heads x;
@@ -56,7 +56,7 @@ TREADLE_DEVICE void WritePartial(Floats (&sums)[2], int width, float* partial) {
 }
 
 template <typename A>
-__global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     QkNormRotaryBackwardKernel(const __grid_constant__ Params p) {
   using Raw = typename A::Raw;
   const bool is_key = static_cast<int>(blockIdx.x) >= p.sides[0].blocks;
@@ -67,57 +67,70 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? kResidentBlocks : 2)
   const auto own_pack = [&](int k) {
     return static_cast<int>(threadIdx.x) + k * slots;
   };
-  WaitForEarlierKernels();
-
-  Floats sums[2] = {};
-  for (int64_t first = block * blockDim.y; first < side.count;
-       first += side.blocks * blockDim.y) {
+  // A head, on its way from memory.
+  struct Loaded {
+    Raw x[2], grad[2], cos, sin;
+    Vector out;
+    int width;
+  };
+  const auto load = [&](int64_t first) {
     int64_t batch = first + threadIdx.y;
-    const int width = batch < side.count && own_pack(0) < slots ? p.width : 0;
+    Loaded in;
+    in.width = batch < side.count && own_pack(0) < slots ? p.width : 0;
     const int64_t head = side.heads_of_token.Split(batch);
-
     const int64_t token = p.tokens_of_batch.Split(batch);
     const auto row = [&](const Heads& heads) {
       return A::At(heads, heads.Offset(batch, token, head));
     };
-    Raw raw_x[2];
-    Raw raw_grad[2];
     TREADLE_UNROLLED (k, 2) {
-      raw_x[k] = A::Load(row(side.x), own_pack(k), width);
-      raw_grad[k] = A::Load(row(side.in), own_pack(k), width);
+      in.x[k] = A::Load(row(side.x), own_pack(k), in.width);
+      in.grad[k] = A::Load(row(side.in), own_pack(k), in.width);
     }
-    const Raw raw_cos = A::Load(row(p.cos), own_pack(0), width);
-    const Raw raw_sin = A::Load(row(p.sin), own_pack(0), width);
+    in.cos = A::Load(row(p.cos), own_pack(0), in.width);
+    in.sin = A::Load(row(p.sin), own_pack(0), in.width);
+    in.out = row(side.out);
+    return in;
+  };
+  WaitForEarlierKernels();
 
-    const float squares = SumOfSquares(A::Widen(raw_x[0], side.x)) +
-                          SumOfSquares(A::Widen(raw_x[1], side.x));
-    const float total = ReduceLanes<Sum>(squares, lanes);
-    const float rstd = width > 0 ? Rstd(total, p.inverse_width, p.eps) : 0.0F;
-    Floats grad[2] = {A::Widen(raw_grad[0], side.in),
-                      A::Widen(raw_grad[1], side.in)};
-    const Floats cos = A::Widen(raw_cos, p.cos);
-    const Floats sin = A::Widen(raw_sin, p.sin);
+  const int64_t step = side.blocks * blockDim.y;
+  Loaded next = load(block * blockDim.y);
+  Floats scales[2];
+  TREADLE_UNROLLED (k, 2)
+    scales[k] = A::Scale(A::LoadWeight(side.weight, own_pack(k), p.width),
+                         side.weight, p.weight_offset);
+  Floats sums[2] = {};
+#pragma unroll 1
+  for (int64_t first = block * blockDim.y; first < side.count; first += step) {
+    const Vector out = next.out;
+    const int width = next.width;
+    Floats x[2] = {A::Widen(next.x[0], side.x), A::Widen(next.x[1], side.x)};
+    Floats grad[2] = {A::Widen(next.grad[0], side.in),
+                      A::Widen(next.grad[1], side.in)};
+    const Floats cos = A::Widen(next.cos, p.cos);
+    const Floats sin = A::Widen(next.sin, p.sin);
     TREADLE_UNROLLED (j, kPack)
       RotatePair(grad[0][j], grad[1][j], cos[j], -sin[j]);
+    next = load(first + step);
+
+    const float squares =
+        ReduceLanes<Sum>(SumOfSquares(x[0]) + SumOfSquares(x[1]), lanes);
+    const float rstd = width > 0 ? Rstd(squares, p.inverse_width, p.eps) : 0.0F;
     float dot = 0;
     TREADLE_UNROLLED (k, 2) {
-      const Floats scale =
-          A::Scale(A::LoadWeight(side.weight, own_pack(k), width), side.weight,
-                   p.weight_offset);
-      const Floats x = A::Widen(raw_x[k], side.x);
       TREADLE_UNROLLED (j, kPack) {
-        const float normal = x[j] * rstd;
-        sums[k][j] = fmaf(grad[k][j], normal, sums[k][j]);
-        grad[k][j] *= scale[j];
-        dot = fmaf(grad[k][j], normal, dot);
+        x[k][j] *= rstd;
+        sums[k][j] = fmaf(grad[k][j], x[k][j], sums[k][j]);
+        grad[k][j] *= scales[k][j];
+        dot = fmaf(grad[k][j], x[k][j], dot);
       }
     }
-    const float mean = ReduceLanes<Sum>(dot, lanes) * p.inverse_width;
+    const float mean =
+        ReduceLanes<Sum>(width > 0 ? dot : 0.0F, lanes) * p.inverse_width;
     TREADLE_UNROLLED (k, 2) {
-      const Floats x = A::Widen(raw_x[k], side.x);
       TREADLE_UNROLLED (j, kPack)
-        grad[k][j] = rstd * (grad[k][j] - x[j] * rstd * mean);
-      A::Write(row(side.out), own_pack(k), width, grad[k]);
+        grad[k][j] = rstd * fmaf(-mean, x[k][j], grad[k][j]);
+      A::Write(out, own_pack(k), width, grad[k]);
     }
   }
   WritePartial(sums, p.width, p.partials + blockIdx.x * p.width);

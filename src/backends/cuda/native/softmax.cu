@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMostThreads)
         x, p.x.strides[0], Member(),
         Extents<A>(p, TeamIndex() + p.ahead.rows()).visible);
   WarpExchange::Prepare();
-  WaitForPacks<A, kHeld>(x, out);
+  WaitForPacks<A, kHeld>(p.scale, x, out);
 
   Raw raw[kHeld];
   TREADLE_UNROLLED (k, kHeld) raw[k] = A::Load(x, OwnPack<A>(k), row.visible);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
   const Vector out = A::At(p.out, at[1]);
   const Vector grad_x = A::At(p.grad_x, at[2]);
   WarpExchange::Prepare();
-  WaitForPacks<A, kHeld>(grad_out, out);
+  WaitForPacks<A, kHeld>(p.scale, grad_out, out);
 
   struct Pair {
     Raw grad, y;

@@ -122,11 +122,11 @@ TREADLE_DEVICE typename A::Index OwnPack(int k) {
 
 // Four packs leave no registers for addresses, and are not for short kernels.
 template <typename A, int kHeld, typename... Rows>
-TREADLE_DEVICE void WaitForPacks(const Rows&... rows) {
+TREADLE_DEVICE void WaitForPacks(float parameter, const Rows&... rows) {
   if constexpr (kHeld == 4) {
     WaitForEarlierKernels();
   } else {
-    WaitForEarlierKernels(A::Address(rows, OwnPack<A>(0))...,
+    WaitForEarlierKernels(parameter, A::Address(rows, OwnPack<A>(0))...,
                           A::Address(rows, OwnPack<A>(kHeld - 1))...);
   }
 }
