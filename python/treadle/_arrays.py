@@ -25,6 +25,13 @@ def _framework(array: Array, name: str, class_name: str) -> Any:
     return None
 
 
+def is_numpy_or_cupy(array: Array) -> bool:
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return False
+    return bool(_framework(array, "numpy", "ndarray") or _framework(array, "cupy", "ndarray"))
+
+
 def shape_of(array: Array) -> tuple[int, ...]:
     return getattr(array, "shape", ())
 
@@ -59,8 +66,6 @@ def empty(like: Array, shape: Sequence[int], dtype: DType | str = None) -> Array
     cupy = _framework(like, "cupy", "ndarray")
     if not numpy and not cupy:
         return None
-    if dtype == "float8_e4m3fn":
-        raise TypeError(f"a {type(like).__name__} cannot hold float8; expected torch tensors")
     if numpy:
         return numpy.empty(shape, dtype or like.dtype)
     with like.device:
@@ -71,8 +76,24 @@ def empty_for_linear(x: Array, weight: Array, dtype: DType = None) -> Array:
     return empty(x, (*shape_of(x)[:-1], *shape_of(weight)[:1]), dtype)
 
 
-def check_out_dtype(op: str, out: Array, out_dtype: DType) -> None:
-    if getattr(out, "dtype", out_dtype) != out_dtype:
+def _is_dtype_for(like: Array, dtype: DType) -> bool:
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor):
+        return isinstance(dtype, torch.dtype)
+    if is_numpy_or_cupy(like):
+        try:
+            sys.modules["numpy"].dtype(dtype)
+        except (TypeError, ValueError):
+            return False
+    return True
+
+
+def check_out_dtype(op: str, out_dtype: DType, like: Array, out: Array | None = None) -> None:
+    if not _is_dtype_for(like, out_dtype):
+        raise TypeError(
+            f"{op}: out_dtype is {out_dtype!r}; expected a dtype for a {type(like).__name__}"
+        )
+    if out is not None and getattr(out, "dtype", out_dtype) != out_dtype:
         raise TypeError(f"{op}: out has dtype {out.dtype}; expected out_dtype, {out_dtype}")
 
 

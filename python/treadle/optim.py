@@ -165,9 +165,16 @@ class Adam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group in self.param_groups:
-            for (_, has_masters), rows in self._gather(group).items():
-                self._update(group, has_masters, *map(list, zip(*rows, strict=True)))
+        calls = [
+            self._members(group, has_masters, *map(list, zip(*rows, strict=True)))
+            for group in self.param_groups
+            for (_, has_masters), rows in self._gather(group).items()
+        ]
+        # A step is taken whole or not at all. The first call checks itself before it writes.
+        for members in calls[1:]:
+            _ADAM.check(*members)
+        for members in calls:
+            _ADAM(*members)
         return loss
 
     def _gather(self, group: dict[str, Any]) -> dict[tuple[int, bool], list[tuple[Any, ...]]]:
@@ -198,13 +205,16 @@ class Adam(torch.optim.Optimizer):
             batches.setdefault((param.get_device(), master is not None), []).append(row)
         return batches
 
-    def _update(self, group: dict[str, Any], has_masters: bool, *lists: list[Tensor]) -> None:
+    def _members(
+        self, group: dict[str, Any], has_masters: bool, *lists: list[Tensor]
+    ) -> tuple[Any, ...]:
+        """The arguments of one call of multi_tensor_adam."""
         grads, params, exp_avgs, exp_avg_sqs, masters, steps = lists
         device = params[0].device
         lr, lr_tensor = group["lr"], None
         if isinstance(lr, Tensor) and (not lr.is_cpu or torch.compiler.is_compiling()):
             lr, lr_tensor = 0.0, _scalar_on(device, lr)
-        _ADAM(
+        return (
             grads,
             params,
             exp_avgs,

@@ -57,6 +57,17 @@ BAD_VALUES = {
     r"rms_norm: rstd_out has shape \[2\]": lambda t: treadle.rms_norm(
         t(2, 8), None, out=t(2, 8), rstd_out=t(2)
     ),
+    # While a gradient is recorded, results are computed apart; the rules are the same.
+    "add_rms_norm: (residual_)?out overlaps": lambda t: treadle.add_rms_norm(
+        t(8).requires_grad_(), t(8), None, out=(out := t(8)), residual_out=out
+    ),
+    "rms_norm: rstd_out (overlaps|has)": lambda t: treadle.rms_norm(
+        t(2, 8).requires_grad_(), None, out=t(2, 8), rstd_out=t(1, 1).expand(2, 1)
+    ),
+    "linear: out overlaps": lambda t: treadle.linear(x := t(2, 8), t(8, 8).requires_grad_(), out=x),
+    "rotary_embedding: (query|key)_out overlaps": lambda t: treadle.rotary_embedding(
+        t.ids(2), query := t(2, 8).requires_grad_().clone(), query, 8, t(4, 8)
+    ),
     "rms_norm: out overlaps x": lambda t: norm_into((x := t(3, 8))[:2], x[1:]),
     "rms_norm: out has strides that overlap": lambda t: norm_into(t(2, 8), t(8).expand(2, 8)),
     "rms_norm: out has the negative bit": lambda t: norm_into(t(8), t(8)._neg_view()),
@@ -112,6 +123,16 @@ BAD_TYPES = {
     "add_rms_norm: residual_out has dtype": lambda t: treadle.add_rms_norm(
         t(8), t(8), None, out=t(8), residual_out=t(8, dtype=torch.half)
     ),
+    "rms_norm: out_dtype is 'half'": lambda t: treadle.rms_norm(t(8), None, out_dtype="half"),
+    "add_rms_norm: out_dtype is 5": lambda t: treadle.add_rms_norm(
+        t(8).requires_grad_(), t(8), None, out_dtype=5
+    ),
+    "apply_rotary: out_dtype is <class 'float'>": lambda t: treadle.apply_rotary(
+        t(1, 2, 3, 4), t(1, 2, 3, 4), t(1, 3, 4), t(1, 3, 4), out_dtype=float
+    ),
+    "qk_norm_rotary: out_dtype is 'half'": lambda t: treadle.qk_norm_rotary(
+        t(1, 2, 3, 4), t(1, 2, 3, 4), None, None, t(1, 3, 4), t(1, 3, 4), out_dtype="half"
+    ),
     "silu_and_mul: dim is of type float": lambda t: treadle.silu_and_mul(t(8), 0.0),
     "gemm: trans_a is of type str": lambda t: treadle.gemm(t(2, 2), t(2, 2), trans_a="N"),
     "embedding: ids has dtype float32": lambda t: treadle.embedding(t(2), t(9, 8), out=t(2, 8)),
@@ -157,6 +178,14 @@ def test_an_index_out_of_range_gives_nan_on_a_device():
     assert query.isnan().tolist() == [outside, [False] * 6, outside]
     assert treadle.embedding(ids, table).isnan().tolist() == [[True] * 4, [False] * 4, [True] * 4]
     assert treadle.linear_cross_entropy(table[:3], table, ids).isnan()
+
+
+def test_what_belongs_to_another_framework():
+    tensor, array = torch.ones(8, requires_grad=True), torch.ones(8).numpy()
+    with pytest.raises(TypeError, match=r"^rms_norm: weight is a ndarray; expected a torch tensor"):
+        treadle.rms_norm(tensor, array)
+    with pytest.raises(TypeError, match=r"^rms_norm: out_dtype is torch\.float16; expected"):
+        treadle.rms_norm(array, None, out_dtype=torch.half)
 
 
 @pytest.mark.gpu

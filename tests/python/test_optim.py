@@ -245,9 +245,24 @@ def test_a_parameter_that_cannot_be_updated_stops_the_whole_step():
     good.grad, wide.grad = torch.ones_like(good), torch.ones_like(wide)
     sparse.grad = torch.ones(4).to_sparse()
     for bad, message in ((wide, "dtype float64"), (sparse, "expected a strided tensor")):
-        with pytest.raises(TypeError, match=message):
-            AdamW([good, bad]).step()
-        assert good.eq(1).all()
+        for groups in ([good, bad], [{"params": [good]}, {"params": [bad]}]):
+            optimizer = AdamW(groups)
+            with pytest.raises(TypeError, match=message):
+                optimizer.step()
+            assert good.eq(1).all() and optimizer.state[good]["step"] == 0
+
+
+def test_a_bad_option_of_a_later_group_stops_the_whole_step(device):
+    params = [Parameter(torch.ones(4, device=device)) for _ in range(2)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = AdamW([{"params": [param]} for param in params])
+    optimizer.param_groups[1]["lr"] = -1.0
+    with pytest.raises(ValueError, match="lr is -1"):
+        optimizer.step()
+    optimizer.param_groups[1]["lr"] = 1.0
+    assert treadle.explain(optimizer.step).op == "multi_tensor_adam"
+    assert all(param.eq(1).all() for param in params)
 
 
 def test_a_closure_and_autograds_check_of_versions():

@@ -1,6 +1,7 @@
 """A patched model trains as the stock one does."""
 
 import copy
+import sys
 
 import peft
 import pytest
@@ -176,8 +177,43 @@ def test_a_models_backward_follows_the_policy_and_refuses_a_double_backward():
             loss = patched(ids, labels=ids).loss
         with pytest.raises(treadle.UnsupportedError, match=op):
             loss.backward()
-    with pytest.raises(RuntimeError, match="no double backward"):
+    with pytest.raises(RuntimeError, match=r"create_graph=True.*treadle\.unpatch"):
         torch.autograd.grad(patched(ids).logits.sum(), [*patched.parameters()], create_graph=True)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma3"])
+def test_a_replaced_rotation_is_called(family, monkeypatch):
+    stock, patched = make_pair(family)
+    modeling = sys.modules[type(stock).__module__]
+    rotate = modeling.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", lambda q, *rest: rotate(2 * q, *rest))
+    assert_trains_alike(patched, stock, make_ids())
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma3"])
+def test_autocast_may_be_on_for_the_backward_alone(family, device):
+    stock, patched = make_pair(family, device, attn_implementation="eager")
+    ids = make_ids(device)
+    stock(ids, labels=ids).loss.backward()
+    loss = patched(ids, labels=ids).loss
+    with torch.autocast(device, torch.bfloat16):
+        loss.backward()
+    assert_same_gradients(patched, stock, 0.05)
+
+
+@pytest.mark.parametrize("family", ["Mistral", "Qwen3"])
+def test_halves_with_padding_dropout_and_a_retained_graph(family, device, monkeypatch):
+    calls, ids = count_halves(monkeypatch), make_ids(device)
+    stock, patched = make_pair(family, device, attn_implementation="eager", attention_dropout=0.3)
+    mask = torch.ones_like(ids)
+    mask[0, :2] = mask[1, -2:] = 0
+    for model in (stock, patched):
+        torch.manual_seed(1)
+        loss = model.train()(ids, attention_mask=mask, labels=ids).loss
+        loss.backward(retain_graph=True)
+        (3 * loss).backward()
+    assert len(calls) == LAYERS
+    assert_same_gradients(patched, stock)
 
 
 def test_f16_with_a_gradient_scaler(device):

@@ -14,6 +14,10 @@ def empty_rstd(x: Array) -> Array:
     return empty(x, (*shape_of(x)[:-1], 1), "float32")
 
 
+def _given_or_like(output: Array | None, like: Array) -> Array:
+    return _arrays.empty_like(like) if output is None else output
+
+
 def rms_norm(
     x: Array,
     weight: Array | None,
@@ -31,16 +35,18 @@ def rms_norm(
     `round_before_weight` rounds `x * r` to the dtype of x first, as transformers' Llama does.
     `rstd_out` receives r, as float32 of shape [..., 1].
     """
-    if out_dtype is not None and out is not None:
-        check_out_dtype("rms_norm", out, out_dtype)
+    if out_dtype is not None:
+        check_out_dtype("rms_norm", out_dtype, x, out)
     run = _RMS_NORM
     if compiling() or route(x, weight, out, rstd_out):
         ops = torch_ops()
         if out is None or ops.records(x, weight, out, rstd_out):
             dtype = ops.dtype_of(out, out_dtype)
-            results = ops.rms_norm(
-                x, weight, eps, weight_offset, round_before_weight, dtype, provider
-            )
+            options = (eps, weight_offset, round_before_weight)
+            if out is not None or rstd_out is not None:
+                y = _given_or_like(out, x)
+                ops.writers["rms_norm"].check(x, weight, y, rstd_out, *options, provider)
+            results = ops.rms_norm(x, weight, *options, dtype, provider)
             return ops.deliver("rms_norm", results, out=out, rstd_out=rstd_out)[0]
         run = ops.writers["rms_norm"]
     elif out is None:
@@ -67,8 +73,8 @@ def add_rms_norm(
 
     `out=x, residual_out=residual` is the in-place form.
     """
-    if out_dtype is not None and out is not None:
-        check_out_dtype("add_rms_norm", out, out_dtype)
+    if out_dtype is not None:
+        check_out_dtype("add_rms_norm", out_dtype, x, out)
     run, allocate = _ADD_RMS_NORM, empty_like
     if compiling() or route(x, residual, weight, out, rstd_out, residual_out):
         ops = torch_ops()
@@ -77,9 +83,11 @@ def add_rms_norm(
             x, residual, weight, out, residual_out, rstd_out
         ):
             dtype = ops.dtype_of(out, out_dtype)
-            results = ops.add_rms_norm(
-                x, residual, weight, eps, weight_offset, round_before_weight, dtype, provider
-            )
+            options = (eps, weight_offset, round_before_weight)
+            if out is not None or residual_out is not None or rstd_out is not None:
+                written = _given_or_like(out, x), _given_or_like(residual_out, residual), rstd_out
+                ops.writers["add_rms_norm"].check(x, residual, weight, *written, *options, provider)
+            results = ops.add_rms_norm(x, residual, weight, *options, dtype, provider)
             return ops.deliver("add_rms_norm", results, **outputs)[:2]
         run, allocate = ops.writers["add_rms_norm"], _arrays.empty_like
     if out is None:

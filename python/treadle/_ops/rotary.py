@@ -1,6 +1,8 @@
 """Rotary position embedding: x' = x * cos - y * sin, y' = y * cos + x * sin."""
 
-from treadle._arrays import Array, DType
+from typing import Any
+
+from treadle._arrays import Array, DType, check_out_dtype
 from treadle._native import Operator, empty_like
 from treadle._routing import compiling, route, torch_ops
 
@@ -46,16 +48,17 @@ def rotary_embedding(
     if rotary_dim == 0:
         raise ValueError("rotary_embedding: rotary_dim is 0; expected the width of cos_sin_cache")
     options = (head_size, rotary_dim or 0, not is_neox, pre_gathered, inverse)
-    run = _ROTARY_EMBEDDING
+    run: Any = _ROTARY_EMBEDDING
     if compiling() or route(query, key, cos_sin_cache, query_out, key_out, positions):
         ops = torch_ops()
+        run = ops.writers["rotary_embedding"]
         if ops.records(query, key, query_out, key_out):
+            run.check(positions, query, key, cos_sin_cache, query_out, key_out, *options, provider)
             dtypes = ops.dtype_of(query_out), ops.dtype_of(key_out)
             results = ops.rotary_embedding(
                 positions, query, key, ops.detached(cos_sin_cache), *options, *dtypes, provider
             )
             return ops.deliver("rotary_embedding", results, query_out=query_out, key_out=key_out)
-        run = ops.writers["rotary_embedding"]
     run(positions, query, key, cos_sin_cache, query_out, key_out, *options, provider)
     return query_out, key_out
 
@@ -74,6 +77,8 @@ def apply_rotary(
     `cos` and `sin` are [B or 1, S, R], with the half vector repeated, and get no gradient. The
     results keep the inputs' order of axes in memory.
     """
+    if out_dtype is not None:
+        check_out_dtype("apply_rotary", out_dtype, query)
     if compiling() or route(query, key, cos, sin):
         ops = torch_ops()
         tables = ops.detached(cos), ops.detached(sin)
@@ -98,6 +103,8 @@ def qk_norm_rotary(
     provider: str | None = None,
 ) -> tuple[Array, Array]:
     """Equals `rms_norm` over each head and then `apply_rotary`, the rounding between included."""
+    if out_dtype is not None:
+        check_out_dtype("qk_norm_rotary", out_dtype, query)
     options = (eps, weight_offset, round_before_weight)
     if compiling() or route(query, key, q_weight, k_weight, cos, sin):
         ops = torch_ops()

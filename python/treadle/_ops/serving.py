@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle._arrays import Array, empty, empty_like, shape_of
+from treadle._arrays import Array, empty, empty_like, is_numpy_or_cupy, shape_of
 from treadle._native import Operator
 from treadle._ops.gated import halved_shape
 from treadle._routing import compiling, route, torch_ops
@@ -21,6 +21,10 @@ def _quantization(
 ) -> tuple[Array | None, Array, Array | None, int]:
     """The members scale, out, scale_out and scale_block, for a result of this shape."""
     if out is None:
+        if is_numpy_or_cupy(x):
+            raise TypeError(
+                f"{op}: x is a {type(x).__name__}, which cannot hold float8; expected a tensor"
+            )
         out = empty(x, shape, "float8_e4m3fn")
     if scale is not None and not isinstance(scale, str):
         return scale, out, scale_out, 0

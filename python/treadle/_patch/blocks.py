@@ -94,7 +94,8 @@ def _rotate(
     known: KnownLayer, attention: Module, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Normalises query and key if the family does, then rotates them."""
-    kernels = kernels_for(query) if _takes_tables(cos, sin, query.shape[2]) else None
+    is_ours = known.has_stock_rotation() and _takes_tables(cos, sin, query.shape[2])
+    kernels = kernels_for(query) if is_ours else None
 
     head_axis = known.family.qk_norm_head_axis
     if head_axis is not None:
@@ -221,6 +222,7 @@ def _train_in_halves(
         or not (type(act_fn) in activations and can_bypass(act_fn))
         or autocast_dtype(x) not in (None, dtype)
         or takes_over(x)
+        or not known.has_stock_rotation()
     ):
         return None
 

@@ -50,10 +50,15 @@ class KnownLayer:
     family: Family
     # The stock forward, without its decorators.
     function: Callable[..., Any]
+    # The family's apply_rotary_pos_emb, unless another library had already replaced it.
+    rotation: Any = None
 
     @property
     def modeling(self) -> ModuleType:
         return sys.modules[self.function.__module__]
+
+    def has_stock_rotation(self) -> bool:
+        return self.modeling.apply_rotary_pos_emb is self.rotation
 
     @property
     def cache_keyword(self) -> str:
@@ -119,6 +124,12 @@ def _is_from_transformers(function: Any) -> bool:
     return module.startswith(("transformers.", "kernels."))
 
 
+def _stock_rotation(function: Any) -> Any:
+    rotation = function.__globals__.get("apply_rotary_pos_emb")
+    # The decorator from `kernels` turns the function into a module.
+    return rotation if _is_from_transformers(getattr(rotation, "forward", rotation)) else None
+
+
 @functools.cache
 def recognize(cls: Any) -> KnownLayer | None:
     """Describes a class whose forward, its own or inherited, is one that we can replace."""
@@ -135,7 +146,7 @@ def recognize(cls: Any) -> KnownLayer | None:
         return None
     if role is Role.NORM and family.is_gemma and not _is_from_transformers(cls._norm):
         return None
-    return KnownLayer(role, family, function)
+    return KnownLayer(role, family, function, _stock_rotation(function))
 
 
 def resembles_known_layer(cls: type) -> bool:

@@ -39,7 +39,10 @@ def _empty_rstd(x: Tensor) -> Tensor:
 def _begin_backward() -> None:
     # What the forward has saved from within itself has no history.
     if torch.is_grad_enabled():
-        raise RuntimeError("a patched model has no double backward; call treadle.unpatch first")
+        raise RuntimeError(
+            "create_graph=True is not supported: a model patched by Treadle has no double "
+            "backward; call treadle.unpatch(model) before the forward pass"
+        )
 
 
 def _norm_gradients(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 import treadle
+from treadle._native import is_autocasting
 from treadle._patch.kernels import Kernels, autocast_dtype
 from treadle._torch.functional import bare_apply
 from treadle._torch.plain import can_bypass, is_plain_tensor
@@ -111,6 +112,10 @@ def shared_input_gradients(
     x: Tensor | None, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]
 ) -> tuple[Any, ...]:
     """Of x, and then of each product's weight and bias, for which `needs` has a flag each."""
+    if is_autocasting() and autocast_dtype(grads[0]) not in (None, grads[0].dtype):
+        # Autocast is on for the backward alone, and would cast `mm` but not `addmm_`.
+        with torch.autocast(grads[0].device.type, enabled=False):
+            return shared_input_gradients(x, weights, grads, needs)
     rows = None if x is None else x.reshape(-1, x.shape[-1])
     grad_x: Any = None
     grad_parameters = []

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from treadle import _native, _policy
+from treadle._arrays import is_numpy_or_cupy
 from treadle._providers import reports_on
 from treadle._torch.library import OPERATORS, register
 from treadle._torch.tensors import deliver, dtype_of, records
@@ -50,7 +51,8 @@ class Functional:
     def __init__(self, name: str, parameters: str, results: str, compute: Callable[..., Any]):
         self._name = name
         self._compute = compute
-        self._arity = parameters.count(",") + 1
+        self._parameters = [each.split() for each in parameters.split(",")]
+        self._arity = len(self._parameters)
         self._save: Callable[..., None] | None = None
         self._backward: Callable[..., Sequence[Any]] | None = None
         self._writer = writers.get(name)
@@ -90,6 +92,8 @@ class Functional:
     ) -> Any:
         """Calls an operator whose members are its inputs, an optional `out`, and its options."""
         if out is None or self._writer is None or records(*inputs, out):
+            if out is not None and self._writer is not None:
+                self._writer.check(*inputs, out, *options, provider)
             result = self(*inputs, *options, dtype_of(out), provider)
             return result if out is None else deliver(self._name, (result,), out=out)[0]
         self._writer(*inputs, out, *options, provider)
@@ -103,8 +107,21 @@ class Functional:
             if route == _native.AUTOGRAD:
                 if torch._C._are_functorch_transforms_active():
                     return self._function.apply(*arguments)  # It raises torch's own error.
-                return self._apply(*arguments)
+                try:
+                    return self._apply(*arguments)
+                except (TypeError, AttributeError):
+                    self._refuse_other_arrays(arguments)
+                    raise
         return self._overload(*arguments)
+
+    def _refuse_other_arrays(self, arguments: Sequence[Any]) -> None:
+        """The operators take any mix of frameworks, but autograd does not."""
+        for (kind, name), argument in zip(self._parameters, arguments, strict=False):
+            if kind.startswith("Tensor") and is_numpy_or_cupy(argument):
+                raise TypeError(
+                    f"{self._name}: {name} is a {type(argument).__name__}; "
+                    "expected a torch tensor, since another argument requires grad"
+                ) from None
 
     def _kernel(self, *arguments: Any) -> Any:
         # The dispatcher leaves out trailing arguments that have their default.

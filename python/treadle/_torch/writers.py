@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from treadle._native import AUTOGRAD, route
+from treadle._providers import explain
 from treadle._torch.library import OPERATORS, register
 from treadle._torch.tensors import records
 
@@ -53,6 +54,13 @@ class Writer:
         for i in self._optional_lists:
             values[i] = values[i] or None
         self._operator(*values)
+
+    def check(self, *members: Any) -> None:
+        """Raises what the call would raise, and writes nothing. Traced tensors are not checked."""
+        if torch.compiler.is_dynamo_compiling() or route(*members) > AUTOGRAD:
+            return
+        if explain(self._run, *members).provider is None:
+            self._run(*members)  # It raises, with each provider's reason.
 
     def __call__(self, *members: Any) -> None:
         if torch.compiler.is_dynamo_compiling() or route(*members) > AUTOGRAD:
