@@ -69,6 +69,7 @@ class ProductPlan {
     const auto capped = static_cast<int64_t>(std::min(work, 1e15));
     if (streams_) {
       parts_ = CeilDiv(first.n, kPack);
+      // The padding makes room for the layouts of both kernels.
       floats_ =
           kStreamedSums + FewRows::Floats(first.m, first.k + kLanes + kPack);
     } else {
