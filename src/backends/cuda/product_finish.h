@@ -1,4 +1,5 @@
-// Lets a vendor's product serve layouts and dtypes that its own last step lacks.
+// Lets a vendor's product serve layouts and dtypes that its own last step
+// lacks.
 #ifndef TREADLE_BACKENDS_CUDA_PRODUCT_FINISH_H_
 #define TREADLE_BACKENDS_CUDA_PRODUCT_FINISH_H_
 
@@ -7,7 +8,8 @@
 namespace treadle::cuda {
 
 // Completes the problem from `sums`, the dense [batch, m, n] of a * b.
-treadle_status FinishProduct(const Context& context, const GemmProblem& problem, const float* sums);
+treadle_status FinishProduct(const Context& context, const GemmProblem& problem,
+                             const float* sums);
 
 }  // namespace treadle::cuda
 

@@ -4,8 +4,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
-
 #include "core/tensor.h"
 
 namespace treadle::cuda {
@@ -26,11 +24,6 @@ treadle_status Check(cudaError_t error, const char* what);
 inline cudaStream_t StreamOf(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
 }
-
-inline int Knob(const char* name, int otherwise) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : otherwise;
-}  // KNOB
 
 // Makes a device current, and restores the caller's afterwards.
 class DeviceGuard {

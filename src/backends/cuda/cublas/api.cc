@@ -15,12 +15,17 @@ namespace {
 // By name first, which finds a copy that the process already has; then where
 // NVIDIA's wheels lie beside ours.
 void* Open(const std::string& name) {
-  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL))
+    return library;
   Dl_info self{};
   if (dladdr(reinterpret_cast<void*>(&Open), &self) == 0) return nullptr;
-  const auto wheels = std::filesystem::path(self.dli_fname).parent_path() / "../../nvidia";
-  for (const std::string& wheel : {"cu" + std::to_string(CUBLAS_VER_MAJOR), std::string("cublas")}) {
-    if (void* library = dlopen((wheels / wheel / "lib" / name).c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  const auto wheels =
+      std::filesystem::path(self.dli_fname).parent_path() / "../../nvidia";
+  for (const std::string& wheel :
+       {"cu" + std::to_string(CUBLAS_VER_MAJOR), std::string("cublas")}) {
+    if (void* library = dlopen((wheels / wheel / "lib" / name).c_str(),
+                               RTLD_NOW | RTLD_LOCAL))
+      return library;
   }
   return nullptr;
 }
@@ -30,10 +35,12 @@ Api Load() {
   const std::string name = "libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR);
   void* library = Open(name);
   if (library == nullptr) {
-    api.missing = name + " is neither on the library path nor in the wheel nvidia-cublas";
+    api.missing =
+        name + " is neither on the library path nor in the wheel nvidia-cublas";
     return api;
   }
-  const auto find = [&]<typename Function>(const char* symbol, Function* function) {
+  const auto find = [&]<typename Function>(const char* symbol,
+                                           Function* function) {
     *function = reinterpret_cast<Function>(dlsym(library, symbol));
     if (*function == nullptr) api.missing = name + " lacks " + symbol;
   };
@@ -52,7 +59,8 @@ const Api& Lt() {
 
 treadle_status Check(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return TREADLE_OK;
-  return treadle_fail(TREADLE_DEVICE_ERROR, "%s: %s", what, Lt().GetStatusString(status));
+  return treadle_fail(TREADLE_DEVICE_ERROR, "%s: %s", what,
+                      Lt().GetStatusString(status));
 }
 
 treadle_status HandleOf(int device_index, cublasLtHandle_t* handle) {

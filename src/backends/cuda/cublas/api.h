@@ -8,14 +8,20 @@
 
 #include "core/tensor.h"
 
-#define TREADLE_CUBLAS_FUNCTIONS(F) \
-  F(Create) F(GetStatusString) F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescInit_internal) F(MatmulDescSetAttribute) \
-  F(MatmulPreferenceInit_internal) F(MatmulPreferenceSetAttribute) F(MatrixLayoutInit_internal) F(MatrixLayoutSetAttribute)
+#define TREADLE_CUBLAS_FUNCTIONS(F)                                    \
+  F(Create)                                                            \
+  F(GetStatusString)                                                   \
+  F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescInit_internal)       \
+      F(MatmulDescSetAttribute) F(MatmulPreferenceInit_internal)       \
+          F(MatmulPreferenceSetAttribute) F(MatrixLayoutInit_internal) \
+              F(MatrixLayoutSetAttribute)
 
 namespace treadle::cuda::cublas {
 
 struct Api {
-#define TREADLE_MEMBER(name) decltype(&cublasLt##name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+#define TREADLE_MEMBER(name)       \
+  decltype(&cublasLt##name) name = \
+      nullptr;  // NOLINT(bugprone-macro-parentheses)
   TREADLE_CUBLAS_FUNCTIONS(TREADLE_MEMBER)
 #undef TREADLE_MEMBER
   std::string missing;  // Empty if all are there.

@@ -49,7 +49,8 @@ struct Operands {
   float alpha, beta;
 };
 
-treadle_status Run(const Context& context, const Matmul& matmul, const Algorithm& algorithm, const Operands& operands);
+treadle_status Run(const Context& context, const Matmul& matmul,
+                   const Algorithm& algorithm, const Operands& operands);
 
 }  // namespace treadle::cuda::cublas
 

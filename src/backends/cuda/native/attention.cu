@@ -71,9 +71,9 @@ int64_t ShareCount(int64_t capacity, int64_t unshared_blocks, int blocks_per_sm,
   const auto filling = [&](int per_sm) {
     return sm_count * per_sm / std::max<int64_t>(unshared_blocks, 1);
   };
-  const int64_t wanted = std::clamp(
-      capacity / 512, filling(std::min(Knob("K_ATT", 2), blocks_per_sm)),
-      filling(blocks_per_sm));
+  const int64_t wanted =
+      std::clamp(capacity / 512, filling(blocks_per_sm > 2 ? 2 : 1),
+                 filling(blocks_per_sm));
   return std::clamp<int64_t>(std::min(wanted, CeilDiv(capacity, 64)), 1,
                              kMergeWarps * kSharesOfWarp);
 }
@@ -123,6 +123,8 @@ struct Plan {
         ShareCount(p.capacity, unshared, kernel.blocks_per_sm,
                    InfoOf(a.query->device_index).sm_count);
     p.shares = Divider(shares);
+    if (shares == 1 && kernel.for_one_share != nullptr)
+      kernel.function = kernel.for_one_share;
     const int64_t depth = CeilDiv(shares, kSharesOfWarp);
     const int64_t columns =
         std::min(kMergeWarps / depth * kWarp,

@@ -46,6 +46,7 @@ struct AttentionKernel {
   int heads = 0;  // Of a block.
   int lanes = kWarp;
   int blocks_per_sm = 0;
+  void (*for_one_share)(AttentionParams) = nullptr;  // Optional.
 };
 
 // Its function is null unless the heads are packed, of 16 bits and 64, 128 or

@@ -71,11 +71,15 @@ struct CacheHead {
   int64_t stride;
 };
 
-template <int kWidth>
-constexpr int kResident = kWidth == 64 ? 4 : 2;
+// Loads that precede a round all travel at once, which suits short sequences
+// but takes registers.
+constexpr int Resident(int width, bool loads_first) {
+  return width == 64 ? 4 : width == 128 && !loads_first ? 3 : 2;
+}
 
-template <DataType kDtype, int kWidth>
-__global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
+template <DataType kDtype, int kWidth, bool kLoadsFirst>
+__global__ void __launch_bounds__(kAttentionThreads,
+                                  Resident(kWidth, kLoadsFirst))
     TiledAttentionKernel(const __grid_constant__ AttentionParams p) {
   // The weights keep f32's precision as sums of 16-bit terms, clear of f16's
   // subnormals.
@@ -128,18 +132,12 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   const auto token = [&](int t) { return first + t / 2 * 8 + 2 * c + t % 2; };
   uint4 key[2][kWidth / 32];
   uint4 value[4][kWidth / 64];
-  const auto load_values = [&] {
-    TREADLE_UNROLLED (t, 4) values.Load(token(t), length, g, 8, value[t]);
-  };
-  // The registers cannot hold the keys and the values of the widest heads at
-  // once.
-  constexpr bool kTogether = kWidth < 256;
   const auto load = [&] {
     TREADLE_UNROLLED (half, 2)
       keys.Load(first + 8 * half + g, length, c, 4, key[half]);
-    if (kTogether) load_values();
+    TREADLE_UNROLLED (t, 4) values.Load(token(t), length, g, 8, value[t]);
   };
-  if (valid) load();
+  if (kLoadsFirst && valid) load();
   // No block reads the cache at this index.
   if (valid && share == 0 && first_of_group == 0 &&
       threadIdx.x < kWidth / kPack) {
@@ -148,7 +146,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   }
 #pragma unroll 1
   while (valid && first <= length) {
-    if (!kTogether) load_values();
+    if (!kLoadsFirst) load();
     float scores[2][4] = {};
     TREADLE_UNROLLED (i, kWidth / 32) {
       TREADLE_UNROLLED (half, 2)
@@ -196,7 +194,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
       }
     }
     first += step;
-    if (first <= length) load();
+    if (kLoadsFirst && first <= length) load();
   }
 
   total = ReduceLanes<Sum>(total, 4);
@@ -229,11 +227,16 @@ __global__ void __launch_bounds__(kAttentionThreads, kResident<kWidth>)
   }
 }
 
+template <DataType kDtype, int kWidth>
+AttentionKernel KernelOf() {
+  return {TiledAttentionKernel<kDtype, kWidth, kWidth == 64>, kHeads, kWarp,
+          Resident(kWidth, false),
+          TiledAttentionKernel<kDtype, kWidth, kWidth != 256>};
+}
+
 template <int kWidth>
 AttentionKernel OfWidth(DataType dtype) {
-  return {dtype == kBF16 ? TiledAttentionKernel<kBF16, kWidth>
-                         : TiledAttentionKernel<kF16, kWidth>,
-          kHeads, kWarp, kResident<kWidth>};
+  return dtype == kBF16 ? KernelOf<kBF16, kWidth>() : KernelOf<kF16, kWidth>();
 }
 
 }  // namespace

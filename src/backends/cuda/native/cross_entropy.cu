@@ -106,11 +106,9 @@ __global__ void __launch_bounds__(kMostThreads)
 template <typename A>
 Grid GridOf(const CrossEntropyRows& p) {
   const int size = TeamSize<A>(p.vocabulary, kLoads, 2 * kWarp);
-  const int parts = Knob("K_CE_PARTS", kMostParts);
-  if (size < kMostThreads || !HasHopperKernels(p.device.index) || parts == 1)
+  if (size < kMostThreads || !HasHopperKernels(p.device.index))
     return {p.rows, dim3(size)};
-  return {p.rows, dim3(Knob("K_CE_TEAM", 2 * kMostThreads) / parts), 0,
-          static_cast<unsigned>(parts)};
+  return {p.rows, dim3(size / kMostParts), 0, kMostParts};
 }
 
 __global__ void __launch_bounds__(kMostThreads)

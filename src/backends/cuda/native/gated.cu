@@ -13,6 +13,7 @@ struct Params : Problem {
 template <typename A>
 __global__ void __launch_bounds__(512)
     GatedKernel(const __grid_constant__ Params<GatedProblem> p) {
+  LaunchNextEarly();
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
@@ -20,8 +21,7 @@ __global__ void __launch_bounds__(512)
   Locate(p.rows, row, at, p.gate, p.value, p.out);
   const Vector gate = A::At(p.gate, at[0]);
   const Vector values = A::At(p.value, at[1]);
-  WaitForEarlierKernels(p.activation, p.width, A::Address(gate, pack),
-                        A::Address(values, pack),
+  WaitForEarlierKernels(A::Address(gate, pack), A::Address(values, pack),
                         A::Address(A::At(p.out, at[2]), pack));
   const auto raw_gate = A::Load(gate, pack, p.width);
   const auto raw_value = A::Load(values, pack, p.width);
@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(512)
 template <typename A>
 __global__ void __launch_bounds__(512) GatedBackwardKernel(
     const __grid_constant__ Params<GatedBackwardProblem> p) {
+  LaunchNextEarly();
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
@@ -43,9 +44,9 @@ __global__ void __launch_bounds__(512) GatedBackwardKernel(
   const auto address = [&](const Operand& operand, int i) {
     return A::Address(A::At(operand, at[i]), pack);
   };
-  WaitForEarlierKernels(p.activation, p.width, address(p.gate, 0),
-                        address(p.value, 1), address(p.grad_out, 2),
-                        address(p.grad_gate, 3), address(p.grad_value, 4));
+  WaitForEarlierKernels(address(p.gate, 0), address(p.value, 1),
+                        address(p.grad_out, 2), address(p.grad_gate, 3),
+                        address(p.grad_value, 4));
   const auto raw_gate = A::Load(A::At(p.gate, at[0]), pack, p.width);
   const auto raw_value = A::Load(A::At(p.value, at[1]), pack, p.width);
   const auto raw_grad = A::Load(A::At(p.grad_out, at[2]), pack, p.width);

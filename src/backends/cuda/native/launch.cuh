@@ -19,6 +19,17 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostParts = 8;  // Blocks in a cluster.
 
+// A very short kernel starts with this, or the next would not be ready when it
+// ends. With more blocks, those that wait would be in the way of those that
+// work.
+TREADLE_DEVICE void LaunchNextEarly(
+    [[maybe_unused]] unsigned most_blocks = 64) {
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.x * gridDim.y <= most_blocks)
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 template <typename T>
 TREADLE_DEVICE uint32_t BitsOf(T value) {
   if constexpr (std::is_pointer_v<T>) {

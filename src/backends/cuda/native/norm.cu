@@ -12,6 +12,7 @@ struct Params : NormProblem {
 template <typename A, int kHeld, bool kAdds>
 __global__ void __maxnreg__(A::kHalf&& A::kSingles && !kAdds ? 56 : 64)
     NormKernel(const __grid_constant__ Params p) {
+  LaunchNextEarly();
   using Index = typename A::Index;
   // Where registers allow, the weight's latency hides behind the row's.
   constexpr bool kWeightFirst =
@@ -27,29 +28,31 @@ __global__ void __maxnreg__(A::kHalf&& A::kSingles && !kAdds ? 56 : 64)
   input.Wait(p, out);
 
   input.Load();
-  typename A::Raw weight[kHeld];
-  const auto load_weight = [&] {
-    TREADLE_UNROLLED (k, kHeld)
-      weight[k] = A::LoadWeight(p.weight, OwnPack<A>(k), width);
+  // Two packs at a time, for which there are registers.
+  typename A::Raw weight[2];
+  const auto load_weight = [&](int first) {
+    TREADLE_UNROLLED (k, std::min(kHeld, 2))
+      weight[k] = A::LoadWeight(p.weight, OwnPack<A>(first + k), width);
   };
-  if (kWeightFirst) load_weight();
+  if (kWeightFirst) load_weight(0);
   float squares[kHeld];
   TREADLE_UNROLLED (k, kHeld) squares[k] = SumOfSquares(input.TakeHeld(k));
   ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
     squares[0] += SumOfSquares(input.TakeSpilled(pack));
   });
-  if (!kWeightFirst && kHeld <= 2) load_weight();
+  if (!kWeightFirst) load_weight(0);
   const float rstd = Rstd(TeamSum(squares), p.inverse_width, p.eps);
-  if (kHeld > 2) load_weight();
 
   const auto give = [&](Index pack, const Floats& values, const Floats& scale) {
     A::Write(out, pack, width,
              Normalized<A>(values, rstd, scale, p.round_before_weight,
                            input.source()));
   };
-  TREADLE_UNROLLED (k, kHeld)
+  TREADLE_UNROLLED (k, kHeld) {
+    if (k % 2 == 0 && k > 0) load_weight(k);
     give(OwnPack<A>(k), input.Held(k),
-         A::Scale(weight[k], p.weight, p.weight_offset));
+         A::Scale(weight[k % 2], p.weight, p.weight_offset));
+  }
   ForSpilledPacks<A, kHeld>(width, [&](Index pack) {
     give(pack, input.Spilled(pack), ScaleOf<A>(p, pack));
   });

@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
         sum[j] = fmaf(in.grad[j], in.x[j], sum[j]);
         in.grad[j] *= scale[j];
         dot = fmaf(in.grad[j], in.x[j], dot);
-        if (kAdds) in.grad[j] = fmaf(in.grad[j], rstd, grad_sum[j]);
+        in.grad[j] = fmaf(in.grad[j], rstd, kAdds ? grad_sum[j] : 0.0F);
       }
       return in;
     };
@@ -160,8 +160,7 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
 
     const auto give = [&](Index pack, Pack in) {
       TREADLE_UNROLLED (j, kPack)
-        in.grad[j] = kAdds ? fmaf(-mean * rstd, in.x[j], in.grad[j])
-                           : rstd * fmaf(-mean, in.x[j], in.grad[j]);
+        in.grad[j] = fmaf(-mean * rstd, in.x[j], in.grad[j]);
       A::Write(row_of(p.grad_x, row), pack, width, in.grad);
       if (kAdds && p.grad_residual)
         A::Write(row_of(p.grad_residual, row), pack, width, in.grad);
@@ -240,10 +239,11 @@ Plan PlanOf(const NormBackwardProblem& p) {
       std::ranges::all_of(operands, [&](const Operand* operand) {
         return is_small(operand->strides[0]);
       });
-  if (fits)
-    return profile.Choose<kUnaligned | kQuads>(
-        [&]<typename A>(A) { return PlanFor<A>(p); });
-  return profile.packed() ? PlanFor<QuadAccess>(p) : PlanFor<GeneralAccess>(p);
+  return profile.Choose<kUnaligned | kQuads>([&]<typename A>(A) {
+    // With the same layout, a row's bits stay the same.
+    return A::kHalf && !fits ? PlanFor<Access<kAnyFloat, A::kLayout>>(p)
+                             : PlanFor<A>(p);
+  });
 }
 
 struct NormBackward : NativeProvider {
@@ -271,7 +271,8 @@ treadle_status RunNormBackward(const Context& context,
                                const NormBackwardProblem& p) {
   if (p.width == 0) return TREADLE_OK;
   const Plan plan = PlanOf(p);
-  if (plan.has_partials && HasFewRows(p) && Knob("K_FEW", 1) != 0) {
+  if (plan.has_partials && HasFewRows(p) &&
+      p.grad_weight.data != p.weight.data) {
     // First, since grad_x may lie over an input.
     TREADLE_RETURN_IF_ERROR(RunWeightGradientOfFewRows(context, p));
     NormBackwardProblem rest = p;

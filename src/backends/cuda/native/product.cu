@@ -19,16 +19,23 @@ struct Params : GemmProblem {
 using Panel = float[kDepth][kTile + 1];
 
 // Neighbouring threads read along whichever axis is the denser.
-TREADLE_DEVICE void LoadPanel(const Vector& matrix, int64_t at, int64_t outer_stride, int64_t outer_left, int64_t inner_stride, int64_t inner_left, Panel& panel) {
+TREADLE_DEVICE void LoadPanel(const Vector& matrix, int64_t at,
+                              int64_t outer_stride, int64_t outer_left,
+                              int64_t inner_stride, int64_t inner_left,
+                              Panel& panel) {
   const bool along_inner = llabs(inner_stride) < llabs(outer_stride);
   for (int i = threadIdx.x; i < kTile * kDepth; i += kThreads) {
     const int outer = along_inner ? i / kDepth : i % kTile;
     const int inner = along_inner ? i % kDepth : i / kTile;
-    panel[inner][outer] = outer < outer_left && inner < inner_left ? LoadFloat(matrix, at + outer * outer_stride + inner * inner_stride) : 0.0F;
+    panel[inner][outer] = outer < outer_left && inner < inner_left
+                              ? LoadFloat(matrix, at + outer * outer_stride +
+                                                      inner * inner_stride)
+                              : 0.0F;
   }
 }
 
-__global__ void __launch_bounds__(kThreads) TiledKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads)
+    TiledKernel(const __grid_constant__ Params p) {
   __shared__ Panel a;
   __shared__ Panel b;
   int64_t entry = blockIdx.x;
@@ -42,26 +49,32 @@ __global__ void __launch_bounds__(kThreads) TiledKernel(const __grid_constant__ 
 
   float sums[kEach][kEach] = {};
   for (int64_t k = 0; k < p.k; k += kDepth) {
-    LoadPanel(p.a, at[0] + row * p.a.row_stride + k * p.a.step, p.a.row_stride, p.m - row, p.a.step, p.k - k, a);
-    LoadPanel(p.b, at[1] + column * p.b.step + k * p.b.row_stride, p.b.step, p.n - column, p.b.row_stride, p.k - k, b);
+    LoadPanel(p.a, at[0] + row * p.a.row_stride + k * p.a.step, p.a.row_stride,
+              p.m - row, p.a.step, p.k - k, a);
+    LoadPanel(p.b, at[1] + column * p.b.step + k * p.b.row_stride, p.b.step,
+              p.n - column, p.b.row_stride, p.k - k, b);
     __syncthreads();
-    TREADLE_UNROLLED(inner, kDepth) {
-      TREADLE_UNROLLED(i, kEach) {
-        TREADLE_UNROLLED(j, kEach) sums[i][j] = fmaf(a[inner][y + i * kSide], b[inner][x + j * kSide], sums[i][j]);
+    TREADLE_UNROLLED (inner, kDepth) {
+      TREADLE_UNROLLED (i, kEach) {
+        TREADLE_UNROLLED (j, kEach)
+          sums[i][j] = fmaf(a[inner][y + i * kSide], b[inner][x + j * kSide],
+                            sums[i][j]);
       }
     }
     __syncthreads();
   }
-  TREADLE_UNROLLED(i, kEach) {
-    TREADLE_UNROLLED(j, kEach) {
+  TREADLE_UNROLLED (i, kEach) {
+    TREADLE_UNROLLED (j, kEach) {
       const int64_t own_row = row + y + i * kSide;
       const int64_t own_column = column + x + j * kSide;
-      if (own_row < p.m && own_column < p.n) FinishElement(p, at[2], at[3], own_row, own_column, sums[i][j]);
+      if (own_row < p.m && own_column < p.n)
+        FinishElement(p, at[2], at[3], own_row, own_column, sums[i][j]);
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads) FinishKernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads)
+    FinishKernel(const __grid_constant__ Params p) {
   int64_t entry = GlobalThread();
   const int64_t column = p.columns.Split(entry);
   const int64_t row = p.rows.Split(entry);
@@ -82,15 +95,20 @@ struct Product : NativeProvider {
     if (WhyNotFewRows(p) == nullptr) return RunFewRows(context, p);
     const int64_t columns = CeilDiv(p.n, kTile);
     const int64_t rows = CeilDiv(p.m, kTile);
-    return Launch(TiledKernel, {p.batch.count * rows * columns, dim3(kThreads)}, context, p.device, Params{p, Divider(columns), Divider(rows), nullptr});
+    return Launch(TiledKernel, {p.batch.count * rows * columns, dim3(kThreads)},
+                  context, p.device,
+                  Params{p, Divider(columns), Divider(rows), nullptr});
   }
 };
 const Registration<Product, GemmOps> kProduct;
 
 }  // namespace
 
-treadle_status FinishProduct(const Context& context, const GemmProblem& p, const float* sums) {
-  return Launch(FinishKernel, {CeilDiv(p.batch.count * p.m * p.n, kThreads), dim3(kThreads)}, context, p.device, Params{p, Divider(p.n), Divider(p.m), sums});
+treadle_status FinishProduct(const Context& context, const GemmProblem& p,
+                             const float* sums) {
+  return Launch(FinishKernel,
+                {CeilDiv(p.batch.count * p.m * p.n, kThreads), dim3(kThreads)},
+                context, p.device, Params{p, Divider(p.n), Divider(p.m), sums});
 }
 
 }  // namespace treadle::cuda

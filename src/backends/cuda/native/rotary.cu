@@ -63,6 +63,7 @@ struct Place {
 template <typename A, bool kNormalizes, int kHeads>
 __global__ void __launch_bounds__(256)
     RotaryKernel(const __grid_constant__ Params p) {
+  if (kHeads == 1) LaunchNextEarly(256);
   using Raw = typename A::Raw;
   const Place place(p, kHeads);
   if (!kNormalizes && !place.exists) return;

@@ -15,6 +15,7 @@ struct Params {
 
 template <int kRead>
 __global__ void ProbeKernel(const __grid_constant__ Params p) {
+  LaunchNextEarly();
   const int64_t at = GlobalThread();
   if (at >= p.count) return;
   WaitForEarlierKernels();

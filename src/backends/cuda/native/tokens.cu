@@ -16,6 +16,7 @@ struct EmbeddingParams : EmbeddingProblem {
 template <typename A>
 __global__ void __launch_bounds__(512)
     EmbeddingKernel(const __grid_constant__ EmbeddingParams p) {
+  LaunchNextEarly();
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
