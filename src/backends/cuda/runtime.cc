@@ -31,10 +31,11 @@ const std::vector<DeviceInfo>& Devices() {
 
 treadle_status Count(int32_t* count) {
   const cudaError_t error = cudaGetDeviceCount(count);
-  if (error != cudaSuccess)
+  if (error != cudaSuccess) {
     return treadle_fail(TREADLE_UNSUPPORTED,
                         "no usable NVIDIA driver and GPU: %s",
                         cudaGetErrorString(error));
+  }
   for (const DeviceInfo& info : Devices()) {
     if (info.major >= 8) return TREADLE_OK;
   }

@@ -84,9 +84,10 @@ std::optional<Algorithm> AskCublas(const Matmul& m, cublasLtHandle_t handle) {
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, m.d.alignment);
   cublasLtMatmulHeuristicResult_t result{};
   int found = 0;
-  if (d.status == CUBLAS_STATUS_SUCCESS)
+  if (d.status == CUBLAS_STATUS_SUCCESS) {
     d.Note(Lt().MatmulAlgoGetHeuristic(handle, &d.operation, &d.a, &d.b, &d.c,
                                        &d.d, &preference, 1, &result, &found));
+  }
   if (d.status != CUBLAS_STATUS_SUCCESS || found == 0) return std::nullopt;
   return Algorithm{handle, result.algo, result.workspaceSize};
 }

@@ -169,9 +169,10 @@ struct Product : NativeProvider {
     if (const auto direct = p.alpha != 0 ? Direct::Of(p) : std::nullopt)
       return direct->Run(context);
     const auto bare = Direct::Of(Bare(p, context.workspace));
-    if (!bare)
+    if (!bare) {
       return treadle_fail(TREADLE_DEVICE_ERROR,
                           "cuBLAS withdrew the kernel that it had offered");
+    }
     Context rest = context;
     rest.workspace = static_cast<char*>(context.workspace) + SumsBytes(p);
     TREADLE_RETURN_IF_ERROR(bare->Run(rest));

@@ -199,9 +199,10 @@ struct Access {
       uint4* to = static_cast<uint4*>(row.data) + (wide ? 2 * pack : pack);
       to[0] = make_uint4(raw.word[0], raw.word[1], raw.word[2], raw.word[3]);
       if constexpr (!kHalf) {
-        if (wide)
+        if (wide) {
           to[1] =
               make_uint4(raw.word[4], raw.word[5], raw.word[6], raw.word[7]);
+        }
       }
     } else if constexpr (kQuads) {
       TREADLE_UNROLLED (half, 2) {

@@ -110,9 +110,10 @@ struct Plan {
          nullptr};
     Profile profile(p.width);
     for (const Heads* heads :
-         {&p.query, &p.key, &p.value, &p.key_cache, &p.value_cache})
+         {&p.query, &p.key, &p.value, &p.key_cache, &p.value_cache}) {
       profile.Add(*heads, {heads->batch_stride, heads->token_stride,
                            heads->head_stride});
+    }
     kernel = TiledAttention(profile, p.width);
     if (kernel.function == nullptr) kernel = GeneralAttention(profile, p.width);
     p.parts_of_group = Divider(CeilDiv(p.group, kernel.heads));

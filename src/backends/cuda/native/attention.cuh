@@ -28,9 +28,10 @@ struct AttentionParams {
 TREADLE_DEVICE void StoreShare(const AttentionParams& p, int64_t batch,
                                int64_t head, int64_t share, int64_t column,
                                float sum, float total, float top) {
-  if (p.partials == nullptr)
+  if (p.partials == nullptr) {
     return StoreFloat(p.out, p.out.Offset(batch, 0, head) + column * p.out.step,
                       __fdividef(sum, total));
+  }
   float* partial =
       p.partials +
       ((batch * p.heads + head) * p.shares.divisor() + share) * (p.width + 2);

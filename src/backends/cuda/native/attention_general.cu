@@ -148,9 +148,11 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? 4 : 2)
           TREADLE_UNROLLED (h, kHeads) {
             scores[h][t] = 0;
 #pragma unroll 1
-            for (Index at = threadIdx.x; at < A::PackCount(width); at += kWarp)
+            for (Index at = threadIdx.x; at < A::PackCount(width);
+                 at += kWarp) {
               scores[h][t] += Dot(read_query(h, at),
                                   A::Widen(load(keys, t, at), keys.first));
+            }
           }
         }
       }
@@ -191,9 +193,10 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? 4 : 2)
     if (threadIdx.y == 1) values.Append(length, pack, width);
   }
   TREADLE_UNROLLED (h, kHeads) {
-    if (first_of_group + h < p.group)
+    if (first_of_group + h < p.group) {
       MergeTeams<A>(p, running[h], batch, first_head + h, share,
                     chunk * kWidestHead, valid);
+    }
   }
 }
 

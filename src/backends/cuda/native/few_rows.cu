@@ -132,9 +132,13 @@ const char* WhyNotFewRows(const GemmProblem& p) {
   if (p.a.dtype != p.b.dtype || p.a.dtype == kF32)
     return "it is tuned for factors that are both f16 or both bf16";
   const Vector weight{p.b.data, p.b.dtype, p.b.row_stride};
-  if (!Profile(p.k).Add(p.a, {p.a.row_stride}).Add(weight, {p.b.step}).packed())
+  if (!Profile(p.k)
+           .Add(p.a, {p.a.row_stride})
+           .Add(weight, {p.b.step})
+           .packed()) {
     return "it is tuned for factors whose inner axis is dense, in aligned "
            "pieces of 16 bytes";
+  }
   return nullptr;
 }
 

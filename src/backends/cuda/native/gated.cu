@@ -13,7 +13,7 @@ struct Params : Problem {
 template <typename A>
 __global__ void __launch_bounds__(512)
     GatedKernel(const __grid_constant__ Params<GatedProblem> p) {
-  LaunchNextEarly();
+  LaunchNextEarly(128);
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(512)
 template <typename A>
 __global__ void __launch_bounds__(512) GatedBackwardKernel(
     const __grid_constant__ Params<GatedBackwardProblem> p) {
-  LaunchNextEarly();
+  LaunchNextEarly(128);
   int64_t row;
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;

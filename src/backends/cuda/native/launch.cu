@@ -37,9 +37,10 @@ treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
                              const Context& context, Device device,
                              const void* params) {
   if (grid.blocks == 0) return TREADLE_OK;
-  if (grid.blocks > INT32_MAX)
+  if (grid.blocks > INT32_MAX) {
     return treadle_fail(TREADLE_UNSUPPORTED,
                         "the work needs more than 2^31 blocks");
+  }
   const DeviceGuard guard(device.index);
   TREADLE_RETURN_IF_ERROR(guard.status());
   if (grid.shared_bytes > (40 << 10)) {

@@ -55,9 +55,10 @@ class NormInput {
   TREADLE_DEVICE void Prefetch(const P& p) const {
     if (!p.ahead.Serves(TeamIndex())) return;
     p.ahead.template Prefetch<A>(x_, p.x.strides[0], Member(), width_);
-    if (kAdds)
+    if (kAdds) {
       p.ahead.template Prefetch<A>(residual_, p.residual.strides[0], Member(),
                                    width_);
+    }
   }
 
   template <typename P, typename... Rows>

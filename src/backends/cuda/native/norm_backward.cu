@@ -24,9 +24,10 @@ constexpr int kBlock = A::kHalf && !A::kPacked ? 640 : 512;
 template <typename A>
 TREADLE_DEVICE int64_t OffsetOf(const Params& p, const Operand& operand,
                                 int64_t row) {
-  if constexpr (A::kHalf)
+  if constexpr (A::kHalf) {
     return int64_t{static_cast<int>(row)} *
            static_cast<int>(operand.strides[0]);
+  }
   int64_t at[1];
   Locate(p.rows, row, at, operand);
   return at[0];
@@ -40,10 +41,11 @@ TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
   const auto width = static_cast<typename A::Index>(p.width);
   if (blockDim.y == 1) {
     TREADLE_UNROLLED (k, kHeld<A>) {
-      if (p.partials != nullptr)
+      if (p.partials != nullptr) {
         F32::Write(partial, OwnPack<A>(k), width, sums[k]);
-      else
+      } else {
         A::Write(p.grad_weight, OwnPack<A>(k), width, sums[k]);
+      }
     }
     return;
   }
@@ -64,10 +66,11 @@ TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
     }
     const float values[] = {sum.x, sum.y, sum.z, sum.w};
     TREADLE_UNROLLED (j, 4) {
-      if (4 * quad + j < width)
+      if (4 * quad + j < width) {
         StoreFloat(A::At(p.grad_weight, 0),
                    (4 * quad + j) * (A::kGeneral ? p.grad_weight.step : 1),
                    values[j]);
+      }
     }
   }
 }
@@ -80,7 +83,8 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   using F32 = Access<kF32, A::kLayout>;
   const auto full_width = static_cast<Index>(p.width);
   const auto count = static_cast<Index>(p.rows.count);
-  const auto teams = static_cast<Index>(gridDim.x * blockDim.y);
+  const auto teams =
+      static_cast<Index>(gridDim.x) * static_cast<Index>(blockDim.y);
   const Vector partial{p.partials + blockIdx.x * PartialStride(p.width)};
   const auto row_of = [&](const Operand& operand, Index row) {
     return A::At(operand, OffsetOf<A>(p, operand, row));

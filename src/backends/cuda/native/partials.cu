@@ -34,9 +34,10 @@ __global__ void __launch_bounds__(kMostBlock, 4)
   const auto load = [&](unsigned first) {
     TREADLE_UNROLLED (i, kLoads) {
       terms[i] = {};
-      if (first + threadIdx.y + i * blockDim.y < count)
+      if (first + threadIdx.y + i * blockDim.y < count) {
         terms[i] = *reinterpret_cast<const float4*>(
             from + (first + i * blockDim.y) * stride);
+      }
     }
   };
   WaitForEarlierKernels(from);

@@ -54,12 +54,17 @@ __global__ void __launch_bounds__(kThreads)
     LoadPanel(p.b, at[1] + column * p.b.step + k * p.b.row_stride, p.b.step,
               p.n - column, p.b.row_stride, p.k - k, b);
     __syncthreads();
+    // Summing each panel apart keeps the rounding errors of a long axis small.
+    float parts[kEach][kEach] = {};
     TREADLE_UNROLLED (inner, kDepth) {
       TREADLE_UNROLLED (i, kEach) {
         TREADLE_UNROLLED (j, kEach)
-          sums[i][j] = fmaf(a[inner][y + i * kSide], b[inner][x + j * kSide],
-                            sums[i][j]);
+          parts[i][j] = fmaf(a[inner][y + i * kSide], b[inner][x + j * kSide],
+                             parts[i][j]);
       }
+    }
+    TREADLE_UNROLLED (i, kEach) {
+      TREADLE_UNROLLED (j, kEach) sums[i][j] += parts[i][j];
     }
     __syncthreads();
   }

@@ -91,9 +91,10 @@ class Quantizer {
           {y[2 * j] * gain, y[2 * j + 1] * gain}, __NV_SATFINITE, __NV_E4M3);
     }
     if constexpr (A::kPacked) {
-      if (pack * kPack < width_)
+      if (pack * kPack < width_) {
         reinterpret_cast<uint2*>(out_)[pack] = {pairs[0] | pairs[1] << 16,
                                                 pairs[2] | pairs[3] << 16};
+      }
     } else {
       uint32_t bytes[kPack];
       TREADLE_UNROLLED (j, kPack) bytes[j] = pairs[j / 2] >> j % 2 * 8;

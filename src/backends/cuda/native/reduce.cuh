@@ -124,9 +124,10 @@ class WarpExchange {
                          Op::Combine(given(quad.z, 2), given(quad.w, 3)));
     };
     if (warps_ <= 8) return Op::Combine(of_four(0), of_four(4));
-    if (warps_ <= 16)
+    if (warps_ <= 16) {
       return Op::Combine(Op::Combine(of_four(0), of_four(4)),
                          Op::Combine(of_four(8), of_four(12)));
+    }
     float value = of_four(threadIdx.x % 8 * 4);
     if (warps_ > 32)
       value = Op::Combine(value, of_four(32 + threadIdx.x % 8 * 4));

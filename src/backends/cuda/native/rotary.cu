@@ -63,7 +63,7 @@ struct Place {
 template <typename A, bool kNormalizes, int kHeads>
 __global__ void __launch_bounds__(256)
     RotaryKernel(const __grid_constant__ Params p) {
-  if (kHeads == 1) LaunchNextEarly(256);
+  if (kHeads == 1) LaunchNextEarly(512);
   using Raw = typename A::Raw;
   const Place place(p, kHeads);
   if (!kNormalizes && !place.exists) return;
@@ -235,10 +235,11 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
       const bool is_large =
           p.batch * p.tokens * heads * slots >
           int64_t{kMostThreads} * InfoOf(p.device.index).sm_count;
-      if (is_large && p.query.heads % 2 == 0 && p.key.heads % 2 == 0)
+      if (is_large && p.query.heads % 2 == 0 && p.key.heads % 2 == 0) {
         return launch(
             p.normalize ? RotaryKernel<A, true, 2> : RotaryKernel<A, false, 2>,
             2, slots);
+      }
     }
     return launch(
         p.normalize ? RotaryKernel<A, true, 1> : RotaryKernel<A, false, 1>, 1,

@@ -24,9 +24,10 @@ inline Profile ProfileOf(const RotaryProblem& p,
   for (const auto& list :
        {{&p.query.in, &p.query.out, &p.key.in, &p.key.out, &p.cos, &p.sin},
         others}) {
-    for (const Heads* heads : list)
+    for (const Heads* heads : list) {
       profile.Add(*heads, {heads->batch_stride, heads->token_stride,
                            heads->head_stride});
+    }
   }
   return profile.Add(p.query.weight)
       .Add(p.key.weight)

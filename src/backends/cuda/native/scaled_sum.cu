@@ -25,9 +25,10 @@ __global__ void __launch_bounds__(512)
   Floats x = A::Read(A::At(p.x, at[0]), pack, p.width);
   TREADLE_UNROLLED (j, kPack) {
     const int64_t column = A::kGeneral ? A::Column(pack, j) : 0;
-    if (p.weights && column < p.width)
+    if (p.weights && column < p.width) {
       x[j] *= static_cast<const float*>(
           p.weights.data)[at[1] + column * p.weights.step];
+    }
     x[j] *= p.factor;
   }
   A::Write(A::At(p.out, at[2]), pack, p.width, x);

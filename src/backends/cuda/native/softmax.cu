@@ -48,10 +48,11 @@ __global__ void __launch_bounds__(kMostThreads)
   Locate(p.rows, TeamIndex(), at, p.x, p.out);
   const Vector x = A::At(p.x, at[0]);
   const Vector out = A::At(p.out, at[1]);
-  if (p.ahead.Serves(TeamIndex()))
+  if (p.ahead.Serves(TeamIndex())) {
     p.ahead.template Prefetch<A>(
         x, p.x.strides[0], Member(),
         Extents<A>(p, TeamIndex() + p.ahead.rows()).visible);
+  }
   WarpExchange::Prepare();
   WaitForPacks<A, kHeld>(p.scale, x, out);
 

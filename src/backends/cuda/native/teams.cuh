@@ -79,11 +79,12 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
     int size = TeamSize<A>(width, kHeld, doubling.least_team,
                            kDoubles ? 2 * kMostThreads : largest);
     // So that it can be halved or split.
-    if (size > kWarp)
+    if (size > kWarp) {
       size = static_cast<int>(
           RoundUp(size, size > kMostThreads                        ? 4 * kWarp
                         : kDoubles && width >= doubling.from_width ? 2 * kWarp
                                                                    : kWarp));
+    }
     const auto grid = [&](int team_size) {
       return SplitTeamGrid(rows, team_size, 128, device);
     };
