@@ -119,18 +119,23 @@ def _load(name: str | None, dtype: Any) -> tuple[str, Any, Any]:
 def _load_pretrained(name: str, dtype: Any) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    folder = Path(name)
-    hub_error = None if folder.is_dir() else _hub_error(name)
-    has_tokenizer = not folder.is_dir() or any(folder.glob("tokenizer*"))
-    # Without this, the client retries each file for a long time before it looks in its cache.
-    options = {"local_files_only": hub_error is not None}
+    hub_error = None if Path(name).is_dir() else _hub_error(name)
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
-        return model, AutoTokenizer.from_pretrained(name, **options) if has_tokenizer else None
+        # Given a name, the client retries each file for a long time before it looks in its cache.
+        source = name if hub_error is None else _cached_folder(name)
+        has_tokenizer = not Path(source).is_dir() or any(Path(source).glob("tokenizer*"))
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        return model, AutoTokenizer.from_pretrained(source) if has_tokenizer else None
     except Exception as error:  # Each file format and HTTP client has errors of its own.
         action = "load" if hub_error is None else "download"
         reason = str(hub_error or error).strip().partition("\n")[0]
         raise _DemoError(f"Cannot {action} {name}: {reason}") from error
+
+
+def _cached_folder(name: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    return str(Path(hf_hub_download(name, "config.json", local_files_only=True)).parent)
 
 
 def _hub_error(name: str) -> Exception | None:

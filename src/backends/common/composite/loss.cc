@@ -11,14 +11,14 @@ namespace {
 constexpr DataType kF32 = DataType::kFloat32;
 
 // Each chunk reads and writes the whole f32 gradient of the weight, so chunks
-// are few: about four, unless that would take too much memory.
+// are few: two, unless that would take too much memory.
 int64_t ChunkRows(int64_t rows, int64_t row_bytes, Device device) {
   const int64_t budget = device.type == DeviceType::kCpu ? int64_t{256} << 20
                                                          : int64_t{1280} << 20;
   const int64_t most =
       std::clamp<int64_t>(budget / row_bytes / 128 * 128, 16, 4096);
   return std::min(
-      {rows, most, std::max<int64_t>(RoundUp(CeilDiv(rows, 4), 128), 256)});
+      {rows, most, std::max<int64_t>(RoundUp(CeilDiv(rows, 2), 128), 256)});
 }
 
 float* Floats(const Tensor& tensor) { return static_cast<float*>(tensor.data); }

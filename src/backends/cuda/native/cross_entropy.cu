@@ -16,25 +16,25 @@ TREADLE_DEVICE int64_t TargetOf(const RowShape& shape, const Operand& targets,
   return LoadIndex(targets, at[0]);
 }
 
-// A team to a row, which it reads twice. The second pass runs backwards, to
+// A block to a row, which it reads twice. The second pass runs backwards, to
 // meet what the first left in the cache.
 template <typename A, bool kCaps>
 __global__ void __launch_bounds__(kMostThreads)
     CrossEntropyKernel(const __grid_constant__ CrossEntropyRows p) {
   const Vector logits = A::At(p.logits, blockIdx.x * p.row_stride);
-  const int64_t round = kLoads * Members();
+  const int64_t round = kLoads * blockDim.x;
   const int64_t rounds = CeilDiv(A::PackCount(p.vocabulary), round);
   const auto capped = [&](float z) {
     return kCaps ? p.softcap * tanhf(z / p.softcap) : z;
   };
   // Calls body(pack, scores) for this thread's packs of one round.
   const auto visit = [&](int64_t number, auto body) {
-    const int64_t first = number * round + Member();
+    const int64_t first = number * round + threadIdx.x;
     typename A::Raw raw[kLoads];
     TREADLE_UNROLLED (k, kLoads)
-      raw[k] = A::Load(logits, first + k * Members(), p.vocabulary);
+      raw[k] = A::Load(logits, first + k * blockDim.x, p.vocabulary);
     TREADLE_UNROLLED (k, kLoads) {
-      const int64_t pack = first + k * Members();
+      const int64_t pack = first + k * blockDim.x;
       Floats z = A::Widen(raw[k], logits);
       TREADLE_UNROLLED (j, kPack) z[j] = capped(z[j]);
       if (const int64_t left = p.vocabulary - pack * kPack; left < kPack) {
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kMostThreads)
       body(pack, z);
     }
   };
-  WarpExchange::Prepare();
+
   WaitForEarlierKernels();
 
   const int64_t target =
@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(kMostThreads)
   if (ignored || target < 0 || target >= p.vocabulary) {
     Floats fill;
     TREADLE_UNROLLED (j, kPack) fill[j] = ignored ? 0.0F : NotANumber();
-    if (p.losses != nullptr && Member() == 0) p.losses[blockIdx.x] = fill[0];
-    for (int64_t pack = Member();
-         p.write_gradient && pack * kPack < p.vocabulary; pack += Members())
+    if (p.losses != nullptr && threadIdx.x == 0) p.losses[blockIdx.x] = fill[0];
+    for (int64_t pack = threadIdx.x;
+         p.write_gradient && pack * kPack < p.vocabulary; pack += blockDim.x)
       A::Write(logits, pack, p.vocabulary, fill);
     return;
   }
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMostThreads)
   }
   const float top = ReduceTeam<Max>(own_top, 0);
   total = ReduceTeam<Sum>(total * Exp<A::kHalf>(own_top - top), 1);
-  if (p.losses != nullptr && Member() == 0)
+  if (p.losses != nullptr && threadIdx.x == 0)
     p.losses[blockIdx.x] = (top - target_score) + logf(total);
   if (!p.write_gradient) return;
 
@@ -100,15 +100,6 @@ __global__ void __launch_bounds__(kMostThreads)
       A::Write(logits, pack, p.vocabulary, gradient);
     });
   }
-}
-
-// Wide rows are split, so that fewer are under way and they stay in the cache.
-template <typename A>
-Grid GridOf(const CrossEntropyRows& p) {
-  const int size = TeamSize<A>(p.vocabulary, kLoads, 2 * kWarp);
-  if (size < kMostThreads || !HasHopperKernels(p.device.index))
-    return {p.rows, dim3(size)};
-  return {p.rows, dim3(size / kMostParts), 0, kMostParts};
 }
 
 __global__ void __launch_bounds__(kMostThreads)
@@ -156,8 +147,12 @@ treadle_status RunCrossEntropyRows(const Context& context,
         const auto kernel = step.softcap != 0
                                 ? cuda::CrossEntropyKernel<A, true>
                                 : cuda::CrossEntropyKernel<A, false>;
-        return cuda::Launch(kernel, cuda::GridOf<A>(step), context, step.device,
-                            step);
+        // At least two warps, so that a barrier parts the target's read from
+        // its write.
+        const int threads =
+            cuda::TeamSize<A>(step.vocabulary, cuda::kLoads, 2 * cuda::kWarp);
+        return cuda::Launch(kernel, {step.rows, dim3(threads)}, context,
+                            step.device, step);
       });
 }
 

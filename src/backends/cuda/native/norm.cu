@@ -74,7 +74,7 @@ treadle_status RunNorm(const Context& context, const NormProblem& p) {
                               .Add(p.rows, {&p.x, &p.residual, &p.sum, &p.out})
                               .Add(p.weight);
   // With a residual, memory is the limit anyway.
-  return ChooseTeams<kQuads | kF32Quads>(
+  return ChooseTeams<kQuads | kAllF32>(
       profile, p.rows.count, p.width, p.device,
       {.from_width = 4097, .enabled = !p.residual},
       [&]<typename A, typename Held>(A, Held, const Grid& grid) {

@@ -11,7 +11,7 @@ namespace treadle::cuda {
 
 // The Access types, beyond packed 16-bit, mixed and general, that a kernel is
 // compiled for. Each costs build time and size.
-enum Extras { kNoExtras = 0, kUnaligned = 1, kQuads = 2, kF32Quads = 4 };
+enum Extras { kNoExtras = 0, kUnaligned = 1, kQuads = 2, kAllF32 = 4 };
 
 // Finds the fastest Access that serves a call's operands.
 class Profile {
@@ -76,8 +76,11 @@ class Profile {
     if (dtype_ == kF16) return body(Access<kF16, Layout::kPacks>());
     // Narrow rows would leave lanes idle, and heads must sum as qk_norm_rotary
     // does.
-    if constexpr ((kExtras & kF32Quads) != 0) {
-      if (wide_ && dtype_ == kF32) return body(Access<kF32, Layout::kQuads>());
+    if constexpr ((kExtras & kAllF32) != 0) {
+      if (dtype_ == kF32) {
+        return wide_ ? body(Access<kF32, Layout::kQuads>())
+                     : body(Access<kF32, Layout::kPacks>());
+      }
     }
     if constexpr ((kExtras & kQuads) != 0) {
       if (wide_) return body(QuadAccess());
