@@ -8,13 +8,17 @@
 
 #include "core/tensor.h"
 
-#define TREADLE_CUBLAS_FUNCTIONS(F)                                    \
-  F(Create)                                                            \
-  F(GetStatusString)                                                   \
-  F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescInit_internal)       \
-      F(MatmulDescSetAttribute) F(MatmulPreferenceInit_internal)       \
-          F(MatmulPreferenceSetAttribute) F(MatrixLayoutInit_internal) \
-              F(MatrixLayoutSetAttribute)
+#define TREADLE_CUBLAS_FUNCTIONS(F) \
+  F(Create)                         \
+  F(GetStatusString)                \
+  F(Matmul)                         \
+  F(MatmulAlgoGetHeuristic)         \
+  F(MatmulDescInit_internal)        \
+  F(MatmulDescSetAttribute)         \
+  F(MatmulPreferenceInit_internal)  \
+  F(MatmulPreferenceSetAttribute)   \
+  F(MatrixLayoutInit_internal)      \
+  F(MatrixLayoutSetAttribute)
 
 namespace treadle::cuda::cublas {
 
