@@ -21,8 +21,6 @@ const std::vector<DeviceInfo>& Devices() {
                              index);
       cudaDeviceGetAttribute(&info.sm_count, cudaDevAttrMultiProcessorCount,
                              index);
-      cudaDeviceGetAttribute(&info.shared_bytes,
-                             cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
     }
     return infos;
   }();

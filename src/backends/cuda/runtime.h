@@ -12,7 +12,6 @@ struct DeviceInfo {
   int major = 0;
   int minor = 0;
   int sm_count = 0;
-  int shared_bytes = 0;  // The most that a block can have.
 };
 
 // For the index of a device that exists.

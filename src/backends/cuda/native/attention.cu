@@ -2,6 +2,7 @@
 // depends on the capacity alone, so one graph serves every length.
 #include <algorithm>
 #include <cfloat>
+#include <numbers>
 
 #include "backends/cuda/native/attention.cuh"
 
@@ -35,7 +36,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
     float3 whole = {0, 0, -FLT_MAX};
     for (const float3& part : parts) whole.z = fmaxf(whole.z, part.z);
     for (const float3& part : parts) {
-      const float factor = exp2f((part.z - whole.z) * 1.4426950408889634F);
+      const float factor =
+          exp2f((part.z - whole.z) * std::numbers::log2e_v<float>);
       whole = {fmaf(part.x, factor, whole.x), fmaf(part.y, factor, whole.y),
                whole.z};
     }
@@ -108,12 +110,8 @@ struct Plan {
          {},
          Divider(kv_heads),
          nullptr};
-    Profile profile(p.width);
-    for (const Heads* heads :
-         {&p.query, &p.key, &p.value, &p.key_cache, &p.value_cache}) {
-      profile.Add(*heads, {heads->batch_stride, heads->token_stride,
-                           heads->head_stride});
-    }
+    const Profile profile = Profile(p.width).AddHeads(
+        {&p.query, &p.key, &p.value, &p.key_cache, &p.value_cache});
     kernel = TiledAttention(profile, p.width);
     if (kernel.function == nullptr) kernel = GeneralAttention(profile, p.width);
     p.parts_of_group = Divider(CeilDiv(p.group, kernel.heads));

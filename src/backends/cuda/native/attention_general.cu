@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, A::kHalf ? 4 : 2)
     for (unsigned gap = 1; gap < blockDim.x; gap *= 2) {
       TREADLE_UNROLLED (h, kHeads) {
         TREADLE_UNROLLED (t, kTokens)
-          scores[h][t] += __shfl_xor_sync(0xffffffffU, scores[h][t], gap);
+          scores[h][t] += __shfl_xor_sync(kAllLanes, scores[h][t], gap);
       }
     }
     TREADLE_UNROLLED (h, kHeads) {

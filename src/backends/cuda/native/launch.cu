@@ -28,11 +28,6 @@ bool HasHopperKernels(int device_index) {
   return version >= 90;
 }
 
-size_t MostSharedBytes(Device device) {
-  constexpr int kStaticBytes = 2 << 10;
-  return InfoOf(device.index).shared_bytes - kStaticBytes;
-}
-
 treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
                              const Context& context, Device device,
                              const void* params) {
@@ -43,14 +38,6 @@ treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
   }
   const DeviceGuard guard(device.index);
   TREADLE_RETURN_IF_ERROR(guard.status());
-  if (grid.shared_bytes > (40 << 10)) {
-    // One value for all calls, since threads share the attribute.
-    TREADLE_RETURN_IF_ERROR(
-        Check(cudaFuncSetAttribute(kernel,
-                                   cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   static_cast<int>(MostSharedBytes(device))),
-              "cudaFuncSetAttribute"));
-  }
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;

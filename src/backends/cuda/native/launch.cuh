@@ -16,6 +16,7 @@
 namespace treadle::cuda {
 
 inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
 inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostParts = 8;  // Blocks in a cluster.
 
@@ -74,16 +75,13 @@ TREADLE_DEVICE uint32_t SharedAddress(const void* pointer) {
 struct Grid {
   int64_t blocks = 1;
   dim3 threads;
-  size_t shared_bytes = 0;
-  unsigned parts = 1;  // The grid's y axis, which is one cluster.
+  size_t shared_bytes = 0;  // At most 48 KB, with the kernel's static part.
+  unsigned parts = 1;       // The grid's y axis, which is one cluster.
 };
 
 // Whether the kernels on this device have the wait above, and clusters. Those
 // that the driver compiled from an older architecture's PTX do not.
 bool HasHopperKernels(int device_index);
-
-// The most dynamic shared memory that a kernel may ask for.
-size_t MostSharedBytes(Device device);
 
 treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
                              const Context& context, Device device,

@@ -233,17 +233,18 @@ Plan PlanOf(const NormBackwardProblem& p) {
     return std::abs(value) < (1 << 30);
   };
   if (!is_small(p.rows.count)) return PlanFor<GeneralAccess>(p);
-  // An unaligned team has a pack to a member, and up to three parts.
-  const int widest = profile.packed() ? 2 * 512 * kPack : 640 * kPack;
-  const bool fits =
-      p.width <=
-          (HasHopperKernels(p.device.index) ? profile.packed() ? 4 : 3 : 1) *
-              widest &&
+  const bool has_small_offsets =
       p.rows.rank == 1 && is_small(p.rstd.strides[0]) &&
       std::ranges::all_of(operands, [&](const Operand* operand) {
         return is_small(operand->strides[0]);
       });
   return profile.Choose<kUnaligned | kQuads>([&]<typename A>(A) {
+    const int most_parts = !HasHopperKernels(p.device.index) ? 1
+                           : A::kPacked                      ? 4
+                                                             : 3;
+    const bool fits =
+        has_small_offsets &&
+        p.width <= int64_t{most_parts} * kBlock<A> * kHeld<A> * kPack;
     // With the same layout, a row's bits stay the same.
     return A::kHalf && !fits ? PlanFor<Access<kAnyFloat, A::kLayout>>(p)
                              : PlanFor<A>(p);

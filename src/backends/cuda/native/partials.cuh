@@ -17,11 +17,6 @@ TREADLE_DEVICE float4 Plus(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
-TREADLE_DEVICE Floats Plus(Floats a, const Floats& b) {
-  TREADLE_UNROLLED (j, kPack) a[j] += b[j];
-  return a;
-}
-
 struct Partials {
   const float* data = nullptr;
   int64_t count = 0;

@@ -43,6 +43,14 @@ class Profile {
     return *this;
   }
 
+  Profile& AddHeads(std::initializer_list<const Heads*> operands) {
+    for (const Heads* heads : operands) {
+      Add(*heads,
+          {heads->batch_stride, heads->token_stride, heads->head_stride});
+    }
+    return *this;
+  }
+
   Profile& RequireDense(bool condition) {
     dense_ = dense_ && condition;
     return *this;

@@ -9,8 +9,6 @@
 
 namespace treadle::cuda {
 
-inline constexpr unsigned kAllLanes = 0xffffffffU;
-
 struct Sum {
   static TREADLE_DEVICE float Identity() { return 0; }
   static TREADLE_DEVICE float Combine(float a, float b) { return a + b; }

@@ -20,16 +20,11 @@ TREADLE_DEVICE void RotatePair(float& x, float& y, float cos, float sin) {
 
 inline Profile ProfileOf(const RotaryProblem& p,
                          std::initializer_list<const Heads*> others = {}) {
-  Profile profile(p.head_size);
-  for (const auto& list :
-       {{&p.query.in, &p.query.out, &p.key.in, &p.key.out, &p.cos, &p.sin},
-        others}) {
-    for (const Heads* heads : list) {
-      profile.Add(*heads, {heads->batch_stride, heads->token_stride,
-                           heads->head_stride});
-    }
-  }
-  return profile.Add(p.query.weight)
+  return Profile(p.head_size)
+      .AddHeads(
+          {&p.query.in, &p.query.out, &p.key.in, &p.key.out, &p.cos, &p.sin})
+      .AddHeads(others)
+      .Add(p.query.weight)
       .Add(p.key.weight)
       .RequireForPacks(p.rotary_dim % kTwoPacks == 0);
 }

@@ -38,8 +38,7 @@ inline Grid TeamGrid(int64_t rows, int team_size, int threads, Device device) {
 // The same for a kernel that prepares its WarpExchange. A team is split if it
 // is large, or if rows are few: one multiprocessor is slow to fetch a whole
 // wide row.
-inline Grid SplitTeamGrid(int64_t rows, int team_size, int threads,
-                          Device device) {
+inline Grid SplitTeamGrid(int64_t rows, int team_size, Device device) {
   const int warps = team_size / kWarp;
   if (warps >= 8 && HasHopperKernels(device.index)) {
     const int64_t room =
@@ -54,14 +53,14 @@ inline Grid SplitTeamGrid(int64_t rows, int team_size, int threads,
         return {rows, dim3(team_size / parts), 0, static_cast<unsigned>(parts)};
     }
   }
-  return TeamGrid(rows, team_size, threads, device);
+  return TeamGrid(rows, team_size, 128, device);
 }
 
 // Where a kernel has members of four packs.
 struct Doubling {
   int64_t from_width;
-  bool enabled =
-      true;  // If not, teams still have the size that they would have.
+  // If not, teams still have the size that they would have.
+  bool enabled = true;
   int least_team = 1;
 };
 
@@ -85,18 +84,18 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
                         : kDoubles && width >= doubling.from_width ? 2 * kWarp
                                                                    : kWarp));
     }
-    const auto grid = [&](int team_size) {
-      return SplitTeamGrid(rows, team_size, 128, device);
-    };
     if constexpr (kDoubles) {
       const bool are_many =
           rows * size > int64_t{kMostThreads} * InfoOf(device.index).sm_count;
       if (size > largest ||
           (are_many && doubling.enabled && width >= doubling.from_width &&
-           size > doubling.least_team))
-        return body(access, std::integral_constant<int, 4>(), grid(size / 2));
+           size > doubling.least_team)) {
+        return body(access, std::integral_constant<int, 4>(),
+                    SplitTeamGrid(rows, size / 2, device));
+      }
     }
-    return body(access, std::integral_constant<int, kHeld>(), grid(size));
+    return body(access, std::integral_constant<int, kHeld>(),
+                SplitTeamGrid(rows, size, device));
   };
   // Kernels for one 16-bit dtype hold whole rows in registers; the others can
   // spill.

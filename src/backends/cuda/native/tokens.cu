@@ -71,8 +71,8 @@ struct alignas(16) Candidate {
 
   TREADLE_DEVICE void ConsiderWarp() {
     TREADLE_UNROLLED (level, 5)
-      Consider({__shfl_xor_sync(0xffffffffU, index, 1 << level),
-                __shfl_xor_sync(0xffffffffU, rank, 1 << level)});
+      Consider({__shfl_xor_sync(kAllLanes, index, 1 << level),
+                __shfl_xor_sync(kAllLanes, rank, 1 << level)});
   }
 };
 
