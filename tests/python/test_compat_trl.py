@@ -1,16 +1,17 @@
 """Our trainers give the losses, metrics and weights of TRL's own."""
 
+import contextlib
 import copy
 import datetime
 import functools
+import inspect
 import math
 import os
 import socket
 
 import pytest
 import torch
-import transformers
-from tiny_models import VOCAB, assert_near, counted_calls, make_ids, make_model
+from tiny_models import VOCAB, assert_near, counted_calls, make_ids, make_model, make_other
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -23,6 +24,7 @@ import peft  # noqa: E402
 from tiny_trainers import STEPS, assert_runs_as_stock, make_dataset, make_trainer, run, weights_of  # noqa: E402
 
 import treadle.compat.trl as ours  # noqa: E402
+from treadle.compat._trl_kernel import Kernel  # noqa: E402
 
 KINDS = ("SFT", "DPO", "GRPO")
 PROMPT_TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
@@ -34,27 +36,6 @@ pytestmark = pytest.mark.filterwarnings("error:TRL's own kernel", "error:.*runs 
 def lora(**settings):
     config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", **settings})
     return {"peft_config": config}
-
-
-def make_other(family, **settings):
-    cls = getattr(transformers, f"{family}ForCausalLM")
-    config = cls.config_class(
-        vocab_size=VOCAB,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        bos_token_id=None,
-        eos_token_id=1,
-        pad_token_id=0,
-        initializer_range=0.1,
-        **settings,
-    )
-    model = cls(config)
-    if model.lm_head.bias is not None:
-        torch.nn.init.normal_(model.lm_head.bias, mean=1)
-    return model
 
 
 def assert_served(counts, kind):
@@ -178,6 +159,21 @@ def test_bias_scale_cap_and_temperature_together(device, tmp_path):
     model = make_other("Phi", logit_scale=2.5, final_logit_softcapping=3.0)
     models = make_scorers(model, tmp_path, temperature=0.7, use_cpu=device == "cpu")
     assert assert_score_alike(models, make_ids(device))["linear_log_probs"] == 1
+
+
+@pytest.mark.skipif(
+    "vocab_size" not in inspect.signature(STOCK_KERNEL.forward).parameters,
+    reason="TRL scores every row of a padded head before 1.21",
+)
+@pytest.mark.filterwarnings("ignore:treadle.patch")
+@pytest.mark.parametrize("cap", [None, 3.0])
+def test_the_padding_of_a_head_is_not_scored(cap, device, tmp_path):
+    unpadded = VOCAB // 2
+    model = make_other("Phi", unpadded_vocab_size=unpadded, final_logit_softcapping=cap)
+    models = make_scorers(model, tmp_path, "DPO", use_cpu=device == "cpu")
+    with pytest.warns(UserWarning, match="runs after") if cap else contextlib.nullcontext():
+        assert assert_score_alike(models, make_ids(device) % unpadded)["linear_log_probs"] == 1
+    assert not models[0].lm_head.weight.grad[unpadded:].any()
 
 
 def test_a_batch_with_no_label(device, tmp_path):
@@ -325,10 +321,36 @@ def test_an_adapter_on_the_head_is_refused(kind, tmp_path):
         make_trainer(ours, kind, make_model("Llama"), tmp_path, given=given)
 
 
-class OneMoreArgument(STOCK_KERNEL):
-    @staticmethod
-    def forward(ctx, *args, z_loss=0.0):
-        return STOCK_KERNEL.forward(ctx, *args)
+def with_a_shift(default):
+    """TRL's kernel, with one more argument, which it adds to the log-probabilities."""
+    signature = inspect.signature(STOCK_KERNEL.forward)
+    count = len(signature.parameters) - 1
+
+    class Shifted(STOCK_KERNEL):
+        @staticmethod
+        def forward(ctx, *args):
+            log_probs, *rest = STOCK_KERNEL.forward(ctx, *args[:count])
+            return log_probs + sum(args[count:]), *rest
+
+    shift = inspect.Parameter("shift", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+    Shifted.forward.__signature__ = signature.replace(
+        parameters=[*signature.parameters.values(), shift]
+    )
+    return Shifted, count
+
+
+def test_a_later_option_is_served_until_it_is_given(tmp_path, monkeypatch):
+    shifted, count = with_a_shift(None)
+    monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", shifted)
+    assert_served(run(make_trainer(ours, "SFT", make_model(), tmp_path))[2], "SFT")
+
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(2, 5, 4, generator=generator)
+    arguments = (hidden, weight, None, torch.arange(5), 1.0, 2, None, 1.0, ())
+    arguments += (None,) * (count - len(arguments))
+    with pytest.warns(UserWarning, match="runs in place of .*the call has shift"):
+        actual = Kernel(shifted).apply(*arguments, 2.0)[0]
+    assert_near(actual, (hidden @ weight.T).log_softmax(-1).diagonal() + 2)
 
 
 class EntropyInBits(STOCK_KERNEL):
@@ -358,7 +380,7 @@ def wrapped(function):
             wrapped(trl.trainer.utils.add_fused_lm_head),
             "is not that of",
         ),
-        ("trl.trainer.utils._ChunkedLogProbFunction", OneMoreArgument, "does not compute"),
+        ("trl.trainer.utils._ChunkedLogProbFunction", with_a_shift(0.0)[0], "does not compute"),
         ("trl.trainer.utils._ChunkedLogProbFunction", EntropyInBits, "does not compute"),
         ("trl.trainer.utils._ChunkedLogProbFunction", HalvedGradient, "does not compute"),
     ],

@@ -21,6 +21,7 @@ class Kernel:
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
+        self._option_names = [name for name, _ in _parameters(stock.forward)[len(_COMMON) :]]
         self._warned: set[str] = set()
 
     def apply(
@@ -34,16 +35,24 @@ class Kernel:
         final_logit_softcapping: float | None = None,
         logit_scale: float = 1.0,
         outputs: tuple[str, ...] = _OUTPUTS,
-        support_ids: Tensor | None = None,
-        score_ids: Tensor | None = None,
+        *options: Any,
     ) -> tuple[Tensor | None, ...]:
+        """`options` are what each release of TRL appends. One that is None changes nothing."""
         cap = final_logit_softcapping
         arguments = (hidden, weight, bias, targets, temperature, chunk_size, cap, logit_scale)
-        obstacle = _obstacle(hidden, weight, logit_scale, support_ids, score_ids)
+        given = {
+            name: value
+            for name, value in zip(self._option_names, options, strict=False)
+            if value is not None
+        }
+        vocab_size = given.pop("vocab_size", None)
+        obstacle = _obstacle(hidden, weight, logit_scale, list(given))
         if obstacle is not None:
             self._warn(f"TRL's own kernel runs in place of treadle.linear_log_probs: {obstacle}")
-            return self._stock.apply(*arguments, outputs, support_ids, score_ids)
+            return self._stock.apply(*arguments, outputs, *options)
 
+        if vocab_size is not None:
+            weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
         if autocast_dtype(hidden) is None:
             weight = weight.to(hidden.dtype)
         # With a scale s, c·tanh(s·z / c) / T is (c/s)·tanh(z / (c/s)) / (T/s).
@@ -69,10 +78,8 @@ class Kernel:
                     f"TRL's own kernel runs after treadle.linear_log_probs, for "
                     f"{' and '.join(missing)}: that costs another pass over the logits"
                 )
-                stock = dict(
-                    zip(_OUTPUTS, self._stock.apply(*arguments, missing)[1:], strict=False)
-                )
-                results = {**stock, **results}
+                stock = self._stock.apply(*arguments, missing, *options)[1:]
+                results = dict(zip(_OUTPUTS, stock, strict=False)) | results
         return (log_probs, *(results[name] if name in outputs else None for name in _OUTPUTS), None)
 
     def _warn(self, message: str) -> None:
@@ -82,15 +89,18 @@ class Kernel:
             warnings.warn(message, stacklevel=2)
 
 
-def _obstacle(
-    hidden: Tensor,
-    weight: Tensor,
-    logit_scale: float,
-    support_ids: Tensor | None,
-    score_ids: Tensor | None,
-) -> str | None:
-    if support_ids is not None or score_ids is not None:
-        return "the call has support_ids or score_ids"
+def _parameters(function: Any) -> list[tuple[str, Any]]:
+    """The names and defaults of its parameters, after `self` or `ctx`."""
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, each.default) for each in parameters][1:]
+
+
+_COMMON = _parameters(Kernel.apply)[:-1]
+
+
+def _obstacle(hidden: Tensor, weight: Tensor, logit_scale: float, options: list[str]) -> str | None:
+    if options:
+        return f"the call has {' and '.join(options)}"
     if logit_scale <= 0:
         return f"the logits' scale is {logit_scale}"
     if hasattr(weight, "ds_status"):
@@ -114,11 +124,9 @@ def is_known_kernel(stock: Any) -> bool:
     """Whether it takes our arguments, and gives the formula's results and gradients on a sample."""
     if torch.autograd.Function not in getattr(stock, "__mro__", ()):
         return False
-    theirs, ours = (
-        [(each.name, each.default) for each in inspect.signature(function).parameters.values()][1:]
-        for function in (stock.forward, Kernel.apply)
-    )
-    if theirs != ours:
+    theirs = _parameters(stock.forward)
+    common, options = theirs[: len(_COMMON)], theirs[len(_COMMON) :]
+    if common != _COMMON or any(default is not None for _, default in options):
         return False
 
     generator = torch.Generator().manual_seed(0)
