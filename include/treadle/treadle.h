@@ -9,6 +9,7 @@
 #include "treadle/ops/adam.h"
 #include "treadle/ops/attention.h"
 #include "treadle/ops/decode.h"
+#include "treadle/ops/fused_product.h"
 #include "treadle/ops/gated.h"
 #include "treadle/ops/gated_norm.h"
 #include "treadle/ops/loss.h"

@@ -71,8 +71,11 @@ def _handle(options: str) -> int:
 
 
 @contextmanager
-def applied(options: str) -> Iterator[None]:
-    """Makes encoded options this thread's policy."""
+def applied(options: str | None) -> Iterator[None]:
+    """Makes encoded options this thread's policy. None leaves it as it is."""
+    if options is None:
+        yield
+        return
     outer_handle = _native.set_thread_policy(_handle(options))
     outer_options, thread.policy = thread.policy, options
     try:

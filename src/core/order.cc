@@ -84,6 +84,7 @@ void MarkFirstChoice(bool has_own_list, Order& order) {
     return c.verdict == TREADLE_VERDICT_AVAILABLE;
   };
   for (Candidate& candidate : order) {
+    if (candidate.identity.is_shortcut && candidate.placed_by.empty()) continue;
     const bool asked_for =
         !candidate.placed_by.empty() &&
         (candidate.verdict == TREADLE_VERDICT_UNAVAILABLE ||
@@ -137,6 +138,13 @@ Order CompileOrder(const Rules& rules, const treadle_operator& op,
       candidate.verdict = TREADLE_VERDICT_DENIED;
       candidate.reason = std::move(denial);
     }
+  }
+  for (Candidate& candidate : order) {
+    const std::string& name = candidate.identity.name;
+    const bool is_named =
+        has_own_list ? Contains(own_list->second, name) : rules.prefer == name;
+    if (candidate.identity.is_shortcut && !is_named)
+      candidate.placed_by.clear();
   }
   if (rules.strict) MarkFirstChoice(has_own_list, order);
   return order;

@@ -22,6 +22,9 @@ struct Identity {
   int64_t kind = TREADLE_KIND_NATIVE;
   int64_t device_type = TREADLE_DEVICE_CPU;
   std::string needs;  // What building it takes.
+  // It is a faster way through some calls of `native`. Unless a policy names
+  // it, it is passed over where it is not tuned.
+  bool is_shortcut = false;
 };
 
 // One operator of one provider. Entries are never moved or removed.

@@ -9,12 +9,11 @@
 #include <limits>
 
 #include "core/rows.h"
+#include "ops/activation.h"
 #include "ops/op_list.h"
 #include "treadle/ops/gated.h"
 
 namespace treadle {
-
-enum class Activation { kSilu, kGeluTanh, kGeluErf };
 
 // With these, out = g * sigmoid(alpha * g) * (u + up_offset), where g is
 // min(gate, limit) and u is the value clamped to the limit on both sides. A

@@ -3,26 +3,21 @@
 
 #include <algorithm>
 
+#include "ops/check_linear.h"
 #include "ops/define.h"
 
 namespace treadle {
 namespace {
 
-bool CheckLinearShapes(Checker& c, const treadle_tensor& x,
-                       const treadle_tensor& weight, const char* out_name,
-                       const treadle_tensor* out) {
-  return c.Rank("x", &x, 1) && c.Rank("weight", &weight, 2, 2) &&
-         c.Shape("weight", &weight, {weight.shape[0], Extent(x, -1)}) &&
-         c.RowsOf(out_name, out, x, weight.shape[0]);
-}
-
 bool CheckLinear(Checker& c, const LinearArgs& a) {
-  return CheckLinearShapes(c, *a.x, *a.weight, "out", a.out) &&
+  return CheckLinearShapes(c, {"x", a.x}, {"weight", a.weight},
+                           {"out", a.out}) &&
          c.Shape("bias", a.bias, {a.weight->shape[0]});
 }
 
 bool CheckLinearBackward(Checker& c, const LinearBackwardArgs& a) {
-  return CheckLinearShapes(c, *a.x, *a.weight, "grad_out", a.grad_out) &&
+  return CheckLinearShapes(c, {"x", a.x}, {"weight", a.weight},
+                           {"grad_out", a.grad_out}) &&
          c.Shape("grad_bias", a.grad_bias, {a.weight->shape[0]});
 }
 

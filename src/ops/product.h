@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/rows.h"
 #include "ops/op_list.h"
@@ -128,6 +129,17 @@ inline GemmProblem Lower(const LinearArgs& args) {
                         .out = &out,
                         .trans_b = 1,
                         .allow_tf32 = args.allow_tf32});
+}
+
+// Where the result's rows are not dense its columns may be, and this is then
+// the problem of the transposed result.
+inline GemmProblem WithDenseResultRows(GemmProblem p) {
+  if (p.out.step == 1 || p.n <= 1 || p.bias) return p;
+  std::swap(p.m, p.n);
+  std::swap(p.a, p.b);
+  for (Matrices* x : {&p.a, &p.b, &p.c, &p.out})
+    std::swap(x->row_stride, x->step);
+  return p;
 }
 
 using GemmOps = OpList<LinearArgs, GemmArgs>;

@@ -4,15 +4,6 @@
 
 namespace treadle::selftest {
 
-Case Chosen(Shape shape, DataType dtype, std::string options, Layout layout) {
-  return {"", std::move(shape), dtype, layout, std::move(options)};
-}
-
-Case Quick(Shape shape, DataType dtype, std::string options) {
-  return {"",  std::move(shape), dtype, Layout::kDense, std::move(options),
-          true};
-}
-
 View PlaceHeads(Builder& b, DataType dtype, const Shape& shape,
                 bool may_repeat) {
   if (!b.Has("heads_first")) return b.Place(dtype, shape, may_repeat);

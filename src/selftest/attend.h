@@ -13,10 +13,6 @@
 
 namespace treadle::selftest {
 
-Case Chosen(Shape shape, DataType dtype, std::string options,
-            Layout layout = Layout::kDense);
-Case Quick(Shape shape, DataType dtype, std::string options);
-
 // [..., tokens, heads, columns]. With heads_first the heads lie outside the
 // tokens in memory.
 View PlaceHeads(Builder& b, DataType dtype, const Shape& shape,

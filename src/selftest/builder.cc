@@ -178,6 +178,15 @@ Array& Builder::OutputOver(std::string_view field, const View& input,
   return call_->Add(field, Has("crossed") && other != nullptr ? *other : input);
 }
 
+Case Chosen(Shape shape, DataType dtype, std::string options, Layout layout) {
+  return {"", std::move(shape), dtype, layout, std::move(options)};
+}
+
+Case Quick(Shape shape, DataType dtype, std::string options) {
+  return {"",  std::move(shape), dtype, Layout::kDense, std::move(options),
+          true};
+}
+
 Family RowFamily(std::string_view main_ops, std::string_view other_ops,
                  void (*describe)(Builder&), void (*solve)(Call&),
                  std::string_view option_sets) {

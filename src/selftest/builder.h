@@ -92,6 +92,11 @@ struct Family {
   std::vector<Case> chosen = {};
 };
 
+// Entries of Family::chosen.
+Case Chosen(Shape shape, DataType dtype, std::string options,
+            Layout layout = Layout::kDense);
+Case Quick(Shape shape, DataType dtype, std::string options);
+
 // A family of operators over rows, with the shapes that all such families
 // share.
 Family RowFamily(std::string_view main_ops, std::string_view other_ops,

@@ -1,6 +1,7 @@
 #include "selftest/formulas.h"
 
 #include <algorithm>
+#include <numbers>
 #include <utility>
 
 namespace treadle::selftest {
@@ -82,6 +83,26 @@ Approx Softmax(std::span<Approx> scores) {
   const Approx inverse = 1 / sum.Total();
   for (Approx& score : scores) score = score * inverse;
   return largest + Log(sum.Total());
+}
+
+Activated Silu(Approx x) {
+  const Approx sigmoid = Sigmoid(x);
+  return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+}
+
+Activated TanhGelu(Approx x) {
+  const Approx k = Constant(std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+  const Approx cubic = Constant(0.044715) * x * x;
+  const Approx tanh = Tanh(k * x * (1 + cubic));
+  const Approx share = 0.5 * (1 + tanh);
+  return {x * share, share + 0.5 * x * (1 - tanh * tanh) * k * (1 + 3 * cubic)};
+}
+
+Activated ExactGelu(Approx x) {
+  const Approx z = x * Constant(1 / std::numbers::sqrt2);
+  const Approx share = 0.5 * (1 + Erf(z));
+  return {x * share,
+          share + z * Exp(-(z * z)) * Constant(std::numbers::inv_sqrtpi)};
 }
 
 std::vector<double> Transposed(Row matrix, int64_t rows, int64_t columns) {

@@ -39,6 +39,14 @@ void NormalizeBackward(Row x, Approx rstd, const Values& scale,
 // exponentials.
 Approx Softmax(std::span<Approx> scores);
 
+// An activation's value and derivative.
+struct Activated {
+  Approx value, slope;
+};
+Activated Silu(Approx x);
+Activated TanhGelu(Approx x);
+Activated ExactGelu(Approx x);
+
 std::vector<double> Transposed(Row matrix, int64_t rows, int64_t columns);
 // a [m, k] * b [k, n], each term having a further relative error.
 Values Multiply(const Values& a, Row b, int64_t m, int64_t n, int64_t k,

@@ -8,6 +8,7 @@ set(words_of_loss log_probs)
 set(words_of_rotary rotation)
 # These sources run another family's operators as steps.
 set(also_in_product common/composite/log_probs.cc common/composite/loss.cc)
+set(also_in_gated common/composite/fused_product.cc ascend/aclnn/fused_product.cc)
 
 # Sets `reached` to the file and all of the project's headers that it includes.
 function(follow_includes source)

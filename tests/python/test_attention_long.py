@@ -47,6 +47,14 @@ BATCHES = {
     "deepseek": (2, 1100, 1100, (8, 8), (192, 128), BF16, CAUSAL),
     "sharp": (2, 1024, 1024, (8, 4), (128, 128), BF16, CAUSAL | {"scale": 1.0}),
     "padded": (4, 1000, 1000, (8, 2), (128, 128), BF16, CAUSAL | {"key_spans": True}),
+    "latent_shared": (1, 900, 900, (6, 1), (192, 128), F16, {}),
+    # These have enough tiles for Hopper's single pass. In the last two it divides the heads too.
+    "large_padded": (12, 1000, 1000, (16, 8), (128, 128), BF16, CAUSAL | {"key_spans": True}),
+    "large_ragged": (8, 1531, 1531, (16, 8), (64, 64), F16, CAUSAL),
+    "large_window": (16, 1300, 1300, (8, 8), (64, 64), BF16, CAUSAL | {"window": 300}),
+    "large_few_keys": (24, 900, 333, (8, 8), (128, 128), F16, CAUSAL),
+    "large_full": (3, 3000, 3000, (28, 4), (128, 128), BF16, {}),
+    "large_long": (1, 8000, 8000, (14, 2), (64, 64), BF16, CAUSAL),
 }
 
 
@@ -62,7 +70,7 @@ def test_a_batch_follows_the_formula_and_repeats_its_bits(provider, name):
         options["window"] = shortened(options["window"], device)
     if "key_spans" in options:
         spans = [[0, keys], [keys // 3, keys], [0, keys // 2], [keys - 1, keys]]
-        options["key_spans"] = int32(spans, device)
+        options["key_spans"] = int32(spans * (batch // 4), device)
     # First alone, so that it is checked even where the provider refuses the backward.
     assert_follows_formula(attend(provider, *tensors[:3], **options), *tensors[:3], **options)
     results = attend(provider, *tensors, **options)

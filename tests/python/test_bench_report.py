@@ -243,6 +243,7 @@ def test_every_loss_is_listed_with_its_winner_and_the_worst_first():
         ("linear", (8, 1024, 1024), 2, {"linear, 1 to 8 rows, weights up to 16 MB"}),
         ("linear", (8, 4096, 4096), 34, set()),
         ("linear", (1, 4096, 14336), 117, {"linear, 1 to 8 rows, weights above 100 MB"}),
+        ("linear", (9, 1024, 1024), 2, {"linear, 9 to 128 rows, weights up to 16 MB"}),
         ("gemm", (1, 128, 64, 64), 1, {"products, from 128 rows"}),
         ("gemm", (128, 9, 64, 64), 1, set()),
     ],

@@ -1,6 +1,7 @@
 """Every operator equals its float64 formula, whatever the shapes, layouts, dtypes and values."""
 
 import math
+import random
 
 import oracle
 import pytest
@@ -171,3 +172,22 @@ def test_special_values_reach_what_the_formula_says_and_no_more(device, planted,
         actual = function(*inputs).cpu()
         torch.testing.assert_close(actual, expected.to(dtype), equal_nan=True, **tolerance)
     assert torch.equal(treadle.argmax(x), x.argmax(-1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("multiple", [1, 2, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_cublas_rounds_once_whichever_kernel_adds_the_bias(dtype, multiple):
+    """Sums of small integers are exact in float32, so there is one right answer."""
+    draw = random.Random(0)
+    for _ in range(60):
+        rows = int(2 ** draw.uniform(0, 9))
+        outputs, inputs = (multiple * int(2 ** draw.uniform(2, top)) for top in (8, 10))
+        inputs *= draw.choice([1, 8]) if multiple < 8 else 1
+        x, weight, bias = (
+            torch.randint(-8, 9, shape, device="cuda").to(dtype)
+            for shape in ((rows, inputs), (outputs, inputs), (outputs,))
+        )
+        expected = formulas.linear(x.double(), weight.double(), bias.double()).to(dtype)
+        actual = treadle.linear(x, weight, bias, provider="cublas")
+        assert torch.equal(actual, expected), (rows, outputs, inputs)

@@ -1,6 +1,6 @@
 """A gated activation and the product after it, which keeps only the activation's inputs.
 
-It is no operator of the C library: the products are torch's own.
+It is no operator of the C library: the products are torch's own, unless one can be fused.
 """
 
 from collections.abc import Callable
@@ -10,28 +10,11 @@ import torch
 from torch import Tensor
 
 from treadle._arrays import refuse_batched
-from treadle._native import Operator
+from treadle._torch.activations import ACTIVATIONS, activate, activation_gradients
 from treadle._torch.functional import Context, Functional, provider_for_backward
+from treadle._torch.fused_products import fuses, gate_up_gradients
 from treadle._torch.schema import POLICY, PROVIDER, Parameter
-
-# The operator and its flags.
-ACTIVATIONS: dict[str, tuple[str, dict[str, bool]]] = {
-    "silu": ("swiglu", {}),
-    "gelu_tanh": ("geglu", {"exact": False}),
-    "gelu": ("geglu", {"exact": True}),
-}
-_OPERATORS = {name: Operator(name) for op in ("swiglu", "geglu") for name in (op, f"{op}_backward")}
-
-
-def activate(
-    activation: str, gate: Tensor, up: Tensor, out: Tensor, provider: str | None = None
-) -> None:
-    name, flags = ACTIVATIONS[activation]
-    _OPERATORS[name](x=up, gate=gate, out=out, provider=provider, **flags)
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
+from treadle._torch.tensors import as_rows
 
 
 def _empty_result(up: Tensor, weight: Tensor, **_: Any) -> tuple[Tensor]:
@@ -51,9 +34,9 @@ def _project(
     activate(activation, gate, up, product, provider)
     (out,) = _empty_result(up, weight)
     if bias is None:
-        torch.mm(_rows(product), weight.t(), out=_rows(out))
+        torch.mm(as_rows(product), weight.t(), out=as_rows(out))
     else:
-        torch.addmm(bias, _rows(product), weight.t(), out=_rows(out))
+        torch.addmm(bias, as_rows(product), weight.t(), out=as_rows(out))
     return (out,)
 
 
@@ -73,29 +56,26 @@ def _differentiate(
     for_weight: bool,
     provider: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    name, flags = ACTIVATIONS[activation]
-    name += "_backward"
+    name = f"{ACTIVATIONS[activation][0]}_backward"
     if provider is not None:
         provider = provider_for_backward(name, gate.device, provider)
     refuse_batched(name, "grad_out", grad_out)
-    grad_rows = _rows(grad_out)
-    # It holds the product's gradient, and then the product itself.
-    buffer = up.new_empty(up.shape, dtype=weight.dtype)
-    torch.mm(grad_rows, weight, out=_rows(buffer))
-    grad_gate, grad_up, grad_weight = _empty_gradients(gate, up, weight, for_weight)
-    _OPERATORS[name](
-        grad_out=buffer,
-        x=up,
-        gate=gate,
-        grad_x=grad_up,
-        grad_gate=grad_gate,
-        out=buffer if for_weight else None,
-        provider=provider,
-        **flags,
-    )
-    if for_weight:
-        torch.mm(grad_rows.t(), _rows(buffer), out=grad_weight)
-    return grad_gate, grad_up, grad_weight
+    if provider is None and fuses(up) and grad_out.dtype == weight.dtype == gate.dtype == up.dtype:
+        # Autograd chooses this layout, and the gradient of a sum is a number expanded.
+        grad_out = grad_out.contiguous()
+        grad_gate, grad_up, hidden = gate_up_gradients(
+            grad_out, weight, gate, up, activation, for_weight
+        )
+    else:
+        hidden = up.new_empty(up.shape, dtype=weight.dtype)
+        torch.mm(as_rows(grad_out), weight, out=as_rows(hidden))
+        grad_gate, grad_up = activation_gradients(
+            activation, hidden, gate, up, for_weight, provider
+        )
+    if not for_weight:
+        return grad_gate, grad_up, None
+    grad_weight = weight.new_empty(weight.shape)
+    return grad_gate, grad_up, torch.mm(as_rows(grad_out).t(), as_rows(hidden), out=grad_weight)
 
 
 def _functional(
@@ -140,7 +120,7 @@ def _backward(ctx: Context, grad_out: Tensor) -> Any:
     grads = gated_projection_backward.after(
         ctx, grad_out, *ctx.saved_tensors, ctx.activation, ctx.needs_input_grad[2]
     )
-    return (*grads, _rows(grad_out).sum(0) if ctx.needs_input_grad[3] else None)
+    return (*grads, as_rows(grad_out).sum(0) if ctx.needs_input_grad[3] else None)
 
 
 gated_projection.differentiate(_save, _backward)

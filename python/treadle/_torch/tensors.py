@@ -23,6 +23,11 @@ def detached(tensor: Any) -> Any:
     return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    """As a matrix, whose rows lie along the last axis."""
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
+
+
 def refuse_tangents(op: str, arguments: Iterable[Any]) -> None:
     """A kernel would drop an input's tangent, or leave a stale one on an output."""
     if forward_ad._current_level < 0:

@@ -110,7 +110,12 @@ LINEAR = Family(
     ("rows", "inputs", "outputs"),
     example=(2, 32, 24),
     quick=[(1, 1024, 3072), (1, 4096, 14336), (8, 1024, 3072), (512, 1024, 1024)],
-    sweep=_grid((1, 2, 4, 8, 128, 2048), _QWEN3 + _LLAMA3),
+    sweep=[
+        *_grid((1, 2, 4, 8, 128, 2048), _QWEN3 + _LLAMA3),
+        *_grid((16, 32, 64), _QWEN3[:5] + _LLAMA3[:1]),
+        *_grid((16384,), [(1024, 4096), (1024, 6144), (3072, 1024)]),
+        (8192, 4096, 28672),
+    ],
     between=_grid((3, 6, 16, 48, 700), [(576, 1536), (1536, 576), (2560, 9728), (1536, 49152)]),
     largest_tensor=lambda shape: shape[1] * shape[2],
     multiply_adds=math.prod,
@@ -121,6 +126,16 @@ LINEAR_BACKWARD = Family(
     quick=[(512, 1024, 1024)],
     sweep=_grid((512, 4096), [(1024, 1024), (1024, 3072), (3072, 1024), (4096, 14336)]),
     largest_tensor=LINEAR.largest_tensor,
+    multiply_adds=math.prod,
+)
+# The inputs are a model's width, and the outputs those of its gate or up projection.
+MLP = Family(
+    LINEAR.axes,
+    example=(9, 32, 24),
+    quick=[(64, 256, 768), (16384, 1024, 3072)],
+    sweep=_grid((2048, 8192, 16384), [(1024, 3072), (4096, 14336)]),
+    between=_grid((700, 5000, 12000), [(896, 4864), (2560, 9728)]),
+    largest_tensor=lambda shape: max(shape[:2]) * shape[2],
     multiply_adds=math.prod,
 )
 GEMM = Family(
@@ -286,6 +301,7 @@ OPERATORS = {
     "linear_backward": Operator(LINEAR_BACKWARD),
     "gemm": Operator(GEMM),
     "gemm_backward": Operator(GEMM),
+    **dict.fromkeys(("gated_linear", "gate_up_gradients", "linear_sum"), Operator(MLP)),
     "linear_cross_entropy": Operator(LOSS),
     "linear_log_probs": Operator(LOSS),
     "decode_attention": Operator(DECODING),

@@ -205,6 +205,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Tensor, ...]:
+    gate, up = F.linear(x, gate_weight), F.linear(x, up_weight)
+    return swiglu(up, gate), gate, up
+
+
+def gate_up_gradients(
+    grad_out: Tensor, weight: Tensor, gate: Tensor, up: Tensor
+) -> tuple[Tensor, ...]:
+    grad_hidden, active = grad_out @ weight, F.silu(gate)
+    return torch.ops.aten.silu_backward(grad_hidden * up, gate), grad_hidden * active, active * up
+
+
+def linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    total = F.linear(inputs[0], weights[0])
+    for x, weight in zip(inputs[1:], weights[1:], strict=True):
+        total.addmm_(x, weight.t())
+    return total
+
+
 def gemm(
     a: Tensor,
     b: Tensor,

@@ -48,6 +48,10 @@ def _is_thin_linear(row: Row) -> bool:
     return row.case.op == "linear" and row.case.rows <= 8
 
 
+def _is_batched_decoding(row: Row) -> bool:
+    return row.case.op == "linear" and 8 < row.case.rows <= 128
+
+
 def _weight_bytes(row: Row) -> int:
     return cases.LINEAR.largest_tensor(row.case.shape) * cases.ITEM_BYTES[row.case.dtype]
 
@@ -101,6 +105,11 @@ GROUPS = (
         "linear, 1 to 8 rows, weights above 100 MB",
         lambda row: _is_thin_linear(row) and _weight_bytes(row) > 100e6,
         (LIMIT,),
+    ),
+    Group(
+        "linear, 9 to 128 rows, weights up to 16 MB",
+        lambda row: _is_batched_decoding(row) and _weight_bytes(row) <= 16 << 20,
+        ("eager",),
     ),
     Group("products, from 128 rows", _is_large_product, ("eager",)),
     *_ATTENTION_GROUPS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from treadle.bench.work import Builder, Function, Work, native_work, size_of
 
 # Up to this many rows, reading the weight takes a product longer than the arithmetic does.
 _MEMORY_BOUND_ROWS = 8
+_HEATING_FLOPS = 3e10  # From here on a GPU slows down while it is timed.
 _ADAM_SETTINGS = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.01}
 _ADAM_STEP = 1000
 
@@ -33,7 +35,14 @@ def _product(op: str, memory: Memory, shape: Shape) -> Work:
         outputs = memory.empty(*a.shape), memory.empty(*b.shape)
         members = (dy, a, b, *outputs, *absent, *settings)
         return native_work(
-            op, members, outputs, (a, b), upstream=(dy,), flops=2 * flops, has_limit=False
+            op,
+            members,
+            outputs,
+            (a, b),
+            upstream=(dy,),
+            flops=2 * flops,
+            has_limit=False,
+            takes_turns=flops >= _HEATING_FLOPS,
         )
     out = memory.empty(*batch, rows, columns)
     return native_work(
@@ -44,7 +53,31 @@ def _product(op: str, memory: Memory, shape: Shape) -> Work:
         flops=flops,
         has_limit=rows <= _MEMORY_BOUND_ROWS,
         always_cold=is_linear,
+        takes_turns=flops >= _HEATING_FLOPS,
     )
+
+
+def _fused_product(op: str, memory: Memory, shape: Shape) -> Work:
+    """One of a gated MLP's three. `linear_sum` is the gradient of the input of gate and up."""
+    rows, width, hidden = shape
+
+    def weight(*sizes: int) -> torch.Tensor:
+        return memory.random(*sizes) / math.sqrt(width)
+
+    inputs: tuple[Any, ...]
+    outputs = [memory.empty(rows, hidden) for _ in range(3)]
+    if op == "gated_linear":
+        inputs = memory.activations(rows, width), weight(hidden, width), weight(hidden, width)
+    elif op == "gate_up_gradients":
+        halves = [memory.activations(rows, hidden) for _ in range(2)]
+        inputs = memory.activations(rows, width), weight(width, hidden), *halves
+    else:
+        grads = [memory.activations(rows, hidden) for _ in range(2)]
+        inputs = grads, [weight(hidden, width).t() for _ in range(2)]
+        outputs = [memory.empty(rows, width)]
+    flops = (2 if op == "gate_up_gradients" else 4) * math.prod(shape)
+    members = (*inputs, *outputs)
+    return native_work(op, members, outputs, inputs, flops=flops, has_limit=False, takes_turns=True)
 
 
 def _loss(op: str, memory: Memory, shape: Shape) -> Work:
@@ -135,6 +168,7 @@ def _decode_attention(op: str, memory: Memory, shape: Shape) -> Work:
 
 BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(("linear", "linear_backward", "gemm", "gemm_backward"), _product),
+    **dict.fromkeys(("gated_linear", "gate_up_gradients", "linear_sum"), _fused_product),
     "linear_cross_entropy": _loss,
     "linear_log_probs": _log_probs,
     "multi_tensor_adam": _adam,

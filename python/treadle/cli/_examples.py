@@ -64,6 +64,12 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         "qk_norm_rotary": {"cos": table, "sin": table, "q_weight": (width,), "k_weight": (width,)},
         "linear": {"x": shape, "weight": (features, width), "out": result},
         "gemm": {"a": shape, "b": (width, features), "out": result},
+        "gated_linear": {
+            **dict.fromkeys(("gate_weight", "up_weight"), (features, width)),
+            "out": result,
+        },
+        "gate_up_gradients": {"grad_out": result, "weight": (features, width)},
+        "linear_sum": {"weights": (features, width), "out": result},
         "linear_cross_entropy": {
             "hidden": shape,
             "weight": (features, width),

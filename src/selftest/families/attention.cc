@@ -217,6 +217,12 @@ std::pair<Tokens, Tokens> DescribePackedTokens(Builder& b) {
     queries.push_back(0);
     keys.push_back(0);
   }
+  // As the offsets of a captured graph, which have room for more sequences.
+  if (b.Has("spare_offsets")) {
+    constexpr int kOffsets = 1000;
+    queries.resize(kOffsets);
+    keys.resize(kOffsets);
+  }
   if (apart) queries = Join(queries, {0, 2});
   keys = apart ? Join(keys, {3, 0}) : queries;
   return {DescribePacked(b, "query", queries, true),
@@ -363,6 +369,20 @@ std::vector<Case> LongSequences() {
       Chosen({1, 200, 140, 1, 2, 128, 128}, kBF16,
              "causal far_scores extreme_sinks"),
       Chosen({2, 1, 1100, 2, 4, 128, 128}, kBF16, "causal left_padded"),
+
+      // With so many sequences, Hopper's backward is a single pass.
+      Quick({2, 270, 270, 1, 1, 64, 64}, kBF16, "packed spare_offsets causal"),
+      Quick({1, 70, 270, 1, 2, 128, 128}, kF16, "key_starts spare_offsets"),
+      Chosen({3, 390, 390, 1, 2, 128, 128}, kBF16,
+             "packed spare_offsets causal margins nan_sequence"),
+      Chosen({2, 140, 400, 1, 2, 128, 128}, kBF16,
+             "key_starts spare_offsets window softcap sinks"),
+      Chosen({2, 400, 140, 1, 1, 64, 64}, kF16,
+             "key_starts spare_offsets causal softcap fused"),
+      Chosen({2, 140, 210, 1, 2, 64, 64}, kF16,
+             "key_starts spare_offsets far_scores"),
+      Chosen({4, 200, 200, 1, 1, 128, 128}, kBF16,
+             "packed spare_offsets causal out_of_range"),
 
       Chosen({1, 300, 300, 1, 1, 256, 256}, kF16, "causal softcap"),
       Chosen({1, 140, 210, 1, 1, 256, 256}, kBF16, "right_padded heads_first"),

@@ -1,6 +1,5 @@
 // The gated activations. A shape is that of the forward result.
 #include <algorithm>
-#include <numbers>
 #include <utility>
 
 #include "selftest/formulas.h"
@@ -10,34 +9,9 @@ namespace {
 
 constexpr double kGateSize = 6;
 
-// An activation's value and derivative.
-struct Activated {
-  Approx value, slope;
-};
-
-Activated Silu(double x) {
-  const Approx sigmoid = Sigmoid(x);
-  return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
-}
-
 Activated Swish(double x, Approx alpha) {
   const Approx sigmoid = Sigmoid(alpha * x);
   return {x * sigmoid, sigmoid * (1 + alpha * x * (1 - sigmoid))};
-}
-
-Activated TanhGelu(double x) {
-  const Approx k = Constant(std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
-  const Approx cubic = Constant(0.044715) * x * x;
-  const Approx tanh = Tanh(k * x * (1 + cubic));
-  const Approx share = 0.5 * (1 + tanh);
-  return {x * share, share + 0.5 * x * (1 - tanh * tanh) * k * (1 + 3 * cubic)};
-}
-
-Activated ExactGelu(double x) {
-  const Approx z = x * Constant(1 / std::numbers::sqrt2);
-  const Approx share = 0.5 * (1 + Erf(z));
-  return {x * share,
-          share + z * Exp(-(z * z)) * Constant(std::numbers::inv_sqrtpi)};
 }
 
 // Halves of one column each make the gates and the values alternate.

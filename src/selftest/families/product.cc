@@ -254,17 +254,41 @@ Family ProductFamily(std::string_view op, void (*describe)(Builder&),
           RandomProduct};
 }
 
+// Over several tiles of the kernels for Hopper, and with ragged edges.
+std::vector<Case> TiledGemms() {
+  return {
+      Quick({300, 264, 72}, kBF16, "trans_b c in_place"),
+      Quick({136, 40, 80}, kF16, "trans_a c bias alpha"),
+      Chosen({270, 520, 136}, kF16, "bias"),
+      Chosen({264, 264, 100}, kBF16, "trans_a alpha", Layout::kPadded),
+      Chosen({130, 296, 70}, kBF16, "trans_b", Layout::kTransposed),
+      Chosen({2, 70, 72, 64}, kF16, "shared_b trans_b c row_c bias"),
+      // A block takes several tiles.
+      Quick({17200, 8, 8}, kBF16, "c bias"),
+      Chosen({8, 34000, 8}, kF16, "trans_b c alpha"),
+      // The inner axis is split.
+      Quick({20, 24, 2504}, kBF16, "trans_b c bias alpha in_place"),
+      Chosen({136, 16, 3000}, kF16, "trans_a"),
+      Chosen({9, 264, 2400}, kBF16, "bias"),
+  };
+}
+
 void AddProductFamilies(std::vector<Family>& families) {
   families.push_back(ProductFamily(
       "linear", DescribeLinear,
       "bias,vector,vector bias,f32_out,f32_out bias,f32_weight bias,allow_tf32,"
       "any_dtypes bias,large,nan,infinity,subnormal"));
+  // Each tile of the CUDA kernel for up to 64 rows.
+  families.back().chosen = {Quick({23, 37, 1096}, kBF16, "bias"),
+                            Quick({49, 600, 72}, kF16, ""),
+                            Chosen({60, 550, 1032}, kBF16, "f32_out bias")};
   families.push_back(ProductFamily(
       "gemm", DescribeGemm,
       "trans_a,trans_b,trans_a trans_b,bias,alpha,c,c alpha bias,c in_place,"
       "c zero_beta,c zero_beta in_place,c row_c,c column_c alpha,shared_a,"
       "shared_b,shared_b trans_b bias c,f32_out,f32_out c in_place trans_a,"
       "f32_weight,allow_tf32,any_dtypes c bias,large,nan,infinity,subnormal"));
+  families.back().chosen = TiledGemms();
   families.push_back(ProductFamily(
       "linear_backward", DescribeLinear,
       "bias,vector bias,no_left_grad,no_right_grad,f32_out bias,f32_weight,"

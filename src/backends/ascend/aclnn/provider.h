@@ -25,13 +25,15 @@ Answer MeasureSequence(const Context& context, const SequenceCall& call,
                        std::string* reason);
 treadle_status LaunchSequence(const Context& context, const SequenceCall& call);
 
-template <typename Derived>
-struct AclnnProvider {
+struct AclnnIdentity {
   static constexpr const char* kName = "aclnn";
   static constexpr const char* kVendor = "ascend";
   static constexpr treadle_provider_kind kKind = TREADLE_KIND_VENDOR;
   static const char* Unavailable() { return AclnnUnavailable(); }
+};
 
+template <typename Derived>
+struct AclnnProvider : AclnnIdentity {
   template <typename Args>
   static Answer Accepts(const Context& context, const Args& args) {
     thread_local std::string reason;

@@ -114,8 +114,9 @@ class Sequence {
 };
 
 // The provider of an operator that `kSteps` spells out.
-template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&)>
-struct Composite : NativeProvider {
+template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&),
+          typename Identity = NativeProvider>
+struct Composite : Identity {
   static Answer Accepts(const Context& context, const Args& args) {
     Sequence plan(context, true);
     if (kSteps(plan, args) != TREADLE_OK) return Refuse(plan.refusal());
@@ -127,9 +128,10 @@ struct Composite : NativeProvider {
   }
 };
 
-template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&)>
+template <typename Args, treadle_status (*kSteps)(Sequence&, const Args&),
+          typename Identity = NativeProvider>
 using CompositeRegistration =
-    Registration<Composite<Args, kSteps>, OpList<Args>>;
+    Registration<Composite<Args, kSteps, Identity>, OpList<Args>>;
 
 // With axes of one entry in front, up to `rank`.
 inline Tensor WithRank(const treadle_tensor& tensor, int rank) {

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 #include "backends/common/provider.h"
 #include "backends/cuda/cublas/matmul.h"
@@ -54,21 +53,14 @@ std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
   return layout;
 }
 
-// The problem of the transposed result.
-GemmProblem Transposed(GemmProblem p) {
-  std::swap(p.m, p.n);
-  std::swap(p.a, p.b);
-  for (Matrices* x : {&p.a, &p.b, &p.c, &p.out})
-    std::swap(x->row_stride, x->step);
-  return p;
+bool IsAligned(const Layout& x) {
+  return x.alignment >= 16 && (x.leading | x.rows) * SizeOf(x.dtype) % 16 == 0;
 }
 
 // A problem that cuBLAS solves alone.
 struct Direct {
   static std::optional<Direct> Of(const GemmProblem& given) {
-    const GemmProblem p = given.out.step != 1 && given.n > 1 && !given.bias
-                              ? Transposed(given)
-                              : given;
+    const GemmProblem p = WithDenseResultRows(given);
     const auto a = TransposeOf(p.a, p.m, p.k, p.batch);
     const auto b = TransposeOf(p.b, p.k, p.n, p.batch);
     const auto out = TransposeOf(p.out, p.m, p.n, p.batch);
@@ -81,8 +73,11 @@ struct Direct {
                    p.bias.step != 1 ||
                    reinterpret_cast<uintptr_t>(p.bias.data) % 16 != 0))
       return std::nullopt;
-    // Given both c and a bias, cuBLAS rounds between adding them.
-    if (p.bias && p.c && out->dtype != kF32) return std::nullopt;
+    // Given c as well, or rows that are not aligned, cuBLAS may round before it
+    // adds the bias.
+    if (p.bias && out->dtype != kF32 &&
+        (p.c || !IsAligned(*a) || !IsAligned(*b) || !IsAligned(*out)))
+      return std::nullopt;
     const int64_t farthest = std::max(
         {a->batch_stride, b->batch_stride, c->batch_stride, out->batch_stride});
     const int64_t batch =

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "backends/common/provider.h"
 #include "backends/cuda/hopper/attention_kernels.h"
+#include "backends/cuda/hopper/provider.h"
 #include "backends/cuda/native/attention_steps.h"
 
 namespace treadle::cuda::hopper {
@@ -13,10 +13,6 @@ namespace {
 
 // The kernels count tokens and items in 32 bits.
 constexpr int64_t kMostTokens = 1 << 28, kMostItems = 1 << 29;
-
-bool IsHopper(int device_index) {
-  return InfoOf(device_index).major == 9 && InfoOf(device_index).minor == 0;
-}
 
 struct Operand {
   const Heads& heads;
@@ -33,10 +29,7 @@ const char* WhyNotMapped(DataType dtype,
 }
 
 const char* WhyNotServed(const AttentionProblem& p) {
-  if (!IsHopper(p.device.index)) return "the GPU is not a Hopper";
-  if (p.query.dtype != DataType::kBFloat16 &&
-      p.query.dtype != DataType::kFloat16)
-    return "it needs bf16 or f16";
+  if (const char* reason = WhyNoKernel(p.device, p.query.dtype)) return reason;
   if (ChooseForward<DataType::kBFloat16>(p).launch == nullptr)
     return "it needs a head size of 64, 128 or 256, or 192 with values of 128";
   if (std::min({p.sequences, p.heads, p.query_tokens, p.key_tokens}) == 0)
@@ -57,19 +50,6 @@ const char* WhyNotServed(const AttentionProblem& p) {
                                       {p.value, KeyShape(p, p.value_width)},
                                       {p.out, QueryShape(p, p.value_width)}});
 }
-
-struct HopperProvider : NativeProvider {
-  static constexpr const char* kName = "hopper";
-
-  static const char* Unavailable() {
-    int count = 0;
-    if (cudaGetDeviceCount(&count) != cudaSuccess) count = 0;
-    for (int index = 0; index < count; ++index) {
-      if (IsHopper(index)) return nullptr;
-    }
-    return "no GPU is a Hopper";
-  }
-};
 
 struct Forward : HopperProvider {
   static ForwardKernelChoice KernelOf(const AttentionProblem& p) {
@@ -96,12 +76,6 @@ struct Forward : HopperProvider {
 const Registration<Forward, AttentionOps> kForward;
 
 struct Backward : HopperProvider {
-  static BackwardKernelChoice KernelOf(const AttentionProblem& p) {
-    return p.query.dtype == DataType::kBFloat16
-               ? ChooseBackward<DataType::kBFloat16>(p)
-               : ChooseBackward<DataType::kFloat16>(p);
-  }
-
   static Answer Accepts(const Context& /*context*/,
                         const AttentionBackwardProblem& p) {
     if (const char* reason = WhyNotServed(p)) return Refuse(reason);
@@ -111,17 +85,14 @@ struct Backward : HopperProvider {
                             {p.grad_key, KeyShape(p, p.key_width)},
                             {p.grad_value, KeyShape(p, p.value_width)}}))
       return Refuse(reason);
-    return Tuned(PlanBackward(p, KernelOf(p)).WorkspaceSize(p));
+    return Tuned(PlanBackward(p).WorkspaceSize(p));
   }
 
   static treadle_status Run(const Context& context,
                             const AttentionBackwardProblem& p) {
     const DeviceGuard guard(p.device.index);  // Tensor maps need a context.
     TREADLE_RETURN_IF_ERROR(guard.status());
-    const BackwardKernelChoice kernel = KernelOf(p);
-    BackwardPlan plan = PlanBackward(p, kernel);
-    plan.Lay(p, context.workspace);
-    return kernel.launch(context, p, plan);
+    return PlanBackward(p).Run(context, p);
   }
 };
 const Registration<Backward, AttentionBackwardOps> kBackward;

@@ -1,56 +1,76 @@
-// attention's backward. A block stays resident and takes tiles of keys. It
-// keeps their gradients in registers, and walks the queries that see them, from
-// the last. Scores are transposed here: their rows are keys.
-//
-// Each step also gives a term of its queries' gradient. Those are added up in
-// global memory in the order of the tiles of keys, so their bits never vary: an
-// item counts its finished steps, and the next item stays behind that count.
-// The item with a sum's last term reads the sum, and stores it rounded.
+// One pass of attention's backward. A block stays resident and takes tiles of
+// rows of the scores. It keeps their gradients in registers, and walks the
+// columns that they meet, from the last. Rows are keys and columns are queries,
+// except in the pass that computes grad_query alone.
 #ifndef TREADLE_BACKENDS_CUDA_HOPPER_ATTENTION_BACKWARD_CUH_
 #define TREADLE_BACKENDS_CUDA_HOPPER_ATTENTION_BACKWARD_CUH_
 
 #include "backends/cuda/hopper/attention_backward_group.cuh"
-#include "backends/cuda/hopper/attention_backward_moves.cuh"
+#include "backends/cuda/hopper/attention_backward_loads.cuh"
 
 namespace treadle::cuda::hopper {
+
+template <typename Shape>
+TREADLE_DEVICE void InitBarriers(BackwardMemory<Shape>& m) {
+  constexpr int kComputingWarps = kBackwardGroups * kGroupWarps;
+  constexpr int kComputingThreads = kComputingWarps * kWarp;
+  // Every lane of the loading warp brings some of the queries' statistics.
+  constexpr int kOfQueries = 1 + kWarp;
+  m.row_score_ring.Init(Shape::kRowsAreQueries ? kOfQueries : 1,
+                        kComputingThreads);
+  m.row_value_ring.Init(1, kComputingThreads);
+  m.column_score_ring.Init(Shape::kRowsAreQueries ? 1 : kOfQueries,
+                           kComputingThreads);
+  m.column_value_ring.Init(1, kComputingWarps);
+  m.works.Init(kComputingThreads + kWarp +
+               (Shape::kAddsTerms ? kBackwardGroups : 0));
+  if constexpr (Shape::kAddsTerms) {
+    for (auto& ring : m.terms.rings) ring.Init(1, kGroupThreads);
+    m.terms.grad_scores_stored.Init(kComputingThreads);
+    m.terms.outbox.Init();
+  }
+  FenceSharedStores();
+}
+
+template <typename Shape>
+TREADLE_DEVICE void ClaimItems(const BackwardParams& p,
+                               BackwardMemory<Shape>& m) {
+  m.works.Fill(
+      p.problem, p.pass.schedule,
+      [&](Item item, BackwardWork& work) {
+        return DescribeBackward<Shape>(p, item, work);
+      },
+      [&](Barrier& barrier, uint32_t phase) {
+        if constexpr (Shape::kAddsTerms) {
+          while (!barrier.HasEnded(phase))
+            m.terms.outbox.PublishOrPause(p.pass.schedule.counters);
+        } else {
+          barrier.Wait(phase);
+        }
+      });
+}
 
 template <typename Shape, DataType kDtype>
 __global__ void __launch_bounds__((kBackwardGroups + 1) * kGroupThreads, 1)
     BackwardKernel(const __grid_constant__ BackwardParams p, Overlap overlap) {
   auto& m = BlockMemory<BackwardMemory<Shape>>();
-  constexpr int kComputingWarps = kBackwardGroups * kGroupWarps;
   if (threadIdx.x == 0) {
-    m.key_ring.Init(1, kComputingWarps);
-    m.value_ring.Init(1, kComputingWarps);
-    m.query_ring.Init(1 + kWarp, kComputingWarps * kWarp);
-    m.grad_ring.Init(1, kComputingWarps);
-    for (auto& ring : m.term_rings) ring.Init(kGroupThreads, 1);
-    m.grad_scores_stored.Init(kComputingWarps * kWarp);
-    m.outbox.Init();
-    m.works.Init((kComputingWarps + 1) * kWarp + kBackwardGroups);
-    FenceSharedStores();
-    PrefetchMaps(p.query, p.key, p.value, p.grad_out, p.grad_query, p.grad_key,
-                 p.grad_value);
+    InitBarriers(m);
+    PrefetchMaps(p.rows.of_scores, p.rows.of_values, p.columns.of_scores,
+                 p.columns.of_values);
   }
   __syncthreads();
-  WaitAndLaunchNext(overlap);
+  BeginKernelOfCall(overlap, !p.pass.is_first);
   const int warp = WarpOfBlock();
   if (warp < kGroupWarps) {
     Registers<kBackwardGroups>::GiveUp();
     if (warp == 1) {
-      LoadBackward(p, m);
+      BackwardLoader<Shape>(p, m).Run();
     } else if (Lane() == 0 && warp == 0) {
-      m.works.Fill(
-          p.problem, p.plan.schedule,
-          [&](Item item, BackwardWork& work) {
-            return DescribeBackward<Shape>(p, item, work);
-          },
-          [&](Barrier& barrier, uint32_t phase) {
-            while (!barrier.HasEnded(phase))
-              m.outbox.PublishOrPause(p.plan.schedule.counters);
-          });
-    } else if (Lane() == 0) {
-      AddTerms(p, m, warp - 2);
+      ClaimItems(p, m);
+      EndKernelOfCall(!p.pass.is_first);
+    } else if constexpr (Shape::kAddsTerms) {
+      if (Lane() == 0) MoveTerms(p, m, warp - 2);
     }
   } else {
     Registers<kBackwardGroups>::Take();
@@ -58,38 +78,34 @@ __global__ void __launch_bounds__((kBackwardGroups + 1) * kGroupThreads, 1)
   }
 }
 
+// Each copy moves `tokens` tokens of the queries' side, or of the keys'.
+inline treadle_status MapSide(const AttentionBackwardProblem& p,
+                              bool of_queries, int tokens, SideMaps* maps) {
+  const auto map = [&](const Heads& heads, int64_t width, HeadMap* result) {
+    return MapHeads(heads, (of_queries ? QueryShape : KeyShape)(p, width),
+                    tokens, static_cast<int>(width), result);
+  };
+  TREADLE_RETURN_IF_ERROR(
+      map(of_queries ? p.query : p.key, p.key_width, &maps->of_scores));
+  return map(of_queries ? p.grad_out : p.value, p.value_width,
+             &maps->of_values);
+}
+
 template <typename Shape, DataType kDtype>
 treadle_status LaunchBackward(const Context& context,
                               const AttentionBackwardProblem& p,
-                              const BackwardPlan& plan) {
+                              const BackwardPass& pass) {
   BackwardParams params{.problem = p,
-                        .plan = plan,
+                        .pass = pass,
                         .cap = Cap(p.scoring),
                         .scale_log2 = p.scoring.scale * kLog2E};
-  const HeadShape keys = KeyShape(p, p.key_width);
-  const HeadShape values = KeyShape(p, p.value_width);
-  TREADLE_RETURN_IF_ERROR(MapHeads(p.query, QueryShape(p, p.key_width),
-                                   Shape::kQueries, Shape::kKeyWidth,
-                                   &params.query));
-  TREADLE_RETURN_IF_ERROR(MapHeads(p.grad_out, QueryShape(p, p.value_width),
-                                   Shape::kQueries, Shape::kValueWidth,
-                                   &params.grad_out));
   TREADLE_RETURN_IF_ERROR(
-      MapHeads(p.key, keys, Shape::kKeys, Shape::kKeyWidth, &params.key));
-  TREADLE_RETURN_IF_ERROR(MapHeads(p.value, values, Shape::kKeys,
-                                   Shape::kValueWidth, &params.value));
-  TREADLE_RETURN_IF_ERROR(MapHeads(p.grad_query, QueryShape(p, p.key_width),
-                                   kWarpRows, kPanelColumns,
-                                   &params.grad_query));
+      MapSide(p, Shape::kRowsAreQueries, kBackwardRows, &params.rows));
   TREADLE_RETURN_IF_ERROR(
-      MapHeads(p.grad_key, keys, kWarpRows, kPanelColumns, &params.grad_key));
-  TREADLE_RETURN_IF_ERROR(MapHeads(p.grad_value, values, kWarpRows,
-                                   kPanelColumns, &params.grad_value));
-  TREADLE_RETURN_IF_ERROR(PrepareGradients(context, p, plan.deltas));
-  TREADLE_RETURN_IF_ERROR(LaunchSchedule(context, p, plan.schedule));
+      MapSide(p, !Shape::kRowsAreQueries, Shape::kColumns, &params.columns));
   return Launch(
       BackwardKernel<Shape, kDtype>,
-      {ResidentBlocks(p, plan.schedule), (kBackwardGroups + 1) * kGroupThreads,
+      {ResidentBlocks(p, pass.schedule), (kBackwardGroups + 1) * kGroupThreads,
        sizeof(BackwardMemory<Shape>)},
       context, p.device, params);
 }

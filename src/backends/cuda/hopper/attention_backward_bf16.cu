@@ -2,6 +2,7 @@
 
 namespace treadle::cuda::hopper {
 
-template BackwardKernelChoice ChooseBackward<kBF16>(const AttentionProblem&);
+template BackwardKernelChoice ChooseBackward<kBF16>(const AttentionProblem&,
+                                                    Gradients);
 
 }  // namespace treadle::cuda::hopper

@@ -364,7 +364,8 @@ treadle_status LaunchForward(const Context& context, const AttentionProblem& p,
                                    &params.value));
   TREADLE_RETURN_IF_ERROR(MapHeads(p.out, QueryShape(p, p.value_width),
                                    kWarpRows, kPanelColumns, &params.out));
-  TREADLE_RETURN_IF_ERROR(LaunchSchedule(context, p, schedule));
+  TREADLE_RETURN_IF_ERROR(
+      LaunchSchedules(context, p, {&schedule, 1}, /*follows=*/false));
   return Launch(
       ForwardKernel<Shape, kDtype>,
       {ResidentBlocks(p, schedule), (Shape::kGroups + 1) * kGroupThreads,

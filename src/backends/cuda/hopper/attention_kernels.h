@@ -15,18 +15,18 @@
 namespace treadle::cuda::hopper {
 
 inline constexpr int kBackwardGroups = 2;  // Warpgroups that compute.
+inline constexpr int kBackwardRows = 128;  // Of a tile.
+// An item has a counter for each warpgroup's terms of grad_query, and one for
+// each warp's parts.
+inline constexpr int kBackwardCounters =
+    kBackwardGroups + kBackwardRows / kWarpRows;
 
-struct BackwardPlan {
-  size_t WorkspaceSize(const AttentionProblem& p) const;
-  void Lay(const AttentionProblem& p, void* workspace);
+// What one kernel of the backward computes. kAll needs the fewest products, but
+// its blocks wait for each other, and it has no registers for wide heads.
+enum class Gradients { kQuery, kKey, kValue, kKeyAndValue, kAll };
+inline constexpr int kWidestInOnePass = 128;
 
-  // A track is one part of a key head's query heads. With one part the keys'
-  // and the values' gradients are stored from registers, and have no sums.
-  int parts = 1, heads_of_part = 1;
-  Schedule schedule;
-  float* deltas = nullptr;
-  OrderedSums query_sums, key_sums, value_sums;
-};
+struct BackwardPass;
 
 // The functions are null where there is no kernel for a problem's head sizes.
 struct ForwardKernelChoice {
@@ -36,20 +36,40 @@ struct ForwardKernelChoice {
 };
 struct BackwardKernelChoice {
   treadle_status (*launch)(const Context&, const AttentionBackwardProblem&,
-                           const BackwardPlan&) = nullptr;
-  int queries = 0, keys = 0;
+                           const BackwardPass&) = nullptr;
+  int columns = 0;       // Of a step.
+  int summed_width = 0;  // Of the gradients that it keeps in registers.
 };
 
 // Each instance has a source file of its own.
 template <DataType kDtype>
 ForwardKernelChoice ChooseForward(const AttentionProblem& p);
 template <DataType kDtype>
-BackwardKernelChoice ChooseBackward(const AttentionProblem& p);
+BackwardKernelChoice ChooseBackward(const AttentionProblem& p,
+                                    Gradients gradients);
+
+struct BackwardPass {
+  BackwardKernelChoice kernel;
+  bool is_first = true;
+  // Where rows are keys, a track is one part of a key head's query heads.
+  int parts = 1, heads_of_part = 1;
+  Schedule schedule;
+  const float* deltas = nullptr;
+  OrderedSums query_sums;      // For Gradients::kAll.
+  float* part_sums = nullptr;  // For more than one part.
+};
+
+struct BackwardPlan {
+  size_t WorkspaceSize(const AttentionProblem& p) const;
+  treadle_status Run(const Context& context, const AttentionBackwardProblem& p);
+
+  int pass_count = 0;
+  BackwardPass passes[kMostSchedules];
+};
 
 Schedule PlanForward(const AttentionProblem& p,
                      const ForwardKernelChoice& kernel);
-BackwardPlan PlanBackward(const AttentionProblem& p,
-                          const BackwardKernelChoice& kernel);
+BackwardPlan PlanBackward(const AttentionProblem& p);
 
 inline HeadShape QueryShape(const AttentionProblem& p, int64_t width) {
   return {p.batch(), p.query_tokens, p.heads, width};

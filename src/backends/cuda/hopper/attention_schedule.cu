@@ -13,7 +13,9 @@ constexpr int kBuckets = kWarp;
 
 struct ScheduleParams {
   AttentionProblem problem;
-  Schedule schedule;
+  Schedule schedules[kMostSchedules];
+  unsigned blocks_of_schedule;
+  bool follows;
 };
 
 // A counting sort. Ties fall in any order, which changes no result.
@@ -58,14 +60,17 @@ TREADLE_DEVICE int SortSequences(const AttentionProblem& p, const Schedule& s) {
 __global__ void __launch_bounds__(kSortThreads)
     ScheduleKernel(const __grid_constant__ ScheduleParams params,
                    Overlap overlap) {
-  const Schedule& s = params.schedule;
-  WaitAndLaunchNext(overlap);
-  if (GlobalThread() < int64_t{s.most_tiles} * s.tracks * s.counters_of_item)
-    s.counters[GlobalThread()] = 0;
-  if (blockIdx.x != 0) return;
+  const Schedule& s = params.schedules[blockIdx.x / params.blocks_of_schedule];
+  const unsigned block = blockIdx.x % params.blocks_of_schedule;
+  BeginKernelOfCall(overlap, params.follows);
+  const int64_t counter = int64_t{block} * kSortThreads + threadIdx.x;
+  if (counter < int64_t{s.most_tiles} * s.tracks * s.counters_of_item)
+    s.counters[counter] = 0;
+  if (block != 0) return;
   const int tiles =
       params.problem.packed() ? SortSequences(params.problem, s) : s.most_tiles;
   if (threadIdx.x == 0) *s.state = {0, tiles};
+  EndKernelOfCall(params.follows);
 }
 
 int64_t CounterCount(const AttentionProblem& p, const Schedule& s) {
@@ -92,11 +97,20 @@ void Schedule::Lay(const AttentionProblem& p, void* workspace) {
   runs = reinterpret_cast<TileRun*>(counters + CounterCount(p, *this));
 }
 
-treadle_status LaunchSchedule(const Context& context, const AttentionProblem& p,
-                              const Schedule& schedule) {
-  const int64_t threads = std::max<int64_t>(CounterCount(p, schedule), 1);
-  return Launch(ScheduleKernel, {CeilDiv(threads, kSortThreads), kSortThreads},
-                context, p.device, ScheduleParams{p, schedule});
+treadle_status LaunchSchedules(const Context& context,
+                               const AttentionProblem& p,
+                               std::span<const Schedule> schedules,
+                               bool follows) {
+  int64_t threads = 1;
+  for (const Schedule& schedule : schedules)
+    threads = std::max(threads, CounterCount(p, schedule));
+  const int64_t blocks = CeilDiv(threads, kSortThreads);
+  ScheduleParams params{.problem = p,
+                        .blocks_of_schedule = static_cast<unsigned>(blocks),
+                        .follows = follows};
+  std::ranges::copy(schedules, params.schedules);
+  return Launch(ScheduleKernel, {blocks * std::ssize(schedules), kSortThreads},
+                context, p.device, params);
 }
 
 }  // namespace treadle::cuda::hopper

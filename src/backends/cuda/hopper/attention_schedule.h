@@ -1,9 +1,8 @@
 // The order in which resident blocks claim attention's work.
 //
-// An item is one tile of one track: of a head's queries in the forward, and of
-// the keys of some heads in the backward. The kernels number tiles from the
-// most costly, and packed sequences go from the longest, so the last items are
-// small.
+// An item is one tile of one track: of a head's queries, or of the keys of some
+// heads. The kernels number tiles from the most costly, and packed sequences go
+// from the longest, so the last items are small.
 //
 // From the outermost, the order is: bands of neighbouring tiles, sections of
 // tracks, the band's tiles, and the section's tracks. The tiles of one track
@@ -14,6 +13,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "ops/attention.h"
 
@@ -56,9 +56,14 @@ struct Schedule {
   void Lay(const AttentionProblem& p, void* workspace);
 };
 
-// Starts the kernel that sets the schedule's memory.
-treadle_status LaunchSchedule(const Context& context, const AttentionProblem& p,
-                              const Schedule& schedule);
+inline constexpr int kMostSchedules = 3;
+
+// Starts the kernel that sets the schedules' memory. If it `follows` a kernel
+// of the same call, the two run side by side.
+treadle_status LaunchSchedules(const Context& context,
+                               const AttentionProblem& p,
+                               std::span<const Schedule> schedules,
+                               bool follows);
 
 }  // namespace treadle::cuda::hopper
 

@@ -41,16 +41,25 @@ struct ShortForwardShape : ForwardShape<64, 64, false> {
   }
 };
 
-template <int kKey, int kValue, bool kHasCap>
-struct BackwardShape {
+template <int kKey, int kValue, bool kHasCap, Gradients kGradients>
+struct BackwardShape : PassOf<kGradients> {
   static constexpr int kKeyWidth = kKey, kValueWidth = kValue;
   static constexpr bool kCapped = kHasCap;
-  static constexpr int kKeys = kKey <= 128 ? 128 : 64;
-  static constexpr int kQueries = kKey == 64 ? 128 : 64;
-  static constexpr int kQueryStages = 2;
-  static constexpr int kGradStages = kKey == 256 ? 1 : 2;
-  static constexpr int kTermStages = kKey == 256 ? 1 : 2;
-  static constexpr bool kTakesTurns = kKey <= 128;
+  // Registers hold the gradients, and two tiles of scores or one.
+  static constexpr bool kHasRoom =
+      (kKey == 64 && !(kHasCap && kGradients == Gradients::kKeyAndValue)) ||
+      (kKey == 128 && !kHasCap && kGradients == Gradients::kQuery) ||
+      (kKey == 192 && kGradients == Gradients::kValue);
+  static constexpr int kColumns = kHasRoom ? 128 : 64;
+  static constexpr int kScoreStages =
+      kHasRoom || kGradients == Gradients::kAll || kKey == 256 ? 2
+      : kKey == 192                                            ? 3
+                                                               : 4;
+  static constexpr bool kIsCramped =
+      kKey == 256 && kGradients != Gradients::kValue;
+  static constexpr int kValueStages = kIsCramped ? 1 : kScoreStages;
+  // With one stage, a group that waits for its turn holds up the loads.
+  static constexpr bool kTakesTurns = !kIsCramped;
 };
 
 template <DataType kDtype, typename Shape>
@@ -60,39 +69,78 @@ ForwardKernelChoice ForwardKernelOf() {
 
 template <DataType kDtype, typename Shape>
 BackwardKernelChoice BackwardKernelOf() {
-  return {LaunchBackward<Shape, kDtype>, Shape::kQueries, Shape::kKeys};
+  return {LaunchBackward<Shape, kDtype>, Shape::kColumns,
+          (Shape::kSumsGradScores ? Shape::kKeyWidth : 0) +
+              (Shape::kSumsWeights ? Shape::kValueWidth : 0)};
 }
 
-// Returns choose(the problem's Shape), or an empty choice if it has none.
-template <template <int, int, bool> typename Shape, typename Choose>
-auto WithShape(const AttentionProblem& p, Choose choose) {
-  decltype(choose(Shape<64, 64, false>{})) choice;
-  const auto offer =
-      [&]<int kKey, int kValue>(Shape<kKey, kValue, false> plain) {
-        if (p.key_width != kKey || p.value_width != kValue) return;
-        choice = p.scoring.softcap == 0 ? choose(plain)
-                                        : choose(Shape<kKey, kValue, true>{});
-      };
-  offer(Shape<64, 64, false>{});
-  offer(Shape<128, 128, false>{});
-  offer(Shape<192, 128, false>{});
-  offer(Shape<256, 256, false>{});
-  return choice;
+template <int kKey, int kValue, bool kHasCap>
+struct Sizes {};
+
+// Returns choose(the problem's Sizes), or an empty choice if no kernel has
+// them.
+template <typename Choice, typename Choose>
+Choice WithSizes(const AttentionProblem& p, Choose choose) {
+  const auto with_cap =
+      [&]<int kKey, int kValue>(Sizes<kKey, kValue, false> plain) -> Choice {
+    if (p.value_width != kValue) return {};
+    return p.scoring.softcap == 0 ? choose(plain)
+                                  : choose(Sizes<kKey, kValue, true>{});
+  };
+  switch (p.key_width) {
+    case 64:
+      return with_cap(Sizes<64, 64, false>{});
+    case 128:
+      return with_cap(Sizes<128, 128, false>{});
+    case 192:
+      return with_cap(Sizes<192, 128, false>{});
+    case 256:
+      return with_cap(Sizes<256, 256, false>{});
+    default:
+      return {};
+  }
 }
 
 template <DataType kDtype>
 ForwardKernelChoice ChooseForward(const AttentionProblem& p) {
   if (ShortForwardShape::Suits(p))
     return ForwardKernelOf<kDtype, ShortForwardShape>();
-  return WithShape<ForwardShape>(
-      p, [](auto shape) { return ForwardKernelOf<kDtype, decltype(shape)>(); });
+  return WithSizes<ForwardKernelChoice>(
+      p, []<int kKey, int kValue, bool kHasCap>(Sizes<kKey, kValue, kHasCap>) {
+        return ForwardKernelOf<kDtype, ForwardShape<kKey, kValue, kHasCap>>();
+      });
+}
+
+template <DataType kDtype, Gradients kGradients>
+BackwardKernelChoice ChoosePass(const AttentionProblem& p) {
+  return WithSizes<BackwardKernelChoice>(
+      p, []<int kKey, int kValue, bool kHasCap>(Sizes<kKey, kValue, kHasCap>) {
+        using Shape = BackwardShape<kKey, kValue, kHasCap, kGradients>;
+        constexpr bool kHasBoth = Shape::kSumsGradScores && Shape::kSumsWeights;
+        if constexpr (Shape::kRowsAreQueries ||
+                      kHasBoth == (kKey <= kWidestInOnePass)) {
+          return BackwardKernelOf<kDtype, Shape>();
+        } else {
+          return BackwardKernelChoice{};
+        }
+      });
 }
 
 template <DataType kDtype>
-BackwardKernelChoice ChooseBackward(const AttentionProblem& p) {
-  return WithShape<BackwardShape>(p, [](auto shape) {
-    return BackwardKernelOf<kDtype, decltype(shape)>();
-  });
+BackwardKernelChoice ChooseBackward(const AttentionProblem& p,
+                                    Gradients gradients) {
+  switch (gradients) {
+    case Gradients::kQuery:
+      return ChoosePass<kDtype, Gradients::kQuery>(p);
+    case Gradients::kKey:
+      return ChoosePass<kDtype, Gradients::kKey>(p);
+    case Gradients::kValue:
+      return ChoosePass<kDtype, Gradients::kValue>(p);
+    case Gradients::kKeyAndValue:
+      return ChoosePass<kDtype, Gradients::kKeyAndValue>(p);
+    default:
+      return ChoosePass<kDtype, Gradients::kAll>(p);
+  }
 }
 
 }  // namespace treadle::cuda::hopper

@@ -20,10 +20,12 @@ TREADLE_DEVICE int TokenCoordinate(HeadPlace place, int token) {
   return kTokenAxis - place.end_token + token;
 }
 
+TREADLE_DEVICE void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 template <typename... Maps>
 TREADLE_DEVICE void PrefetchMaps(const Maps&... maps) {
-  for (const HeadMap* map : {&maps...})
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&map->map));
+  (PrefetchMap(maps.map), ...);
 }
 
 // One thread calls this, which is one arrival at the barrier.
@@ -73,14 +75,11 @@ TREADLE_DEVICE void WaitUntilStoresHaveEnded() {
 }
 
 // Stores a warp's 16 rows of sums, each times its factor, through a staging
-// tile of the warp's own. Column 0 of the sums goes to `first_panel`. The map
-// moves 16 rows of one panel.
+// tile of the warp's own. The map moves 16 rows of one panel.
 template <DataType kDtype, int kColumns, typename Staging>
 TREADLE_DEVICE void StoreRows(const Sums<kColumns>& sums,
                               const float (&factors)[2], Staging& staging,
-                              const HeadMap& map, HeadPlace place, int token,
-                              int first_panel = 0,
-                              Reuse reuse = Reuse::kLikely) {
+                              const HeadMap& map, HeadPlace place, int token) {
   constexpr int kAtOnce = std::min(kColumns, int{Staging::kColumns});
   TREADLE_UNROLLED (part, kColumns / kAtOnce) {
     Sums<kAtOnce> scaled;
@@ -100,15 +99,61 @@ TREADLE_DEVICE void StoreRows(const Sums<kColumns>& sums,
             "hint "
             "[%0, {0, %1, %2, %3, %4}], [%5], %6;" ::"l"(&map.map),
             "r"(TokenCoordinate(place, token)),
-            "r"(first_panel + part * kAtOnce / kPanelColumns + panel),
-            "r"(place.end_unit), "r"(kTokenAxis),
-            "r"(staging.Address(0, panel * kPanelColumns)),
-            "l"(static_cast<uint64_t>(reuse))
+            "r"(part * kAtOnce / kPanelColumns + panel), "r"(place.end_unit),
+            "r"(kTokenAxis), "r"(staging.Address(0, panel * kPanelColumns)),
+            "l"(static_cast<uint64_t>(Reuse::kLikely))
             : "memory");
       }
       CommitStores();
     }
     __syncwarp();
+  }
+}
+
+// Of two lanes kDistance apart, the lower gives its `high` for the other's
+// `low`.
+template <int kDistance>
+TREADLE_DEVICE void TradeWords(uint32_t& low, uint32_t& high) {
+  const bool is_lower = (Lane() & kDistance) == 0;
+  const uint32_t taken =
+      __shfl_xor_sync(kAllLanes, is_lower ? high : low, kDistance);
+  low = is_lower ? low : taken;
+  high = is_lower ? taken : high;
+}
+
+// Four lanes each have a word of four units, and each takes one whole unit. A
+// second call undoes it.
+TREADLE_DEVICE uint4 TradeUnits(uint4 words) {
+  TradeWords<1>(words.x, words.y);
+  TradeWords<1>(words.z, words.w);
+  TradeWords<2>(words.x, words.z);
+  TradeWords<2>(words.y, words.w);
+  return words;
+}
+
+// Stores a warp's 16 rows of sums times a factor, with no shared memory. The
+// first row is `token`, and those from `end` on are left out.
+template <DataType kDtype, int kColumns>
+TREADLE_DEVICE void StoreRowsDirectly(const Sums<kColumns>& sums, float factor,
+                                      const Heads& heads, int sequence,
+                                      int head, int token, int end,
+                                      int first_column = 0) {
+  token += FirstRowOfLane();
+  uint16_t* const first = static_cast<uint16_t*>(heads.data) +
+                          heads.Offset(sequence, token, head) + first_column +
+                          Lane() % 4 * kUnitElements;
+  TREADLE_UNROLLED (row, 2) {
+    auto* const units =
+        reinterpret_cast<uint4*>(first + row * 8 * heads.token_stride);
+    TREADLE_UNROLLED (block, kColumns / 32) {
+      uint32_t w[4];
+      TREADLE_UNROLLED (unit, 4) {
+        const int i = 16 * block + 4 * unit + 2 * row;
+        w[unit] = NarrowPair(sums[i] * factor, sums[i + 1] * factor, kDtype);
+      }
+      const uint4 unit = TradeUnits({w[0], w[1], w[2], w[3]});
+      if (token + 8 * row < end) __stcs(units + 4 * block, unit);
+    }
   }
 }
 

@@ -9,18 +9,14 @@
 #ifndef TREADLE_BACKENDS_CUDA_HOPPER_HEAD_MAP_H_
 #define TREADLE_BACKENDS_CUDA_HOPPER_HEAD_MAP_H_
 
-#include <cuda.h>
-
 #include <cstdint>
 
+#include "backends/cuda/hopper/tensor_map.h"
 #include "ops/heads.h"
 
 namespace treadle::cuda::hopper {
 
-inline constexpr int kPanelColumns = 64;  // What one swizzle pattern spans.
-inline constexpr int kWarpRows = 16;      // Of a product's sums.
 inline constexpr int kTokenAxis = 1 << 30;
-inline constexpr int kUnitElements = 8;  // In 16 bytes.
 
 struct HeadShape {
   int64_t batch, tokens, heads, width;

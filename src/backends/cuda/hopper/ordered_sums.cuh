@@ -10,24 +10,37 @@ namespace treadle::cuda::hopper {
 
 // A warpgroup's 64 rows of one panel, on their way through shared memory.
 struct alignas(1024) SumsPanel {
-  using Staging = SharedTile<kWarpRows, 2 * kPanelColumns>;
+  TREADLE_DEVICE void Store(const Sums<kPanelColumns>& sums, int warp,
+                            int first_token) {
+    TREADLE_UNROLLED (i, sums.kCount / 2)
+      PairOf(i, warp, first_token) = {sums[2 * i], sums[2 * i + 1]};
+  }
 
-  // Takes the thread's entries of a Sums<64>.
-  TREADLE_DEVICE void Store(const float* sums, int warp, int first_token) {
-    const int row = warp * kWarpRows + FirstRowOfLane();
-    TREADLE_UNROLLED (i, kPanelColumns / 4) {
-      const int column =
-          OrderedSums::PlaceOf(first_token + row, i / 2) + FirstColumnOfLane();
-      *reinterpret_cast<float2*>(&values[row + i % 2 * 8][column]) = {
-          sums[2 * i], sums[2 * i + 1]};
+  TREADLE_DEVICE void AddTo(Sums<kPanelColumns>& sums, int warp,
+                            int first_token) {
+    TREADLE_UNROLLED (i, sums.kCount / 2) {
+      const float2 pair = PairOf(i, warp, first_token);
+      sums[2 * i] += pair.x;
+      sums[2 * i + 1] += pair.y;
     }
+  }
+
+  // Starts to read `rows` rows of the sums. It is one arrival at the barrier.
+  TREADLE_DEVICE void StartLoad(const float* sums, int rows, Barrier& barrier) {
+    if (rows <= 0) return barrier.Arrive();
+    barrier.ArriveExpecting(BytesOf(rows));
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1], %2, [%3];" ::"r"(SharedAddress(this)),
+        "l"(sums), "r"(BytesOf(rows)), "r"(barrier.address())
+        : "memory");
   }
 
   // Adds its first `rows` rows to the sums, or sets them if it is the first
   // term, and waits until that is done.
-  TREADLE_DEVICE void AddTo(float* sums, int rows, bool is_first) const {
+  TREADLE_DEVICE void Send(float* sums, int rows, bool is_first) const {
     if (rows <= 0) return;
-    const int bytes = min(rows, kGroupRows) * sizeof(values[0]);
+    const int bytes = BytesOf(rows);
     if (is_first) {
       asm volatile(
           "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(
@@ -45,33 +58,21 @@ struct alignas(1024) SumsPanel {
     WaitUntilStoresHaveEnded();
   }
 
-  // A warp's own rows, for it to use otherwise.
-  TREADLE_DEVICE Staging& StagingOf(int warp) {
-    return reinterpret_cast<Staging&>(values[warp * kWarpRows]);
-  }
-
   float values[kGroupRows][kPanelColumns];
-};
 
-// Reads a warpgroup's 64 rows of one panel, up to token `end`.
-TREADLE_DEVICE void LoadSums(const float* panel, int first_token, int end,
-                             int warp, Sums<kPanelColumns>& sums) {
-  const int row = warp * kWarpRows + FirstRowOfLane();
-  TREADLE_UNROLLED (unit, 4) {
-    // Units 4 apart, and rows 8 apart, are shuffled alike.
-    const float* first =
-        panel + (row * kPanelColumns + FirstColumnOfLane() +
-                 OrderedSums::PlaceOf(first_token + row, unit));
-    asm("" : "+l"(first));  // Or each load would compute its whole address.
-    TREADLE_UNROLLED (i, 4) {
-      if (first_token + row + i % 2 * 8 >= end) continue;
-      const float2 pair = __ldcg(reinterpret_cast<const float2*>(
-          first + i % 2 * 8 * kPanelColumns + i / 2 * 32));
-      sums[4 * unit + i / 2 * 16 + i % 2 * 2] = pair.x;
-      sums[4 * unit + i / 2 * 16 + i % 2 * 2 + 1] = pair.y;
-    }
+ private:
+  static TREADLE_DEVICE int BytesOf(int rows) {
+    return min(rows, kGroupRows) * kPanelColumns * sizeof(float);
   }
-}
+
+  // Where this thread has entries 2 i and 2 i + 1 of its sums.
+  TREADLE_DEVICE float2& PairOf(int i, int warp, int first_token) {
+    const int row = warp * kWarpRows + FirstRowOfLane();
+    const int column =
+        OrderedSums::PlaceOf(first_token + row, i / 2) + FirstColumnOfLane();
+    return *reinterpret_cast<float2*>(&values[row + i % 2 * 8][column]);
+  }
+};
 
 // Drops a warpgroup's rows from L2 after their last use, which spares writing
 // them back.

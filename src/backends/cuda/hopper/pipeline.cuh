@@ -34,15 +34,15 @@ TREADLE_DEVICE Memory& BlockMemory() {
 
 // A block has one warpgroup that moves data, and kGroups that compute. Each
 // calls one of these first, and the first's spare registers go to the others.
-template <int kGroups>
+template <int kGroups, int kOfMover = kGroups == 2 ? 40 : 32>
 struct Registers {
   static TREADLE_DEVICE void GiveUp() {
-    asm volatile(
-        "setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kOfMover));
   }
   static TREADLE_DEVICE void Take() {
-    asm volatile(
-        "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
+    constexpr int kOfBlock = kGroups == 2 ? 504 : 512;
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(
+        (kOfBlock - kOfMover) / kGroups));
   }
 };
 
@@ -50,6 +50,15 @@ struct Registers {
 // memory.
 TREADLE_DEVICE void FenceSharedStores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Every thread of the cluster calls this. It orders no memory but the barriers.
+TREADLE_DEVICE void SyncCluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\n"
+      "barrier.cluster.wait;" ::
+          : "memory");
 }
 
 // A barrier in shared memory. A phase ends when all have arrived, and all the
@@ -72,6 +81,15 @@ class Barrier {
   TREADLE_DEVICE void ArriveAsWarp() {
     __syncwarp();
     if (Lane() == 0) Arrive();
+  }
+
+  // At the same barrier of a block of this cluster.
+  TREADLE_DEVICE void ArriveInBlock(int rank) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
   }
 
   TREADLE_DEVICE void ArriveExpecting(int bytes) {

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/hopper/head_map.h"
 #include "backends/cuda/hopper/pipeline.cuh"
+#include "backends/cuda/hopper/tensor_map.h"
 #include "backends/cuda/native/access.cuh"
 
 namespace treadle::cuda::hopper {
@@ -51,6 +51,24 @@ struct Sums {
   // keeps it from moving their uses across the wait for that.
   TREADLE_DEVICE void Pin() {
     TREADLE_UNROLLED (i, kCount) asm volatile("" : "+f"(values[i])::"memory");
+  }
+
+  // In global memory for other blocks, each lane's four among the warp's 128.
+  // `own` is where this lane has its first.
+  TREADLE_DEVICE void StoreTo(float4* own) const {
+    TREADLE_UNROLLED (i, kCount / 4) {
+      const float* x = values + 4 * i;
+      __stcg(own + i * kWarp, {x[0], x[1], x[2], x[3]});
+    }
+  }
+  TREADLE_DEVICE void AddFrom(const float4* own) {
+    TREADLE_UNROLLED (i, kCount / 4) {
+      const float4 four = __ldcg(own + i * kWarp);
+      values[4 * i] += four.x;
+      values[4 * i + 1] += four.y;
+      values[4 * i + 2] += four.z;
+      values[4 * i + 3] += four.w;
+    }
   }
 
   float values[kCount];
@@ -132,6 +150,11 @@ struct SharedOperand {
            (start + (kBetweenPanels << 16) + offset / 16);
   }
 
+  // Without its first `inner` indices, which lie within one panel.
+  TREADLE_DEVICE SharedOperand From(int inner) const {
+    return {start + inner * (kTransposed ? kRowBytes : 2) / 16};
+  }
+
   uint32_t start;  // In units of 16 bytes.
 };
 
@@ -162,6 +185,7 @@ TREADLE_DEVICE SharedOperand<Tile, true> ColumnsOf(const Tile& tile,
   TREADLE_SUMS_8(s, 0), TREADLE_SUMS_8(s, 8), TREADLE_SUMS_8(s, 16),      \
   TREADLE_SUMS_8(s, 24)
 #define TREADLE_SUMS_N128(s) TREADLE_SUMS_N64(s), TREADLE_SUMS_N64((s + 32))
+#define TREADLE_SUMS_N256(s) TREADLE_SUMS_N128(s), TREADLE_SUMS_N128((s + 64))
 #define TREADLE_NAMES_N64                                                 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, "     \
   "%15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "     \
@@ -170,6 +194,13 @@ TREADLE_DEVICE SharedOperand<Tile, true> ColumnsOf(const Tile& tile,
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, "   \
   "%45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, "     \
   "%58, %59, %60, %61, %62, %63"
+#define TREADLE_NAMES_N256 TREADLE_NAMES_N128                             \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, "   \
+  "%77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, "     \
+  "%90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102,"   \
+  " %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "   \
+  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "    \
+  "%125, %126, %127"
 // `flag` names the first input, and `sides` the others, which follow it.
 #define TREADLE_WGMMA_OF(type, n, flag, sides, ...)                       \
   asm volatile(                                                           \
@@ -197,9 +228,12 @@ TREADLE_DEVICE void MultiplyStep(float* sums,
   if constexpr (kColumns == 64) {
     TREADLE_WGMMA(64, "%32", "%33, %34, adds, 1, 1, %35, %36", "l"(a), "l"(b),
                   "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
-  } else {
+  } else if constexpr (kColumns == 128) {
     TREADLE_WGMMA(128, "%64", "%65, %66, adds, 1, 1, %67, %68", "l"(a), "l"(b),
                   "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
+  } else {
+    TREADLE_WGMMA(256, "%128", "%129, %130, adds, 1, 1, %131, %132", "l"(a),
+                  "l"(b), "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
   }
 }
 
@@ -213,17 +247,24 @@ TREADLE_DEVICE void MultiplyStep(float* sums, const Fragments<kInner>& left,
     TREADLE_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37, adds, 1, 1, %38",
                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
                   "n"(Right::kIsTransposed))
-  } else {
+  } else if constexpr (kColumns == 128) {
     TREADLE_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69, adds, 1, 1, %70",
                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+                  "n"(Right::kIsTransposed))
+  } else {
+    TREADLE_WGMMA(256, "%128",
+                  "{%129, %130, %131, %132}, %133, adds, 1, 1, %134", "r"(a[0]),
+                  "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
                   "n"(Right::kIsTransposed))
   }
 }
 
 #undef TREADLE_WGMMA
 #undef TREADLE_WGMMA_OF
+#undef TREADLE_NAMES_N256
 #undef TREADLE_NAMES_N128
 #undef TREADLE_NAMES_N64
+#undef TREADLE_SUMS_N256
 #undef TREADLE_SUMS_N128
 #undef TREADLE_SUMS_N64
 #undef TREADLE_SUMS_8
@@ -234,7 +275,7 @@ template <DataType kDtype, int kInner, int kColumns, typename Left,
           typename Right>
 TREADLE_DEVICE void StartProduct(Sums<kColumns>& sums, const Left& left,
                                  Right right, bool adds = false) {
-  constexpr int kAtOnce = kColumns % 128 == 0 ? 128 : 64;
+  constexpr int kAtOnce = kColumns == 192 ? 64 : kColumns;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   TREADLE_UNROLLED (step, kInner / kInnerStep) {
     TREADLE_UNROLLED (part, kColumns / kAtOnce) {

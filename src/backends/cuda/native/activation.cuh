@@ -3,7 +3,7 @@
 #define TREADLE_BACKENDS_CUDA_NATIVE_ACTIVATION_CUH_
 
 #include "backends/cuda/native/silu.cuh"
-#include "ops/gated.h"
+#include "ops/activation.h"
 
 namespace treadle::cuda {
 

@@ -27,6 +27,19 @@ __global__ void ClearCountersKernel(Counters counters, Overlap overlap) {
   if (GlobalThread() < counters.count) counters.first[GlobalThread()] = 0;
 }
 
+// Among how many blocks the backward divides a key's query heads, where it has
+// `tiles` tiles of keys over all key heads. A causal mask's longest tile is
+// twice the average, so each multiprocessor needs a few to even them out. More
+// parts than that would only cost traffic.
+int PartsOfGroup(const AttentionProblem& p, int64_t tiles) {
+  const int64_t group = p.heads / p.kv_heads;
+  const int64_t enough = int64_t{3} * InfoOf(p.device.index).sm_count;
+  int64_t parts = 1;
+  while (parts < group && (group % parts != 0 || tiles * parts < enough))
+    ++parts;
+  return static_cast<int>(parts);
+}
+
 // The workspace holds the deltas, the counters, and then the sums.
 class TiledPlan {
  public:

@@ -24,19 +24,6 @@ TREADLE_HOST_DEVICE inline int64_t DeltaOffset(const AttentionProblem& p,
   return ((p.packed() ? 0 : sequence) * p.heads + head) * p.query_tokens;
 }
 
-// Among how many blocks the backward divides a key's query heads, where it has
-// `tiles` tiles of keys over all key heads. A causal mask's longest tile is
-// twice the average, so each multiprocessor needs a few to even them out. More
-// parts than that would only cost traffic.
-inline int PartsOfGroup(const AttentionProblem& p, int64_t tiles) {
-  const int64_t group = p.heads / p.kv_heads;
-  const int64_t enough = int64_t{3} * InfoOf(p.device.index).sm_count;
-  int64_t parts = 1;
-  while (parts < group && (group % parts != 0 || tiles * parts < enough))
-    ++parts;
-  return static_cast<int>(parts);
-}
-
 // Computes the deltas and grad_sinks, and zeroes the gradients of the tokens
 // that are in no sequence's `queries` or `keys`, and of the queries that see no
 // key.

@@ -61,6 +61,18 @@ TREADLE_DEVICE void WaitAndLaunchNext(Overlap overlap, Values... values) {
   LaunchNextIf(overlap != Overlap::kOff);
 }
 
+// For kernels of one call that need nothing of each other. One that `follows`
+// another starts once that has waited, and so need not wait itself. Its first
+// block waits at the end, or the call would seem to have ended too soon.
+TREADLE_DEVICE void BeginKernelOfCall(Overlap overlap, bool follows) {
+  if (!follows) WaitForEarlierKernels();
+  LaunchNextIf(overlap != Overlap::kOff);
+}
+
+TREADLE_DEVICE void EndKernelOfCall(bool follows) {
+  if (follows && blockIdx.x == 0) WaitForEarlierKernels();
+}
+
 // On request, lets the next kernel start before this one has waited. A very
 // short kernel calls it first, or the next would not be ready when this one
 // ends. Larger grids skip it: waiting blocks would take multiprocessors from

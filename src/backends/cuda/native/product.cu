@@ -90,14 +90,34 @@ __global__ void __launch_bounds__(kThreads)
   FinishElement(p, c_at, out_at, row, column, p.sums[GlobalThread()]);
 }
 
+const char* WhyNotTuned(const GemmProblem& p) {
+  if (p.batch.count != 1 || p.m * p.n * p.k == 0 || p.n >= (1 << 30) ||
+      (p.m > kFewRows && !IsSmallProduct(p))) {
+    return "it is tuned for one product of 1 to 8 rows, or of up to 64 with a "
+           "small weight";
+  }
+  if (p.a.dtype != p.b.dtype || p.a.dtype == kF32)
+    return "it is tuned for factors that are both f16 or both bf16";
+  const Vector weight{p.b.data, p.b.dtype, p.b.row_stride};
+  if (!Profile(p.k)
+           .Add(p.a, {p.a.row_stride})
+           .Add(weight, {p.b.step})
+           .packed()) {
+    return "it is tuned for factors whose inner axis is dense, in aligned "
+           "pieces of 16 bytes";
+  }
+  return nullptr;
+}
+
 struct Product : NativeProvider {
   static Answer Accepts(const Context& /*context*/, const GemmProblem& p) {
-    const char* reason = WhyNotFewRows(p);
+    const char* reason = WhyNotTuned(p);
     return reason == nullptr ? Tuned() : Slow(reason);
   }
 
   static treadle_status Run(const Context& context, const GemmProblem& p) {
-    if (WhyNotFewRows(p) == nullptr) return RunFewRows(context, p);
+    if (WhyNotTuned(p) == nullptr)
+      return (p.m <= kFewRows ? RunFewRows : RunSmallProduct)(context, p);
     const int64_t columns = CeilDiv(p.n, kTile);
     const int64_t rows = CeilDiv(p.m, kTile);
     return Launch(TiledKernel, {p.batch.count * rows * columns, dim3(kThreads)},

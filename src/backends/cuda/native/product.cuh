@@ -9,6 +9,8 @@
 
 namespace treadle::cuda {
 
+inline constexpr int kWarpSlice = 4 * kPack;  // Elements of K in a warp's load.
+
 // beta * c + bias, or -0, which adds nothing. The offsets are those of the
 // batch.
 TREADLE_DEVICE float Addend(const GemmProblem& p, int64_t c_at, int64_t row,
@@ -28,9 +30,14 @@ TREADLE_DEVICE void FinishElement(const GemmProblem& p, int64_t c_at,
              fmaf(p.alpha, sum, Addend(p, c_at, row, column)));
 }
 
-// Null, or why RunFewRows cannot serve this product.
-const char* WhyNotFewRows(const GemmProblem& problem);
+// These serve one product of 16-bit factors whose inner axis is dense, in
+// aligned pieces of 16 bytes. The first takes up to kFewRows rows, and the
+// second what IsSmallProduct() accepts.
+inline constexpr int kFewRows = 8;
 treadle_status RunFewRows(const Context& context, const GemmProblem& problem);
+treadle_status RunSmallProduct(const Context& context,
+                               const GemmProblem& problem);
+bool IsSmallProduct(const GemmProblem& problem);
 
 }  // namespace treadle::cuda
 

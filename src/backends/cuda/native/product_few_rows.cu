@@ -10,9 +10,7 @@
 namespace treadle::cuda {
 namespace {
 
-constexpr int kRows = 8;
-constexpr int kSlice = 4 * kPack;  // Elements of K in one load of a warp.
-
+constexpr int kRows = kFewRows;
 constexpr int kLoads = 4;
 
 // The most warps in a block that the registers allow.
@@ -29,12 +27,12 @@ __global__ void __launch_bounds__(MostWarps(kTiles) * kWarp)
   const int warps = blockDim.x / kWarp;
   const int depth = static_cast<int>(p.k);
   const int columns = static_cast<int>(p.n);
-  const int own_k = warp * kLoads * kSlice + lane % 4 * kPack;
+  const int own_k = warp * kLoads * kWarpSlice + lane % 4 * kPack;
   const uint16_t* input = static_cast<const uint16_t*>(p.a.data) +
                           lane / 4 * p.a.row_stride + own_k;
   const int left = depth - own_k;
   const int input_left = lane / 4 < p.m ? left : 0;
-  const int step = warps * kLoads * kSlice;
+  const int step = warps * kLoads * kWarpSlice;
   uint4 w[kLoads][2] = {};
   uint4 x[kLoads];
   const auto weight_row = [&](int first) {
@@ -46,15 +44,16 @@ __global__ void __launch_bounds__(MostWarps(kTiles) * kWarp)
       const uint16_t* weights = weight_row(first_column + tile * kRows) + k;
       TREADLE_UNROLLED (i, kLoads) {
         w[i][tile] = {};
-        if (i * kSlice < left - k) w[i][tile] = LoadOnce(weights + i * kSlice);
+        if (i * kWarpSlice < left - k)
+          w[i][tile] = LoadOnce(weights + i * kWarpSlice);
       }
     }
   };
   const auto load_input = [&](int k) {
     TREADLE_UNROLLED (i, kLoads) {
       x[i] = {};
-      if (i * kSlice < input_left - k)
-        x[i] = *reinterpret_cast<const uint4*>(input + k + i * kSlice);
+      if (i * kWarpSlice < input_left - k)
+        x[i] = *reinterpret_cast<const uint4*>(input + k + i * kWarpSlice);
     }
   };
   const int row = threadIdx.x / kColumns;
@@ -115,7 +114,7 @@ treadle_status LaunchTiles(const Context& context, const GemmProblem& p) {
       tiles > 2 * sm_count
           ? 16
           : std::min<int64_t>(sm_count * kMostWarps / tiles, kMostWarps);
-  const int64_t steps = CeilDiv(p.k, kLoads * kSlice);
+  const int64_t steps = CeilDiv(p.k, kLoads * kWarpSlice);
   const int64_t warps = RoundUp(CeilDiv(steps, CeilDiv(steps, room)), 4);
   const int64_t resident = sm_count * std::max<int64_t>(kMostWarps / warps, 1);
   return Launch(p.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles>
@@ -125,23 +124,6 @@ treadle_status LaunchTiles(const Context& context, const GemmProblem& p) {
 }
 
 }  // namespace
-
-const char* WhyNotFewRows(const GemmProblem& p) {
-  if (p.batch.count != 1 || p.m > kRows || p.m * p.n * p.k == 0 ||
-      p.n >= (1 << 30))
-    return "it is tuned for one product of 1 to 8 rows";
-  if (p.a.dtype != p.b.dtype || p.a.dtype == kF32)
-    return "it is tuned for factors that are both f16 or both bf16";
-  const Vector weight{p.b.data, p.b.dtype, p.b.row_stride};
-  if (!Profile(p.k)
-           .Add(p.a, {p.a.row_stride})
-           .Add(weight, {p.b.step})
-           .packed()) {
-    return "it is tuned for factors whose inner axis is dense, in aligned "
-           "pieces of 16 bytes";
-  }
-  return nullptr;
-}
 
 treadle_status RunFewRows(const Context& context, const GemmProblem& p) {
   // Tiles of 16 weight rows load the input half as often, but there must be

@@ -1,0 +1,82 @@
+"""The fused products, for plain tensors outside autograd, and where they beat torch's products."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import _policy
+from treadle._native import Operator, empty_for_linear, empty_like
+from treadle._providers import providers
+from treadle._torch.activations import ACTIVATIONS, GATED_OPERATORS
+
+_GATED_LINEAR, _GATE_UP_GRADIENTS = Operator("gated_linear"), Operator("gate_up_gradients")
+_LINEAR_SUM = Operator("linear_sum")
+# With fewer, the tiles of a fused kernel seldom fill a GPU.
+_LEAST_ROWS = 512
+
+
+@functools.lru_cache(maxsize=64)
+def _fuses_on(device: torch.device, policies: object) -> bool:
+    """`policies` is only a key. One that chooses other providers for the steps must see them."""
+    return (
+        torch.cuda.get_device_capability(device) == (9, 0)
+        and providers("linear", device)[:3] == ["hopper", "native", "cublas"]
+        and all(providers(op, device)[:1] == ["native"] for op in GATED_OPERATORS)
+    )
+
+
+def fuses(x: Tensor, cast_to: torch.dtype | None = None) -> bool:
+    """Whether products of x should be these. The library still decides each call by its shapes."""
+    return (
+        x.is_cuda
+        and (cast_to or x.dtype) in (torch.bfloat16, torch.float16)
+        and x.numel() >= _LEAST_ROWS * x.shape[-1]
+        and _fuses_on(x.device, (_policy.thread.policy, _policy.process_policy))
+    )
+
+
+def _flags(activation: str) -> dict[str, Any]:
+    name, flags = ACTIVATIONS[activation]
+    return {"gelu": name == "geglu", **flags}
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    activation: str,
+    keeps_halves: bool,
+    **lora: Tensor,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns `act(gate) * up`, and gate and up if they are to be kept."""
+    out = empty_for_linear(x, gate_weight)
+    gate, up = (empty_like(out), empty_like(out)) if keeps_halves else (None, None)
+    _GATED_LINEAR(x, gate_weight, up_weight, out, gate, up, **_flags(activation), **lora)
+    return out, gate, up
+
+
+def gate_up_gradients(
+    grad_out: Tensor,
+    weight: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+    for_weight: bool,
+    **lora: Tensor,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the gradients of gate and up, and `act(gate) * up` for that of the weight."""
+    hidden = up.new_empty(up.shape) if for_weight else None
+    results = empty_like(gate), empty_like(up), hidden
+    _GATE_UP_GRADIENTS(grad_out, weight, gate, up, *results, **_flags(activation), **lora)
+    return results
+
+
+def shared_input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """Returns the sum of `grad @ weight`."""
+    transposed = [weight.t() for weight in weights]
+    out = empty_for_linear(grads[0], transposed[0])
+    _LINEAR_SUM(grads, transposed, out)
+    return out

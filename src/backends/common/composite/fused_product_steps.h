@@ -1,0 +1,97 @@
+// The fused products, as products and activations one after the other.
+#ifndef TREADLE_BACKENDS_COMMON_COMPOSITE_FUSED_PRODUCT_STEPS_H_
+#define TREADLE_BACKENDS_COMMON_COMPOSITE_FUSED_PRODUCT_STEPS_H_
+
+#include <cstdint>
+
+#include "backends/common/composite/sequence.h"
+#include "ops/product.h"
+#include "treadle/ops/fused_product.h"
+#include "treadle/ops/gated.h"
+
+namespace treadle {
+
+// out = x * transpose(weight), plus the same of the low-rank factors if they
+// are given.
+inline treadle_status LinearWithLora(Sequence& sequence,
+                                     const treadle_tensor* x,
+                                     const treadle_tensor* weight,
+                                     const treadle_tensor* lora_x,
+                                     const treadle_tensor* lora_weight,
+                                     const treadle_tensor* out) {
+  if (lora_x == nullptr)
+    return sequence.Run(LinearArgs{.x = x, .weight = weight, .out = out});
+  const treadle_tensor* const inputs[] = {x, lora_x};
+  const treadle_tensor* const weights[] = {weight, lora_weight};
+  return sequence.Run(LinearSumArgs{
+      .count = 2, .inputs = inputs, .weights = weights, .out = out});
+}
+
+inline treadle_status GatedLinearSteps(Sequence& sequence,
+                                       const GatedLinearArgs& a) {
+  const Tensor gate = a.gate != nullptr
+                          ? Tensor(*a.gate)
+                          : sequence.TakeLike(*a.out, TypeOf(*a.out));
+  const treadle_tensor* up = a.up != nullptr ? a.up : a.out;
+  TREADLE_RETURN_IF_ERROR(LinearWithLora(sequence, a.x, a.gate_weight, a.lora_x,
+                                         a.lora_gate_weight, &gate));
+  TREADLE_RETURN_IF_ERROR(LinearWithLora(sequence, a.x, a.up_weight, a.lora_x,
+                                         a.lora_up_weight, up));
+  if (a.gelu == 0)
+    return sequence.Run(SwigluArgs{.x = up, .gate = &gate, .out = a.out});
+  return sequence.Run(
+      GegluArgs{.x = up, .gate = &gate, .out = a.out, .exact = a.exact});
+}
+
+inline treadle_status GateUpGradientsSteps(Sequence& sequence,
+                                           const GateUpGradientsArgs& a) {
+  const Tensor weight = Tensor(*a.weight).Transpose(0, 1);
+  const Tensor lora_weight = a.lora_weight != nullptr
+                                 ? Tensor(*a.lora_weight).Transpose(0, 1)
+                                 : Tensor();
+  // grad_up first holds the gradient of hidden.
+  TREADLE_RETURN_IF_ERROR(LinearWithLora(sequence, a.grad_out, &weight,
+                                         a.lora_grad, &lora_weight, a.grad_up));
+  const auto with_tensors = [&](auto args) {
+    args.grad_out = args.grad_x = a.grad_up;
+    args.x = a.up;
+    args.gate = a.gate;
+    args.grad_gate = a.grad_gate;
+    args.out = a.hidden;
+    return args;
+  };
+  return a.gelu == 0
+             ? sequence.Run(with_tensors(SwigluBackwardArgs{}))
+             : sequence.Run(with_tensors(GegluBackwardArgs{.exact = a.exact}));
+}
+
+inline treadle_status LinearSumSteps(Sequence& sequence,
+                                     const LinearSumArgs& a) {
+  const Tensor out = AtLeastMatrix(*a.out);
+  for (int64_t term = 0; term < a.count; ++term) {
+    const Tensor input = AtLeastMatrix(*a.inputs[term]);
+    TREADLE_RETURN_IF_ERROR(
+        sequence.Run(GemmArgs{.a = &input,
+                              .b = a.weights[term],
+                              .c = term > 0 ? &out : nullptr,
+                              .bias = term > 0 ? nullptr : a.bias,
+                              .out = &out,
+                              .beta = term > 0 ? 1.0 : 0.0,
+                              .trans_b = 1}));
+  }
+  return TREADLE_OK;
+}
+
+// `Identity` has the name, the vendor and the kind of a provider.
+template <typename Identity>
+struct FusedProductRegistration {
+  CompositeRegistration<GatedLinearArgs, GatedLinearSteps, Identity>
+      gated_linear;
+  CompositeRegistration<GateUpGradientsArgs, GateUpGradientsSteps, Identity>
+      gate_up_gradients;
+  CompositeRegistration<LinearSumArgs, LinearSumSteps, Identity> linear_sum;
+};
+
+}  // namespace treadle
+
+#endif  // TREADLE_BACKENDS_COMMON_COMPOSITE_FUSED_PRODUCT_STEPS_H_

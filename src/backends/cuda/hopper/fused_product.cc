@@ -1,0 +1,176 @@
+// The providers of the fused products on Hopper.
+#include "ops/fused_product.h"
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/hopper/product_operands.h"
+#include "backends/cuda/hopper/provider.h"
+
+namespace treadle::cuda::hopper {
+namespace {
+
+// The terms of one kernel, with no allocation.
+class TermList {
+ public:
+  void Add(const GemmProblem& p) { problems_[count_++] = p; }
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator Terms() const { return {problems_.data(), count_}; }
+
+ private:
+  std::array<GemmProblem, kMostTerms> problems_;
+  size_t count_ = 0;
+};
+
+// These forms have never run on a GPU, so they do only if the provider is
+// named.
+Answer Untried(const ProductPlan& plan) {
+  return Slow("it has not been tried with a low-rank term",
+              plan.WorkspaceSize());
+}
+
+struct LinearSum : HopperProvider {
+  static TermList TermsOf(const LinearSumArgs& a) {
+    TermList terms;
+    for (int64_t i = 0; i < a.count; ++i) {
+      terms.Add(LinearProblem(a.inputs[i], a.weights[i], a.out,
+                              i == 0 ? a.bias : nullptr));
+    }
+    return terms;
+  }
+
+  static Answer Accepts(const Context& /*context*/, const LinearSumArgs& a) {
+    if (a.count > kMostTerms) return Refuse("it takes four terms at most");
+    const TermList terms = TermsOf(a);
+    if (const char* reason = WhyNotMultiplied(terms)) return Refuse(reason);
+    if (a.count == kMostTerms) return Untried(PlanLinear(terms));
+    // Each further product would read the sum, and write it again.
+    Gain gain = kGainOfPlainProduct;
+    gain.on_each_tile += 3 * static_cast<double>(a.count - 1);
+    return AnswerOf(PlanLinear(terms), gain);
+  }
+
+  static treadle_status Run(const Context& context, const LinearSumArgs& a) {
+    return RunLinear(context, TermsOf(a));
+  }
+};
+const Registration<LinearSum, OpList<LinearSumArgs>> kLinearSum;
+
+// `others` repeat the first term, each with another tensor as its result.
+const char* WhyNotGated(Terms terms, Terms others, Activation activation,
+                        DenseAxes axes) {
+  if (activation == Activation::kGeluErf)
+    return "it has no registers for the exact GELU";
+  for (const Terms problems : {terms, others}) {
+    if (const char* reason = WhyNotMultiplied(problems)) return reason;
+  }
+  return DenseAxesOf(terms[0]) == axes ? nullptr
+                                       : "it needs factors with dense rows";
+}
+
+struct GatedLinear : HopperProvider {
+  static TermList TermsOf(const GatedLinearArgs& a) {
+    TermList terms;
+    terms.Add(LinearProblem(a.x, a.gate_weight, a.out));
+    terms.Add(LinearProblem(a.x, a.up_weight, a.out));
+    if (a.lora_x == nullptr) return terms;
+    terms.Add(LinearProblem(a.lora_x, a.lora_gate_weight, a.out));
+    terms.Add(LinearProblem(a.lora_x, a.lora_up_weight, a.out));
+    return terms;
+  }
+
+  static std::array<GemmProblem, 3> ResultsOf(const GatedLinearArgs& a) {
+    const auto with = [&](const treadle_tensor* result) {
+      return LinearProblem(a.x, a.gate_weight,
+                           result != nullptr ? result : a.out);
+    };
+    return {with(a.gate), with(a.up), with(a.out)};
+  }
+
+  static ProductPlan PlanOf(Terms terms) {
+    TermList of_gate;
+    for (size_t i = 0; i < terms.size(); i += 2) of_gate.Add(terms[i]);
+    return {of_gate, kTileColumns / 2};
+  }
+
+  static Answer Accepts(const Context& /*context*/, const GatedLinearArgs& a) {
+    const TermList terms = TermsOf(a);
+    if (const char* reason = WhyNotGated(terms, ResultsOf(a), ActivationOf(a),
+                                         DenseAxes::kInnerInner))
+      return Refuse(reason);
+    if (a.lora_x != nullptr) return Untried(PlanOf(terms));
+    return AnswerOf(PlanOf(terms), {.on_each_tile = 5, .lost_at_end = 0});
+  }
+
+  static treadle_status Run(const Context& context, const GatedLinearArgs& a) {
+    const TermList terms = TermsOf(a);
+    Product product;
+    TREADLE_RETURN_IF_ERROR(MapProduct(terms, PlanOf(terms), &product));
+    const auto [gate, up, hidden] = ResultsOf(a);
+    GatedResults results{.hidden = DenseRowsOf(hidden.out)};
+    if (a.gate != nullptr) {
+      results.gate = DenseRowsOf(gate.out);
+      results.up = DenseRowsOf(up.out);
+    }
+    return LaunchGated(context, product, ActivationOf(a), results);
+  }
+};
+const Registration<GatedLinear, OpList<GatedLinearArgs>> kGatedLinear;
+
+struct GateUpGradients : HopperProvider {
+  static GemmProblem ProblemOf(const treadle_tensor* grad,
+                               const treadle_tensor* weight,
+                               const treadle_tensor* result) {
+    const Tensor transposed = Tensor(*weight).Transpose(0, 1);
+    return LinearProblem(grad, &transposed, result);
+  }
+
+  static TermList TermsOf(const GateUpGradientsArgs& a) {
+    TermList terms;
+    terms.Add(ProblemOf(a.grad_out, a.weight, a.grad_up));
+    if (a.lora_grad != nullptr)
+      terms.Add(ProblemOf(a.lora_grad, a.lora_weight, a.grad_up));
+    return terms;
+  }
+
+  // The one product, with each tensor of its result's shape as the result.
+  static std::array<GemmProblem, 5> ResultsOf(const GateUpGradientsArgs& a) {
+    const auto with = [&](const treadle_tensor* result) {
+      return ProblemOf(a.grad_out, a.weight, result);
+    };
+    return {with(a.gate), with(a.up),
+            with(a.hidden != nullptr ? a.hidden : a.up), with(a.grad_gate),
+            with(a.grad_up)};
+  }
+
+  static Answer Accepts(const Context& /*context*/,
+                        const GateUpGradientsArgs& a) {
+    const TermList terms = TermsOf(a);
+    if (const char* reason = WhyNotGated(terms, ResultsOf(a), ActivationOf(a),
+                                         DenseAxes::kInnerOuter))
+      return Refuse(reason);
+    const ProductPlan plan(terms, kTileColumns);
+    if (a.lora_grad != nullptr) return Untried(plan);
+    return AnswerOf(plan, {.on_each_tile = 10, .lost_at_end = 10});
+  }
+
+  static treadle_status Run(const Context& context,
+                            const GateUpGradientsArgs& a) {
+    const TermList terms = TermsOf(a);
+    Product product;
+    TREADLE_RETURN_IF_ERROR(MapProduct(terms, {terms, kTileColumns}, &product));
+    const auto results = ResultsOf(a);
+    const auto rows = [&](int i) { return DenseRowsOf(results[i].out); };
+    return LaunchGatedGradient(
+        context, product, ActivationOf(a),
+        {{rows(0), rows(1), a.hidden != nullptr ? rows(2) : DenseRows{}},
+         rows(3),
+         rows(4)});
+  }
+};
+const Registration<GateUpGradients, OpList<GateUpGradientsArgs>>
+    kGateUpGradients;
+
+}  // namespace
+}  // namespace treadle::cuda::hopper
