@@ -6,7 +6,7 @@ from torch import Tensor
 from treadle._ops.gated import geglu, swiglu
 from treadle._ops.loss import linear_cross_entropy
 from treadle._ops.norm import add_rms_norm, rms_norm
-from treadle._torch.gated_projection import ACTIVATIONS
+from treadle._torch.activations import ACTIVATIONS
 from treadle._torch.gated_projection import gated_projection as _gated_projection
 from treadle._torch.plain import can_bypass, is_plain_tensor
 from treadle._torch.tensors import autocast, is_autocast, refuse_tangents
@@ -61,8 +61,9 @@ def gated_projection(
     """Returns `F.linear(activation(gate) * up, weight, bias)`.
 
     The product is not kept for the backward, which computes it again in the pass that takes the
-    activation's gradient. `activation` is "silu", "gelu_tanh" or "gelu". The matrix products are
-    torch's own, so `provider` applies to the activation.
+    activation's gradient. `activation` is "silu", "gelu_tanh" or "gelu". `provider` applies to the
+    activation. The matrix products are torch's own, except that with no `provider` a Hopper GPU
+    fuses that pass with the product before it.
     """
     _check_activation("gated_projection", activation)
     _check_projection(gate, up, weight, bias)

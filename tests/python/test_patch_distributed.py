@@ -3,9 +3,11 @@
 import datetime
 import socket
 
+import peft
+import pytest
 import torch
 import torch.distributed as dist
-from tiny_models import LAYERS, assert_near, counted_calls, make_ids, make_model
+from tiny_models import LAYERS, assert_near, counted_calls, fuse_at_any_size, make_ids, make_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
@@ -34,6 +36,20 @@ def shard(model, mesh, *more):
     for module in (*more, *model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return model
+
+
+def check_lora(mesh, batches, own_batches):
+    def build():
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, make_model(tie_word_embeddings=False))
+
+    start = torch.nn.utils.parameters_to_vector(build().parameters()).detach()
+    expected = train(build(), torch.optim.AdamW, batches) - start
+    for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: shard(model, mesh)):
+        with counted_calls() as counts:
+            trained = train(wrap(treadle.patch(build())), treadle.optim.AdamW, own_batches)
+        assert_near(trained - start, expected, 1e-4)
+        assert counts["gated_linear"] == len(batches) * LAYERS
 
 
 def check_on_rank(rank, store):
@@ -69,6 +85,10 @@ def check_on_rank(rank, store):
     restored = treadle.unpatch(shard(treadle.patch(build()), mesh))
     assert isinstance(restored, FSDPModule)
     check(restored, is_patched=False)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fuse_at_any_size(monkeypatch)
+        check_lora(mesh, batches, own_batches)
     dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import importlib
 import inspect
 
 import torch
@@ -32,9 +33,8 @@ _SETTINGS = {
 
 def make_model(family="Qwen3", device="cpu", dtype=torch.float32, **settings):
     cls = getattr(transformers, f"{family}ForCausalLM")
-    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "head_dim": 16}
+    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "head_dim": 16}
     config = cls.config_class(
-        intermediate_size=48,
         num_hidden_layers=LAYERS,
         num_attention_heads=4,
         num_key_value_heads=2,
@@ -50,6 +50,28 @@ def make_model(family="Qwen3", device="cpu", dtype=torch.float32, **settings):
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     return model.to(device, dtype)
+
+
+def make_other(family, **settings):
+    """One layer of a family that is not among FAMILIES."""
+    cls = getattr(transformers, f"{family}ForCausalLM")
+    config = cls.config_class(
+        vocab_size=VOCAB,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        bos_token_id=None,
+        eos_token_id=1,
+        pad_token_id=0,
+        initializer_range=0.1,
+        **settings,
+    )
+    model = cls(config)
+    if model.lm_head.bias is not None:
+        torch.nn.init.normal_(model.lm_head.bias, mean=1)
+    return model
 
 
 def make_pair(*args, **kwargs):
@@ -119,3 +141,14 @@ def attention_orders(device):
 
 def any_attention(device="cpu"):
     return treadle.policy(per_op=attention_orders(device))
+
+
+def fuse_at_any_size(monkeypatch):
+    """Patched models then call the fused products on every device, as on Hopper they do."""
+    for module in (
+        "_patch.halves",
+        "_patch.joined",
+        "_patch.projections",
+        "_torch.gated_projection",
+    ):
+        monkeypatch.setattr(importlib.import_module(f"treadle.{module}"), "fuses", lambda *_: True)

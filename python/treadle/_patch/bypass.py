@@ -10,10 +10,12 @@ import collections
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Linear, Module
 
+from treadle._patch.kernels import autocast_dtype
 from treadle._patch.recognition import Known
-from treadle._torch.plain import can_bypass
+from treadle._torch.plain import can_bypass, is_plain_tensor
 
 # Attributes of a patched class: its Known, and the forward that we gave it.
 KNOWN_AS = "_treadle_known_as"
@@ -68,3 +70,24 @@ def bypassed(module: Any) -> Known | None:
     if known is None or cls.forward is not getattr(cls, OUR_FORWARD):
         return None
     return known if as_in_forward(module, can_bypass(module) and known.holds(module)) else None
+
+
+def linear_parameters(linear: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of a linear layer that need not be called."""
+    if type(linear) is not Linear or not need_not_call(linear):
+        return None
+    parameters = linear._parameters
+    if "weight" not in parameters or "bias" not in parameters:
+        return None
+    weight, bias = parameters["weight"], parameters["bias"]
+    if not is_plain_tensor(weight) or not (bias is None or is_plain_tensor(bias)):
+        return None
+    return weight, bias
+
+
+def fusable_parameters(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    """The same, if the layer can be applied to x."""
+    parameters = linear_parameters(linear)
+    if parameters is None or parameters[0].dtype == x.dtype or autocast_dtype(x) is not None:
+        return parameters
+    return None

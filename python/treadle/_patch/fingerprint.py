@@ -51,7 +51,8 @@ def fingerprint(
 ) -> Fingerprint:
     """Describes a function, or a method of `owner`, with every helper that it uses.
 
-    The globals in `by_name` are not read, since the caller will look them up at each call.
+    The globals and methods in `by_name` are not read: the caller will look them up at each call,
+    or will not stand in for a call that reaches them.
     """
     reader = _Reader(owner, by_name)
     digest = _hash(reader.describe(function, is_method=owner is not None))
@@ -161,7 +162,7 @@ class _Reader:
 
     def attribute(self, name: str) -> str:
         member = inspect.getattr_static(self.owner, name, None)
-        if not isinstance(member, (FunctionType, staticmethod)):
+        if name in self.by_name or not isinstance(member, (FunctionType, staticmethod)):
             return f"self.{_number(self.attributes, name)}"
         self.bind(self.owner, name)
         return self.describe(getattr(self.owner, name), is_method=isinstance(member, FunctionType))

@@ -16,6 +16,7 @@ class Role(enum.Enum):
     LAYER = "decoder layer"
     TRUNK = "trunk"
     HEAD = "head"
+    ADAPTER = "adapter"
 
 
 class Layout(enum.Enum):
@@ -137,6 +138,14 @@ class Head(Form):
     """It has no fingerprint, since its own forward always runs."""
 
     role = Role.HEAD
+
+
+@dataclass(frozen=True)
+class Lora(Form):
+    """PEFT's `lora.Linear`. It keeps its class, since adapters come and go after `patch`."""
+
+    role = Role.ADAPTER
+    has_fixed_names = True
 
 
 @dataclass(frozen=True)
@@ -294,3 +303,6 @@ _LAYERS = (
 )
 
 SPELLINGS = (*_NORMS, *_MLPS, *_ROTATIONS, *_ATTENTIONS, *_EAGER_FUNCTIONS, *_LAYERS)
+
+# That of PEFT 0.18 to 0.22. It is not transformers', so `treadle forms` does not look for it.
+LORA = Spelling(Lora(), "lora.Linear", "89910eaf9ec6")

@@ -7,7 +7,7 @@ gradients off, which then gives the same bits. There they get no context, and sa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,12 @@ from torch.nn.functional import linear
 
 from treadle import _policy
 from treadle._native import Operator, empty_for_linear, empty_like, empty_per_row
+from treadle._patch.functions import begin_backward, caller_of
 from treadle._patch.projections import shared_input_gradients, split_heads
-from treadle._torch.functional import Context, bare_apply
-from treadle._torch.gated_projection import activate, gated_projection_backward
+from treadle._torch.activations import activate
+from treadle._torch.functional import Context
+from treadle._torch.fused_products import fuses, gated_linear
+from treadle._torch.gated_projection import gated_projection_backward
 from treadle._torch.operators import OPERATORS
 
 _RMS_NORM, _ADD_RMS_NORM = Operator("rms_norm"), Operator("add_rms_norm")
@@ -35,25 +38,16 @@ _TOKEN_MAJOR = (0, 2, 1, 3)
 def _product_can_add(x: Tensor) -> bool:
     """Whether the residual should be added by our `gemm`.
 
-    For 16-bit operands on CUDA it runs the cuBLAS kernel that torch would, and reads the addend
-    where it lies. `torch.addmm` copies the addend into the output first.
+    For 16-bit operands on CUDA it is no slower than torch's product, and reads the addend where it
+    lies. `torch.addmm` copies the addend into the output first.
     """
     return x.dtype != torch.float32 and x.device.type == "cuda"
 
 
-def _linear_of_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _our_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = empty_for_linear(x, weight)
     _LINEAR(x, weight, bias, out)
     return out
-
-
-def begin_backward() -> None:
-    # What the forward has saved from within itself has no history.
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "create_graph=True is not supported: a model patched by Treadle has no double "
-            "backward; call treadle.unpatch(model) before the forward pass"
-        )
 
 
 def _norm_gradients(
@@ -85,7 +79,7 @@ class _BeforeAttention(torch.autograd.Function):
         *linears: Any,
     ) -> tuple[Tensor, ...]:
         eps, head_eps, head_size, few_rows = options
-        multiply = _linear_of_few_rows if few_rows else linear
+        multiply = _our_linear if few_rows or fuses(x) else linear
         normed, rstd = empty_like(x), None if ctx is None else empty_per_row(x)
         _RMS_NORM(x, weight, normed, rstd, eps, round_before_weight=True)
         projected = [multiply(normed, linears[i], linears[i + 1]) for i in (0, 2, 4)]
@@ -117,7 +111,7 @@ class _BeforeAttention(torch.autograd.Function):
             options = (ctx.head_eps, 0.0, *needs[2:4])
             grads = qk_norm_rotary_backward.after(ctx, *given[:2], *rotation, *options)
         by_token = [grad.transpose(1, 2).flatten(2) for grad in (*grads[:2], given[2])]
-        grad_normed, *of_linears = shared_input_gradients(normed, weights, by_token, needs[7:])
+        grad_normed, *of_linears = shared_input_gradients(ctx, normed, weights, by_token, needs[7:])
         of_norm = _norm_gradients(ctx, grad_normed, given[3], norm, needs[1])
         return *of_norm, *grads[2:], None, None, None, *of_linears
 
@@ -140,16 +134,22 @@ class _AfterAttention(torch.autograd.Function):
         *linears: Any,
     ) -> Tensor:
         eps, activation, few_rows = options
-        multiply = _linear_of_few_rows if few_rows else linear
+        is_fusing = not few_rows and fuses(residual)
+        multiply = _our_linear if few_rows or is_fusing else linear
         if linears[0] is None:
             addend, total = attended, empty_like(attended)
         else:
             addend = total = multiply(attended, *linears[:2])
         normed, rstd = empty_like(total), None if ctx is None else empty_per_row(total)
         _ADD_RMS_NORM(addend, residual, weight, normed, total, rstd, eps, round_before_weight=True)
-        gate, up = multiply(normed, *linears[2:4]), multiply(normed, *linears[4:6])
-        product = empty_like(up)
-        activate(activation, gate, up, product)
+        gate_weight, gate_bias, up_weight, up_bias = linears[2:6]
+        if is_fusing and gate_bias is None and up_bias is None:
+            keeps = ctx is not None
+            product, gate, up = gated_linear(normed, gate_weight, up_weight, activation, keeps)
+        else:
+            gate, up = multiply(normed, *linears[2:4]), multiply(normed, *linears[4:6])
+            product = empty_like(up)
+            activate(activation, gate, up, product)
         down_weight, down_bias = linears[6:]
         if not few_rows and _product_can_add(total):
             out = empty_for_linear(product, down_weight)
@@ -174,21 +174,17 @@ class _AfterAttention(torch.autograd.Function):
             ctx, grad_out, gate, up, of_down, ctx.activation, for_down
         )
         grad_bias = grad_out.sum((0, 1)) if for_down_bias else None
-        grad_normed, *of_mlp = shared_input_gradients(normed, (of_gate, of_up), grads, needs[2:])
+        grad_normed, *of_mlp = shared_input_gradients(
+            ctx, normed, (of_gate, of_up), grads, needs[2:]
+        )
         grad_total, grad_weight = _norm_gradients(ctx, grad_normed, grad_out, norm, for_norm)
         grad_attended, *of_output = (
             (grad_total, None, None)
             if of_o is None
-            else shared_input_gradients(attended, (of_o,), (grad_total,), needs[:2])
+            else shared_input_gradients(ctx, attended, (of_o,), (grad_total,), needs[:2])
         )
         of_linears = (*of_output, *of_mlp, grad_down, grad_bias)
         return grad_attended, grad_total, grad_weight, None, *of_linears
-
-
-def caller_of(function: Any) -> Callable[..., Any]:
-    """Goes around autograd where gradients are off: decoding is bound by the host."""
-    apply, forward = bare_apply(function), function.forward
-    return lambda *args: apply(*args) if torch.is_grad_enabled() else forward(None, *args)
 
 
 before_attention = caller_of(_BeforeAttention)

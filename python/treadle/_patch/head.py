@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
-from treadle._patch.bypass import KNOWN_AS, need_not_call
+from treadle._patch.bypass import KNOWN_AS, fusable_parameters, need_not_call
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.logits import DeferredLogits, Tape
-from treadle._patch.projections import fusable_parameters, project
+from treadle._patch.projections import project
 from treadle._patch.recognition import Known, UnknownFormError, is_transformers_code
 
 # Attributes of the model: patch's `fused_loss`, and the names that lead to its output layer.

@@ -17,12 +17,12 @@ from torch.nn import Module
 from treadle._native import AUTOGRAD, route
 from treadle._patch import forms
 from treadle._patch.attention import STEPS
-from treadle._patch.bypass import as_in_forward, bypassed
+from treadle._patch.bypass import as_in_forward, bypassed, fusable_parameters
 from treadle._patch.halves import after_attention, before_attention
 from treadle._patch.kernels import are_alike, autocast_dtype, kernels_for
 from treadle._patch.mlps import activation_of, known_activations
 from treadle._patch.norms import add_norm, branch_norm, fusable_settings
-from treadle._patch.projections import fusable_parameters, is_emulated, project, takes_over
+from treadle._patch.projections import is_emulated, project, takes_over
 from treadle._patch.recognition import Known
 
 _ATTENTION_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj")

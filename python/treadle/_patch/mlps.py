@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._patch.bypass import need_not_call
+from treadle._patch.bypass import fusable_parameters, need_not_call
+from treadle._patch.joined import fused_mlp
 from treadle._patch.kernels import Kernels, are_alike, kernels_for
-from treadle._patch.projections import child, fusable_parameters, project, takes_over
+from treadle._patch.projections import child, project, takes_over
 from treadle._patch.recognition import EXPERT_GATE, Known, is_from
 from treadle.nn import gated_projection
 
@@ -93,10 +94,15 @@ def _gate_in_torch(
     return torch.nn.functional.silu(gate) * up
 
 
+def first_layer_names(known: Known) -> list[str]:
+    """Of the linear layers that take an MLP's input."""
+    return [known.names[slot] for slot in ("gate_up", "gate", "up") if slot in known.names]
+
+
 def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
     activations, names = known_activations(), known.names
     unless, is_clamped = names.get("unless"), "limit" in names
-    first_names = [names[slot] for slot in ("gate_up", "gate", "up") if slot in names]
+    first_names = first_layer_names(known)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Tensor:
         kernels = kernels_for(args[0]) if len(args) == 1 and not kwargs else None
@@ -106,8 +112,12 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         options = _clamp_options(self, known, activation) if is_clamped else {}
         if options is None:
             return stock.forward(self, *args)
-        down = child(self, names["down"])
-        projected = project(kernels, args[0], [child(self, name) for name in first_names])
+        down, first = child(self, names["down"]), [child(self, name) for name in first_names]
+        if kernels.is_complete and len(first) == 2 and activation is not None and not options:
+            out = fused_mlp(args[0], (*first, down), activation)
+            if out is not None:
+                return out
+        projected = project(kernels, args[0], first)
 
         product = None
         if len(projected) == 1:
@@ -117,7 +127,7 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
                 projected = projected[0].chunk(2, dim=-1)
         elif activation is not None and are_alike(*projected):
             gate, up = projected
-            # This saves memory, but its products are PyTorch's.
+            # This saves memory, but its forward's product is PyTorch's.
             if kernels.is_complete and torch.is_grad_enabled() and not (options or takes_over(up)):
                 parameters = fusable_parameters(down, up)
                 if parameters is not None:

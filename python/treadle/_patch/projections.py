@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module
+from torch.nn import Module
 
-from treadle._native import is_autocasting
+from treadle import _policy
+from treadle._native import DIRECT, is_autocasting, route
 from treadle._ops import product
-from treadle._patch.bypass import need_not_call
+from treadle._patch.bypass import fusable_parameters
+from treadle._patch.joined import project_with_lora
 from treadle._patch.kernels import Kernels, autocast_dtype
-from treadle._torch.functional import bare_apply
-from treadle._torch.plain import is_plain_tensor
+from treadle._patch.lora import has_lora
+from treadle._torch.functional import Context, bare_apply
+from treadle._torch.fused_products import fuses, shared_input_gradient
 from treadle._torch.tensors import autocast
 
 # Up to here a product is bound by reading the weight, which our streaming kernels do faster.
@@ -66,23 +69,15 @@ def child(module: Module, name: str) -> Any:
     return getattr(module, name) if found is None else found
 
 
-def fusable_parameters(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-    """The weight and bias of a linear layer that need not be called to be applied to x."""
-    if type(linear) is not Linear or not need_not_call(linear):
-        return None
-    parameters = linear._parameters
-    if "weight" not in parameters or "bias" not in parameters:
-        return None
-    weight, bias = parameters["weight"], parameters["bias"]
-    if not is_plain_tensor(weight) or not (bias is None or is_plain_tensor(bias)):
-        return None
-    return (weight, bias) if weight.dtype == x.dtype or autocast_dtype(x) is not None else None
-
-
 def project(kernels: Kernels | None, x: Tensor, linears: Sequence[Module]) -> Sequence[Tensor]:
     """Applies each layer to x."""
     if kernels is not None and kernels.is_complete:
-        if takes_over(x):
+        is_ours = takes_over(x)
+        if any(map(has_lora, linears)):
+            outputs = project_with_lora(x, linears, is_ours)
+            if outputs is not None:
+                return outputs
+        if is_ours:
             return [_project_with_ours(linear, x) for linear in linears]
         if len(linears) > 1 and x.requires_grad and not torch.compiler.is_compiling():
             outputs = _project_together(x, linears)
@@ -124,6 +119,7 @@ class _SharedInputProjections(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+        ctx.choice = (None, _policy.thread.policy)
         outputs = []
         for weight, bias in zip(weights, biases, strict=True):
             outputs.append(torch.nn.functional.linear(x, weight, bias))
@@ -132,23 +128,40 @@ class _SharedInputProjections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        return shared_input_gradients(x, weights, grads, ctx.needs_input_grad[1:])
+        return shared_input_gradients(ctx, x, weights, grads, ctx.needs_input_grad[1:])
+
+
+def _input_gradient(ctx: Context, grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """The sum of `grad @ weight`, of matrices."""
+    if not torch.compiler.is_compiling() and route(*grads, *weights) == DIRECT:
+        _, policy = ctx.choice
+        with _policy.applied(policy):
+            if fuses(grads[0]):
+                return shared_input_gradient([grad.contiguous() for grad in grads], weights)
+    total = grads[0].mm(weights[0])
+    for grad, weight in zip(grads[1:], weights[1:], strict=True):
+        total.addmm_(grad, weight)
+    return total
 
 
 def shared_input_gradients(
-    x: Tensor | None, weights: Sequence[Tensor], grads: Sequence[Tensor], needs: Sequence[bool]
+    ctx: Context,
+    x: Tensor | None,
+    weights: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    needs: Sequence[bool],
 ) -> tuple[Any, ...]:
     """Of x, and then of each product's weight and bias, for which `needs` has a flag each."""
     if is_autocasting() and autocast_dtype(grads[0]) not in (None, grads[0].dtype):
         # Autocast is on for the backward alone, and would cast `mm` but not `addmm_`.
         with torch.autocast(grads[0].device.type, enabled=False):
-            return shared_input_gradients(x, weights, grads, needs)
+            return shared_input_gradients(ctx, x, weights, grads, needs)
+    # A vectorised Jacobian batches the gradients, and can reshape them but not flatten them.
     rows = None if x is None else x.reshape(-1, x.shape[-1])
-    grad_x: Any = None
+    by_row = [grad.reshape(-1, grad.shape[-1]) for grad in grads]
+    grad_x = _input_gradient(ctx, by_row, weights)
     grad_parameters = []
-    for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
-        grad = grad.reshape(-1, grad.shape[-1])
-        grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
+    for index, grad in enumerate(by_row):
         grad_parameters.append(grad.t().mm(rows) if needs[2 * index] else None)
         grad_parameters.append(grad.sum(0) if needs[2 * index + 1] else None)
     return grad_x.view(*grads[0].shape[:-1], grad_x.shape[-1]), *grad_parameters

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any
@@ -124,14 +124,14 @@ def method_of(cls: type) -> str:
     return EXPERT_GATE if hasattr(cls, EXPERT_GATE) else "forward"
 
 
-def read(holder: Any, name: str) -> tuple[Any, Fingerprint]:
+def read(holder: Any, name: str, by_name: Collection[str] = BY_NAME) -> tuple[Any, Fingerprint]:
     """A class's method or a module's function, undecorated, and its fingerprint."""
     function = _undecorated(getattr(holder, name))
     try:
         if hasattr(function, "__wrapped__"):
             raise UnreadableError("it has a decorator that is not known")
         return function, fingerprint(
-            function, holder if isinstance(holder, type) else None, BY_NAME
+            function, holder if isinstance(holder, type) else None, by_name
         )
     except UnreadableError as error:
         raise UnknownFormError(f"its {name} is not a known form: {error}") from None
@@ -146,6 +146,10 @@ def _match(holder: Any, name: str) -> Known:
     spelling = spelling_of(found)
     if spelling is None or isinstance(holder, type) == spelling.form.is_function:
         raise UnknownFormError(f"its {name} is not a known form")
+    return _known(holder, name, function, found, spelling)
+
+
+def _known(holder: Any, name: str, function: Any, found: Fingerprint, spelling: Spelling) -> Known:
     helpers = [value for _, _, value in found.bindings if isinstance(value, FunctionType)]
     return Known(
         spelling.form,
@@ -155,6 +159,16 @@ def _match(holder: Any, name: str) -> Known:
         tuple(each for owner, each, _ in found.bindings if isinstance(owner, type)),
         tuple(each.__code__ for each in (function, *helpers)),
     )
+
+
+def recognize_lora(cls: type) -> Known:
+    """Describes a class with the forward of PEFT's `lora.Linear`."""
+    # Only a call with keywords, or of a layer that is both merged and disabled, reaches these.
+    unused = ("VARIANT_KWARG_KEYS", "_mixed_batch_forward", "unmerge")
+    function, found = read(cls, "forward", unused)
+    if found.digest_with_names != forms.LORA.digest:
+        raise UnknownFormError("its forward is not a known form")
+    return _known(cls, "forward", function, found, forms.LORA)
 
 
 def is_head(cls: type) -> bool:

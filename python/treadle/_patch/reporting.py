@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass
+from typing import Any
 
 from torch.nn import Module
 
 from treadle._patch.bypass import KNOWN_AS
+from treadle._patch.forms import Attention, Mlp, Role
 from treadle._patch.head import FUSED_LOSS_OPTION
+from treadle._patch.kernels import kernels_for
+from treadle._patch.lora import has_lora, multiplies_in, read_projection
+from treadle._patch.mlps import first_layer_names
 from treadle._patch.plan import Plan, plans_for
+from treadle._patch.recognition import UnknownFormError
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Row:
 
     name: str
     count: int
-    # "norm", "MLP", "attention", "experts", "decoder layer", "trunk", "head", or else "".
+    # "norm", "MLP", "attention", "experts", "decoder layer", "trunk", "head", "adapter", or "".
     role: str
     # Those of Treadle's that run it. There are none if it is stock.
     operators: tuple[str, ...]
@@ -53,12 +59,54 @@ def _state(plan: Plan) -> tuple[tuple[str, ...], str]:
     return plan.operators, plan.reason
 
 
+def _linear_groups(plan: Plan) -> list[list[Module]]:
+    """The linear layers that our forward of this module computes itself, by their input."""
+    known = getattr(type(plan.module), KNOWN_AS, None)
+    if known is None or not _state(plan)[0]:
+        return []
+    groups: list[list[str]] = []
+    if isinstance(known.form, Attention):
+        groups = [["q_proj", "k_proj", "v_proj"], ["o_proj"]]
+    elif isinstance(known.form, Mlp):
+        groups = [first_layer_names(known), [known.names["down"]]]
+    return [[getattr(plan.module, name) for name in group] for group in groups]
+
+
+def _why_called(layer: Module) -> str:
+    try:
+        projection, _ = read_projection(layer)
+    except UnknownFormError as error:
+        return str(error)
+    kernels = kernels_for(projection.weight)
+    if kernels is None or not kernels.is_complete:
+        return f"it is on {projection.weight.device.type}"
+    if not multiplies_in(projection, projection.weight.dtype):
+        return f"except under autocast, PEFT runs such an adapter on {projection.weight.dtype}"
+    return ""
+
+
+def _adapter_state(layer: Module, group: list[Module] | None) -> tuple[tuple[str, ...], str]:
+    if group is None:
+        return (), "it is not in a patched attention or MLP of a known form"
+    if reason := _why_called(layer):
+        return (), reason
+    if any(map(_why_called, group)):
+        return (), "a layer that shares its input must be called"
+    return ("linear_sum",), ""
+
+
 def report_on(model: Module) -> Report:
     options = (vars(each).get(FUSED_LOSS_OPTION) for each in model.modules())
     fused_loss = next((option for option in options if option is not None), None)
-    counts = collections.Counter(
-        (plan.cls.__name__, plan.role.value if plan.role else "", *_state(plan))
-        for plan in plans_for(model, fused_loss)
-    )
-    rows = [Row(name, count, *rest) for (name, *rest), count in counts.items()]  # type: ignore[arg-type]
+    plans = plans_for(model, fused_loss)
+    groups = {layer: group for plan in plans for group in _linear_groups(plan) for layer in group}
+
+    def describe(plan: Plan) -> tuple[Any, ...]:
+        if has_lora(plan.module):
+            state = _adapter_state(plan.module, groups.get(plan.module))
+            return f"lora.{plan.cls.__name__}", Role.ADAPTER.value, *state
+        return plan.cls.__name__, plan.role.value if plan.role else "", *_state(plan)
+
+    counts = collections.Counter(map(describe, plans))
+    rows = [Row(name, count, *rest) for (name, *rest), count in counts.items()]
     return Report(tuple(sorted(rows, key=lambda row: not row.role)))

@@ -19,15 +19,14 @@ _TUNED = "tuned for this input"
 _SAMPLE_TOKENS = 256
 
 
-def _lags_sdpa(provider: str, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+def _lags_sdpa(provider: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `sdpa` at its best may beat this tuned provider.
 
-    On a GPU it has FlashAttention-2 or cuDNN, which only our kernels for Hopper are known to match,
-    and their gradient does not for keys of 192.
+    On a GPU it has FlashAttention-2 or cuDNN, which only our kernels for Hopper are known to match.
     On a CPU it uses any instructions for 16-bit products, and we multiply in f32.
     """
     if device.type == "cuda":
-        return provider == "native" or (provider == "hopper" and width == 192)
+        return provider == "native"
     return provider == "native" and dtype != torch.float32 and not is_emulated_dtype(dtype)
 
 
@@ -76,7 +75,7 @@ def _ask_providers(
         backward = explain(Operator("attention_backward"), **arguments, **gradients)
 
     def lags(provider: str) -> bool:
-        return suits_sdpa and _lags_sdpa(provider, device, dtype, key_width)
+        return suits_sdpa and _lags_sdpa(provider, device, dtype)
 
     # The backward counts with gradients off too, where the bits must be the same.
     objection = _objection(forward, lags) or _objection(backward, lags)

@@ -1,0 +1,208 @@
+"""One autograd function for projections with LoRA, and one for a whole gated MLP.
+
+Like the halves of a layer, they also run with gradients off, and then give the same bits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from treadle import _policy
+from treadle._arrays import refuse_batched
+from treadle._native import AUTOGRAD, empty_like, route
+from treadle._patch.bypass import as_in_forward
+from treadle._patch.functions import begin_backward, caller_of
+from treadle._patch.kernels import autocast_dtype
+from treadle._patch.lora import multiplies_in, read_projection
+from treadle._patch.recognition import UnknownFormError
+from treadle._patch.shared_input import Factors, Projection, SharedInput
+from treadle._torch.activations import activate, activation_gradients
+from treadle._torch.functional import Context
+from treadle._torch.fused_products import fuses, gate_up_gradients, gated_linear
+from treadle._torch.tensors import as_rows, autocast
+
+_FIELDS = len(Projection._fields)
+
+
+def _projections(fields: Sequence[Any]) -> list[Projection]:
+    return [Projection(*fields[i : i + _FIELDS]) for i in range(0, len(fields), _FIELDS)]
+
+
+@contextlib.contextmanager
+def _backward_of(ctx: Context, grads: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Applies the forward's policy, and gives the gradients as dense matrices."""
+    begin_backward()
+    for grad in grads:
+        refuse_batched("linear_sum", "a gradient", grad)
+    with _policy.applied(ctx.policy):
+        yield [as_rows(grad).contiguous() for grad in grads]
+
+
+def _gradients(
+    shared: SharedInput,
+    factors: Factors,
+    grads: Sequence[Tensor],
+    needs: Sequence[Projection],
+    leading: Sequence[int] | None,
+) -> tuple[Tensor | None, list[Tensor | None]]:
+    """Those of the input, if its leading axes are given, and of the projections' fields."""
+    grad_reduced = grad_x = None
+    if leading is not None or any(need.lora_a for need in needs):
+        grad_reduced = shared.reduced_gradient(factors, grads)
+    if leading is not None:
+        grad_x = shared.input_gradient(factors, grads, grad_reduced, leading)
+    return grad_x, shared.parameter_gradients(factors, grads, grad_reduced, needs)
+
+
+class _Projections(torch.autograd.Function):
+    """`fields` are those of each projection."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, shared: SharedInput, *fields: Any) -> tuple[Tensor, ...]:
+        projections = _projections(fields)
+        factors = shared.factors(x, projections)
+        outputs = shared.outputs(factors, projections, x.shape[:-1])
+        if ctx is not None:
+            ctx.shared, ctx.policy = shared, _policy.thread.policy
+            needs = _projections(ctx.needs_input_grad[2:])
+            ctx.save_for_backward(*shared.kept(factors, needs).flat())
+            if not ctx.needs_input_grad[0]:
+                pairs = zip(outputs, needs, strict=True)
+                ctx.mark_non_differentiable(*(out for out, need in pairs if not any(need)))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, _, *needs = ctx.needs_input_grad
+        with _backward_of(ctx, given) as grads:
+            factors = Factors.from_flat(ctx.saved_tensors)
+            leading = given[0].shape[:-1] if for_x else None
+            grad_x, of_fields = _gradients(ctx.shared, factors, grads, _projections(needs), leading)
+        return grad_x, None, *of_fields
+
+
+class _GatedMlp(torch.autograd.Function):
+    """`fields` are those of the gate, up and down projections. The first two have no bias."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, activation: str, *fields: Any) -> Tensor:
+        *gate_and_up, down = _projections(fields)
+        first = SharedInput(gate_and_up, fuses=True, takes_over=False)
+        second = SharedInput([down], fuses=True, takes_over=False)
+        of_x, lora = first.factors(x, gate_and_up), {}
+        if of_x.reduced is not None:
+            of_gate, of_up = first.padded_lora_b(of_x)
+            lora = {"lora_x": of_x.reduced, "lora_gate_weight": of_gate, "lora_up_weight": of_up}
+        keeps = ctx is not None and any(ctx.needs_input_grad)
+        gate_weight, up_weight = of_x.weights
+        hidden, gate, up = gated_linear(of_x.x, gate_weight, up_weight, activation, keeps, **lora)
+        of_hidden = second.factors(hidden, [down])
+        if keeps:
+            ctx.shared, ctx.activation = (first, second), activation
+            ctx.policy = _policy.thread.policy
+            needs = _projections(ctx.needs_input_grad[2:])
+            kept = first.kept(of_x, needs[:2]).flat()
+            ctx.first_count = len(kept)
+            # The backward computes hidden again.
+            rest = second.kept(of_hidden, needs[2:])._replace(x=None)
+            ctx.save_for_backward(gate, up, *kept, *rest.flat())
+        return second.outputs(of_hidden, [down], x.shape[:-1])[0]
+
+    @staticmethod
+    def backward(ctx: Context, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, _, *flags = ctx.needs_input_grad
+        needs, for_gate_up = _projections(flags), for_x or any(flags[: 2 * _FIELDS])
+        (first, second), count = ctx.shared, ctx.first_count
+        with _backward_of(ctx, (grad_out,)) as grads:
+            gate, up, *saved = ctx.saved_tensors
+            of_x, of_hidden = Factors.from_flat(saved[:count]), Factors.from_flat(saved[count:])
+            grad_reduced = second.reduced_gradient(of_hidden, grads)
+            recomputes = second.needs_input(needs[2:])
+            gate_up_grads: Sequence[Tensor] = ()
+            if not for_gate_up:
+                hidden = empty_like(up)
+                activate(ctx.activation, gate, up, hidden)
+            elif second.drops:
+                # The adapter's term is masked, so it cannot join the product.
+                hidden = second.input_gradient(of_hidden, grads, grad_reduced, up.shape[:1])
+                gate_up_grads = activation_gradients(ctx.activation, hidden, gate, up, recomputes)
+            else:
+                lora = {"lora_grad": grad_reduced, "lora_weight": of_hidden.lora_a}
+                *gate_up_grads, hidden = gate_up_gradients(
+                    grads[0], of_hidden.weights[0], gate, up, ctx.activation, recomputes, **lora
+                )
+            of_hidden = of_hidden._replace(x=hidden)
+            of_down = second.parameter_gradients(of_hidden, grads, grad_reduced, needs[2:])
+            del hidden, of_hidden
+            if not for_gate_up:
+                return None, None, *[None] * (2 * _FIELDS), *of_down
+            leading = grad_out.shape[:-1] if for_x else None
+            grad_x, of_gate_up = _gradients(first, of_x, gate_up_grads, needs[:2], leading)
+        return grad_x, None, *of_gate_up, *of_down
+
+
+_project, _gated_mlp = caller_of(_Projections), caller_of(_GatedMlp)
+
+
+def _disabled(projection: Projection, is_fusing: bool) -> Projection:
+    """A new adapter must change no bit of this, since DPO and GRPO subtract the two.
+
+    A fused kernel divides its work by the depth of all terms, so there a term of zeros stays.
+    """
+    weight, bias, lora_a, lora_b, _, _ = projection
+    if not is_fusing:
+        return Projection(weight, bias)
+    zeros = weight.new_zeros(lora_a.shape), weight.new_zeros(lora_b.shape)
+    return Projection(weight, bias, *zeros, scale=0.0, dropout=0.0)
+
+
+def _read_all(linears: Sequence[Module], x: Tensor, is_fusing: bool) -> list[Projection] | None:
+    """None if one of them must be called, which does not depend on whether it is disabled."""
+    is_plain = as_in_forward((linears[0], "route"), route(x) <= AUTOGRAD)
+    if not is_plain or x.ndim == 0 or x.numel() == 0:
+        return None
+    try:
+        found = [read_projection(linear) for linear in linears]
+    except UnknownFormError:
+        return None
+    if autocast_dtype(x) is None and not all(multiplies_in(each, x.dtype) for each, _ in found):
+        return None
+    return [_disabled(each, is_fusing) if is_disabled else each for each, is_disabled in found]
+
+
+def _fields(projections: Sequence[Projection]) -> list[Any]:
+    """The adapters are cast as they are joined, so their gradients are not rounded."""
+    return [field for each in projections for field in (*autocast(*each[:2]), *each[2:])]
+
+
+def project_with_lora(
+    x: Tensor, linears: Sequence[Module], takes_over: bool
+) -> Sequence[Tensor] | None:
+    """Applies each layer to x, unless one of them must be called."""
+    if torch.compiler.is_compiling():
+        return None
+    is_fusing = fuses(x, autocast_dtype(x))
+    projections = _read_all(linears, x, is_fusing)
+    if projections is None:
+        return None
+    shared = SharedInput(projections, fuses=is_fusing, takes_over=takes_over)
+    return _project(*autocast(x), shared, *_fields(projections))
+
+
+def fused_mlp(x: Tensor, linears: Sequence[Module], activation: str) -> Tensor | None:
+    """`down(act(gate(x)) * up(x))` by the fused products, where they pay and can stand in."""
+    if torch.compiler.is_compiling() or not fuses(x, autocast_dtype(x)):
+        return None
+    projections = _read_all(linears, x, is_fusing=True)
+    if projections is None:
+        return None
+    gate, up, _ = projections
+    if gate.bias is not None or up.bias is not None or gate.weight.shape != up.weight.shape:
+        return None
+    return _gated_mlp(*autocast(x), activation, *_fields(projections))

@@ -1,0 +1,86 @@
+"""Reads a layer with PEFT's plain LoRA, so that it need not be called."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn import Dropout, Identity, Module
+
+from treadle._patch.bypass import as_in_forward, linear_parameters, need_not_call
+from treadle._patch.recognition import Known, UnknownFormError, recognize_lora
+from treadle._patch.shared_input import Projection
+from treadle._torch.plain import can_bypass
+
+
+def has_lora(module: Any) -> bool:
+    """Whether it is one of PEFT's LoRA layers, of any kind."""
+    return "lora_A" in getattr(module, "_modules", ())
+
+
+@functools.lru_cache(maxsize=32)
+def _known(cls: type, forward: object) -> Known | str:
+    """`forward` is only a key. Another library may replace it for a while."""
+    try:
+        return recognize_lora(cls)
+    except UnknownFormError as error:
+        return str(error)
+
+
+def _dropout_rate(dropout: Any) -> float:
+    if type(dropout) not in (Dropout, Identity) or not need_not_call(dropout):
+        raise UnknownFormError("its dropout has a hook, or is not torch's")
+    rate = dropout.p if type(dropout) is Dropout and dropout.training else 0.0
+    if rate and (dropout.inplace or not 0 < rate < 1):
+        raise UnknownFormError("its dropout works in place, or drops everything")
+    return rate
+
+
+def _read_lora(layer: Any) -> tuple[Projection, bool]:
+    known = _known(layer.__class__, layer.__class__.forward)
+    if isinstance(known, str):
+        raise UnknownFormError(known)
+    if not as_in_forward(layer, can_bypass(layer) and known.holds(layer)):
+        raise UnknownFormError("it has a hook, or its code has changed")
+    children = layer._modules
+    base = linear_parameters(children["base_layer"])
+    if base is None:
+        raise UnknownFormError("its base layer has a hook, or is not a plain torch.nn.Linear")
+    if layer.merged and layer.disable_adapters:
+        raise UnknownFormError("it is disabled, and has yet to be unmerged")
+    names = [name for name in layer.active_adapters if name in children["lora_A"]]
+    if layer.merged or not names:
+        return Projection(*base), False
+    if len(names) > 1:
+        raise UnknownFormError("it has several active adapters")
+    (name,) = names
+    if name in layer.lora_variant:
+        raise UnknownFormError(f"its adapter is a {type(layer.lora_variant[name]).__name__}")
+    a, b = (linear_parameters(children[each][name]) for each in ("lora_A", "lora_B"))
+    if a is None or b is None or a[1] is not None or b[1] is not None:
+        raise UnknownFormError("its adapter has a hook, a bias or a weight that is not plain")
+    scale = layer.scaling[name]
+    if not isinstance(scale, (int, float)):
+        raise UnknownFormError("its scaling is not a number")
+    rate = _dropout_rate(children["lora_dropout"][name])
+    return Projection(*base, a[0], b[0], scale, rate), layer.disable_adapters
+
+
+def read_projection(layer: Module) -> tuple[Projection, bool]:
+    """What a linear layer computes with any adapter enabled, and whether that is disabled."""
+    if has_lora(layer):
+        return _read_lora(layer)
+    parameters = linear_parameters(layer)
+    if parameters is None:
+        raise UnknownFormError("it has a hook, or is not a plain torch.nn.Linear")
+    return Projection(*parameters), False
+
+
+def multiplies_in(projection: Projection, dtype: torch.dtype) -> bool:
+    """Whether all its products may be in this dtype, where autocast is off."""
+    # bf16 has the range of f32. In f16 a young adapter's products would underflow.
+    of_adapter = (dtype, torch.float32) if dtype == torch.bfloat16 else (dtype,)
+    return all(each is None or each.dtype == dtype for each in projection[:2]) and all(
+        each is None or each.dtype in of_adapter for each in projection[2:4]
+    )
