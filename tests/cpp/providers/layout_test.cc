@@ -283,6 +283,17 @@ TEST_P(LayoutTest, GradientsRepeatTheirBits) {
   ExpectRight({"linear_backward", {4096, 8, 64}, kF32, Layout::kDense, "bias"});
 }
 
+// As the gradient of a sum is. The roundings of equal terms do not cancel.
+TEST_P(LayoutTest, BiasGradientOfOneRepeatedRow) {
+  for (const int64_t rows : {80, 250, 1000}) {
+    ExpectRight({"linear_backward",
+                 {rows, 64, 0},
+                 kF32,
+                 Layout::kBroadcast,
+                 "bias no_right_grad"});
+  }
+}
+
 // Takes 16 GiB of a GPU's memory.
 TEST_P(DeviceTest, MoreThanTwoToTheThirtyOneElements) {
   if (OnCpu()) GTEST_SKIP() << "too much memory for the CPU";

@@ -1,5 +1,6 @@
 // Weighted sums over some axes, and scaled copies.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "backends/cpu/native/tasks.h"
@@ -77,9 +78,14 @@ Vector AtTerm(const Vector& first, const Axes& terms, const Operand& operand,
                               float factor) {
   constexpr int64_t kStretch = 2048;
   alignas(64) float memory[ColumnSums::Floats(kStretch)];
+  // The gradient of a sum has equal terms, whose roundings do not cancel. Runs
+  // of this length keep both chains of additions short.
+  const auto run = std::max<int64_t>(
+      32, std::llround(std::sqrt(terms.rows.count * terms.width)));
   for (int64_t begin = 0; begin < t.width; begin += kStretch) {
     const int64_t width = std::min(kStretch, t.width - begin);
-    ColumnSums sums(memory, width);
+    const ColumnSums sums(memory, width);
+    int64_t added = 0;
     for (int64_t row = 0; row < terms.rows.count; ++row) {
       for (int64_t i = 0; i < terms.width; ++i) {
         const AnyRows x(AtTerm(From(t.x, begin), terms, terms.x, row, i),
@@ -89,7 +95,7 @@ Vector AtTerm(const Vector& first, const Axes& terms, const Operand& operand,
         ForPacks(width, [&](auto at) {
           sums.Add(at.index, x.Fetch(at), weights.Load(at));
         });
-        sums.EndRows(1);
+        if (++added % run == 0) sums.Flush();
       }
     }
     sums.Flush();
