@@ -1,4 +1,5 @@
-// The shapes of a linear layer, which several families check.
+// The shapes and the activation of a linear layer, which several families
+// check.
 #ifndef TREADLE_OPS_CHECK_LINEAR_H_
 #define TREADLE_OPS_CHECK_LINEAR_H_
 
@@ -20,6 +21,12 @@ inline bool CheckLinearShapes(Checker& c, NamedTensor x, NamedTensor weight,
   return c.Shape(weight.name, weight.tensor,
                  {outputs, Extent(*x.tensor, -1)}) &&
          c.RowsOf(out.name, out.tensor, *x.tensor, outputs);
+}
+
+template <typename Args>
+bool CheckActivation(Checker& c, const Args& a) {
+  return a.exact == 0 || a.gelu != 0 ||
+         c.Fail("exact is set and gelu is not, expected both or no exact");
 }
 
 }  // namespace treadle

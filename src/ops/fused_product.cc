@@ -7,12 +7,6 @@
 namespace treadle {
 namespace {
 
-template <typename Args>
-bool CheckActivation(Checker& c, const Args& a) {
-  return a.exact == 0 || a.gelu != 0 ||
-         c.Fail("exact is set and gelu is not, expected both or no exact");
-}
-
 bool CheckGatedLinear(Checker& c, const GatedLinearArgs& a) {
   return CheckLinearShapes(c, {"x", a.x}, {"gate_weight", a.gate_weight},
                            {"out", a.out}) &&

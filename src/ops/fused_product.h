@@ -8,12 +8,6 @@
 
 namespace treadle {
 
-template <typename Args>
-Activation ActivationOf(const Args& a) {
-  if (a.gelu == 0) return Activation::kSilu;
-  return a.exact != 0 ? Activation::kGeluErf : Activation::kGeluTanh;
-}
-
 inline GemmProblem LinearProblem(const treadle_tensor* x,
                                  const treadle_tensor* weight,
                                  const treadle_tensor* out,

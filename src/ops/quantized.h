@@ -6,13 +6,11 @@
 #include <cstdint>
 
 #include "core/rows.h"
+#include "ops/float8.h"
 #include "ops/op_list.h"
 #include "treadle/ops/quantized.h"
 
 namespace treadle {
-
-inline constexpr float kFloat8Max = 448.0F;
-inline constexpr float kSmallestAmax = 1e-10F;
 
 struct QuantizedRows {
   Device device;

@@ -5,21 +5,6 @@
 #include <utility>
 
 namespace treadle::selftest {
-namespace {
-
-constexpr int64_t kScaleBlock = 128;
-
-Approx LargestMagnitude(std::span<const Approx> values) {
-  double low = 1e-10;
-  double high = low;
-  for (const Approx& y : values) {
-    low = std::max(low, std::abs(y.value) - y.error);
-    high = std::max(high, std::abs(y.value) + y.error);
-  }
-  return {(low + high) / 2, (high - low) / 2};
-}
-
-}  // namespace
 
 Values Exactly(Row values) { return {values.begin(), values.end()}; }
 
@@ -37,6 +22,12 @@ Approx Rstd(Row x, double eps) {
   return 1 / Sqrt(squares.Total() /
                       static_cast<double>(std::max<size_t>(x.size(), 1)) +
                   Constant(eps));
+}
+
+void DescribeNormScale(Builder& b, int64_t width) {
+  if (!b.Has("no_weight") || b.Is("gemma")) b.Weight("weight", {width});
+  b.Set("weight_offset", b.Has("offset") ? 1 : 0);
+  b.Set("eps", b.Has("eps") ? 0.25 : 1e-6);
 }
 
 Values NormScale(const Array* weight, double offset, int64_t width) {
@@ -105,6 +96,16 @@ Activated ExactGelu(Approx x) {
           share + z * Exp(-(z * z)) * Constant(std::numbers::inv_sqrtpi)};
 }
 
+Activated Activate(const Call& call, Approx gate) {
+  if (!call.Flag("gelu")) return Silu(gate);
+  return call.Flag("exact") ? ExactGelu(gate) : TanhGelu(gate);
+}
+
+void DescribeActivation(Builder& b) {
+  b.Set("gelu", b.Has("gelu") || b.Has("exact") ? 1 : 0);
+  b.SetFlag("exact");
+}
+
 std::vector<double> Transposed(Row matrix, int64_t rows, int64_t columns) {
   std::vector<double> result(matrix.size());
   for (int64_t i = 0; i < rows; ++i) {
@@ -134,11 +135,19 @@ Values Multiply(const Values& a, Row b, int64_t m, int64_t n, int64_t k,
   return product;
 }
 
+Approx Float8Scale(std::span<const Approx> values) {
+  double low = 1e-10;
+  double high = low;
+  for (const Approx& y : values) {
+    low = std::max(low, std::abs(y.value) - y.error);
+    high = std::max(high, std::abs(y.value) + y.error);
+  }
+  return Approx((low + high) / 2, (high - low) / 2) / 448;
+}
+
 Shape QuantizedShape(const Builder& b) {
   Shape shape = b.shape();
-  if (b.Has("block128")) {
-    shape.back() = (shape.back() + kScaleBlock - 1) / kScaleBlock * kScaleBlock;
-  }
+  if (b.Has("block128")) shape.back() = ScaleBlocks(shape.back()) * kScaleBlock;
   return shape;
 }
 
@@ -165,8 +174,7 @@ void ExpectQuantized(Call& call, Values y) {
       call.Flag("scale_block") ? std::ssize(y) / block : call["out"].rows();
   for (int64_t i = 0; i < blocks; ++i) {
     const std::span<Approx> values = RowOf(y, i, block);
-    scales.push_back(given != nullptr ? given->values[0]
-                                      : LargestMagnitude(values) / 448);
+    scales.push_back(given != nullptr ? given->values[0] : Float8Scale(values));
     for (Approx& value : values) value = value / scales.back();
   }
   call.Expect("out", std::move(y));

@@ -25,6 +25,8 @@ Values Totals(const std::vector<Sum>& sums);
 
 // 1 / sqrt(mean(x^2) + eps).
 Approx Rstd(Row x, double eps);
+// The weight, its offset and eps. Options: no_weight, offset, eps.
+void DescribeNormScale(Builder& b, int64_t width);
 // offset + weight, an absent weight being ones.
 Values NormScale(const Array* weight, double offset, int64_t width);
 // x * rstd * scale, the first product rounded to `between` if that is given.
@@ -46,11 +48,21 @@ struct Activated {
 Activated Silu(Approx x);
 Activated TanhGelu(Approx x);
 Activated ExactGelu(Approx x);
+// For operators with the flags gelu and exact, which are options too.
+void DescribeActivation(Builder& b);
+Activated Activate(const Call& call, Approx gate);
 
 std::vector<double> Transposed(Row matrix, int64_t rows, int64_t columns);
 // a [m, k] * b [k, n], each term having a further relative error.
 Values Multiply(const Values& a, Row b, int64_t m, int64_t n, int64_t k,
                 double term_error = 0);
+
+inline constexpr int64_t kScaleBlock = 128;
+constexpr int64_t ScaleBlocks(int64_t extent) {
+  return (extent + kScaleBlock - 1) / kScaleBlock;
+}
+// The scale that these values get, of which a NaN does not count.
+Approx Float8Scale(std::span<const Approx> values);
 
 // The outputs of a float8 operator. Options: given_scale, saturate, block128.
 void DescribeQuantized(Builder& b, const Shape& shape);

@@ -14,6 +14,7 @@ _INT32, _INT64, _FLOAT32, _FLOAT8 = 2, 3, 10, 12
 
 _CONTEXT_LENGTH = 4096
 _PAGE_SIZE = 16
+_TILE = 128
 _DEFAULT_SHAPES = {
     "apply_rotary": (1, 8, 128, 128),
     "qk_norm_rotary": (1, 8, 128, 128),
@@ -22,9 +23,13 @@ _DEFAULT_SHAPES = {
     "attention": (1, 1024, 8, 128),
     "write_cache": (128, 8, 128),
     "paged_attention": (8, 8, 128),
+    # With one scale a row, dense scales have the strides that cuBLAS needs.
+    "linear_fp8": (128, 128),
 }
 _DTYPES = {
     **dict.fromkeys(("rstd", "rstd_out", "scale_out", "loss", "grad_loss", "lse"), _FLOAT32),
+    **dict.fromkeys(("x_scale", "weight_scale", "transposed_scale"), _FLOAT32),
+    "transposed": _FLOAT8,
     **dict.fromkeys(("exp_avgs", "exp_avg_sqs"), _FLOAT32),
     **dict.fromkeys(
         ("log_prob", "entropy", "logsumexp", "grad_log_prob", "grad_entropy"), _FLOAT32
@@ -32,11 +37,27 @@ _DTYPES = {
     **dict.fromkeys(("positions", "target", "ids", "top1", "slots"), _INT64),
     **dict.fromkeys(("lengths", "block_table"), _INT32),
 }
-_OUT_DTYPES = {"argmax": _INT64, "rms_norm_fp8": _FLOAT8, "silu_and_mul_fp8": _FLOAT8}
+_OWN_DTYPES = {
+    "argmax": {"out": _INT64},
+    **{op: {"out": _FLOAT8} for op in ("rms_norm_fp8", "silu_and_mul_fp8")},
+    "linear_fp8": {"x": _FLOAT8, "weight": _FLOAT8},
+}
 
 
 def default_shape(op: str) -> Shape:
     return _DEFAULT_SHAPES.get(op.removesuffix("_backward"), (128, 1024))
+
+
+def _tiles(extent: int) -> int:
+    return -(-extent // _TILE)
+
+
+def _tile_shapes(shape: Shape, parts: int = 1) -> dict[str, Shape]:
+    down, across = _tiles(shape[0]), parts * _tiles(shape[-1])
+    return {
+        "transposed": (across * _TILE, down * _TILE),
+        "transposed_scale": (across * _TILE, down),
+    }
 
 
 def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
@@ -83,6 +104,16 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         },
         "rms_norm_fp8": {**norm, "scale_out": (*rows, 1)},
         "silu_and_mul_fp8": {"out": half, "scale_out": (*rows, 1)},
+        "cast_fp8_tiles": _tile_shapes(shape),
+        "rms_norm_fp8_tiles": {**_tile_shapes(shape), "weight": (width,), "rstd_out": (*rows, 1)},
+        "gated_fp8_tiles": _tile_shapes(shape),
+        "gated_gradients_fp8_tiles": {**_tile_shapes(shape, parts=2), "grad_out": shape},
+        "linear_fp8": {
+            "x_scale": (*rows, _tiles(width)),
+            "weight": (features, width),
+            "weight_scale": (features, _tiles(width)),
+            "out": result,
+        },
         "decode_attention": {"key_cache": cache, "value_cache": cache, "lengths": shape[:1]},
         "attention": {"lse": rows},
         "write_cache": {**paged, "slots": shape[:1]},
@@ -105,7 +136,7 @@ def explain_example(
 ) -> treadle.Explanation:
     operator, device_type = _native.Operator(op), device_type_of(device)
     shapes = _shapes(op, shape, shape[-1] if features is None else features)
-    dtypes = {**_DTYPES, "out": _OUT_DTYPES.get(op, FLOATS[dtype])}
+    dtypes = _DTYPES | _OWN_DTYPES.get(op, {})
     members: dict[str, Any] = {}
     for name, kind, is_optional, _ in operator.members:
         if name == "head_size":

@@ -30,16 +30,6 @@ int64_t RankOf(const Builder& b) {
   return b.Has("lora") ? 16 : 0;
 }
 
-Activated Activate(const Call& call, Approx gate) {
-  if (!call.Flag("gelu")) return Silu(gate);
-  return call.Flag("exact") ? ExactGelu(gate) : TanhGelu(gate);
-}
-
-void DescribeActivation(Builder& b) {
-  b.Set("gelu", b.Has("gelu") || b.Has("exact") ? 1 : 0);
-  b.SetFlag("exact");
-}
-
 // The sums are then a few units large, where the activations bend.
 double WeightSize(int64_t inner) {
   return 6 / std::sqrt(static_cast<double>(inner) + 1);

@@ -13,15 +13,9 @@ Values ScaleOf(const Call& call, int64_t width) {
                    IsGemma(call) ? 1 : call.Scalar("weight_offset"), width);
 }
 
-void DescribeScale(Builder& b, int64_t width) {
-  if (!b.Has("no_weight") || b.Is("gemma")) b.Weight("weight", {width});
-  b.Set("weight_offset", b.Has("offset") ? 1 : 0);
-  b.Set("eps", b.Has("eps") ? 0.25 : 1e-6);
-}
-
 void DescribeNorm(Builder& b) {
   const Array& x = b.Activation("x", b.shape(), b.Dtype());
-  DescribeScale(b, x.width());
+  DescribeNormScale(b, x.width());
   const View* other = x.shape.size() == 1 ? b.call().Find("weight") : nullptr;
   if (b.Is("add_")) {
     const Array& residual =
@@ -39,7 +33,7 @@ void DescribeNorm(Builder& b) {
 
 void DescribeNormFp8(Builder& b) {
   const Array& x = b.Activation("x", QuantizedShape(b), b.Dtype());
-  DescribeScale(b, x.width());
+  DescribeNormScale(b, x.width());
   if (b.Has("residual")) {
     const View view = b.Place(b.Dtype("f32_residual"), x.shape);
     b.call().Add("residual", view, b.Activations(view, 2));
@@ -80,7 +74,7 @@ void DescribeNormBackward(Builder& b) {
   const Shape& shape = b.shape();
   const Array& grad_out = b.Activation("grad_out", shape, b.Dtype("f32_out"));
   Array& x = b.Activation(adds ? "sum" : "x", shape, b.Dtype("f32_residual"));
-  DescribeScale(b, x.width());
+  DescribeNormScale(b, x.width());
   b.call().Add("rstd", b.Place(kF32, Join(Leading(shape), {1})),
                [&x, eps = b.call().Scalar("eps")](int64_t row) {
                  return Rstd(RowOf(x.values, row, x.width()), eps).value;

@@ -1,36 +1,13 @@
 #include "ops/gated.h"
 
-#include <numbers>
-
-#include "backends/cpu/reference/reference.h"
+#include "backends/cpu/reference/activate.h"
 
 namespace treadle::cpu::reference {
 namespace {
 
-struct Activated {
-  float value, slope;
-};
-
-Activated Activate(const GatedProblem& p, float x) {
-  const Activation activation = p.activation;
-  if (activation == Activation::kSilu) {
-    const float gate = std::min(x, p.options.limit);
-    const float z = p.options.alpha * gate;
-    const float value = gate / (1 + std::exp(-z));
-    return {value, Sigmoid(z) + value * Sigmoid(-z) * p.options.alpha};
-  }
-  // Both forms of GELU are x times a distribution function.
-  constexpr double kPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-  const double z = x;
-  double below = std::erfc(-z / std::numbers::sqrt2) / 2;
-  double density = kPeak * std::exp(-z * z / 2);
-  if (activation == Activation::kGeluTanh) {
-    constexpr double kCubic = 0.044715;
-    below = 1 / (1 + std::exp(-4 * kPeak * (z + kCubic * z * z * z)));
-    density = below * (1 - below) * 4 * kPeak * (1 + 3 * kCubic * z * z);
-  }
-  return {static_cast<float>(z * below),
-          static_cast<float>(below + z * density)};
+Activated ActivateClamped(const GatedProblem& p, float gate) {
+  return Activate(p.activation, std::min(gate, p.options.limit),
+                  p.options.alpha);
 }
 
 float Factor(const SiluOptions& options, float value) {
@@ -45,7 +22,8 @@ struct Gated : Provider {
       const Vector out = p.rows.Row(p.out, row);
       for (int64_t i = 0; i < p.width; ++i) {
         Set(out, i,
-            Activate(p, Get(gate, i)).value * Factor(p.options, Get(value, i)));
+            ActivateClamped(p, Get(gate, i)).value *
+                Factor(p.options, Get(value, i)));
       }
     }
     return TREADLE_OK;
@@ -60,7 +38,7 @@ struct GatedBackward : Provider {
       for (int64_t i = 0; i < p.width; ++i) {
         const float gate = Get(of(p.gate), i);
         const float value = Get(of(p.value), i);
-        const Activated activated = Activate(p, gate);
+        const Activated activated = ActivateClamped(p, gate);
         const float factor = Factor(p.options, value);
         const float dy = Get(of(p.grad_out), i);
         Set(of(p.grad_gate), i,

@@ -34,6 +34,14 @@ struct Provider : ReferenceProvider {
   static Answer Accepts(const Context& /*context*/) { return Plain(); }
 };
 
+// Of an operand whose rows lie along one axis.
+inline Vector RowOf(const Operand& matrix, int64_t row) {
+  return Offset(matrix, row * matrix.strides[0]);
+}
+inline float At(const Operand& matrix, int64_t row, int64_t column) {
+  return Get(RowOf(matrix, row), column);
+}
+
 inline float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 inline float Silu(float x) { return x / (1 + std::exp(-x)); }
 

@@ -1,5 +1,6 @@
 #include "backends/cuda/cublas/matmul.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -13,12 +14,13 @@ constexpr uint64_t kMostWorkspace = 32 << 20;  // NVIDIA's advice for Hopper.
 
 cudaDataType_t CudaTypeOf(DataType dtype) {
   if (dtype == DataType::kFloat32) return CUDA_R_32F;
+  if (dtype == DataType::kFloat8E4M3FN) return CUDA_R_8F_E4M3;
   return dtype == DataType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
 // The descriptors live on the stack, so threads share none and none can leak.
 struct Descriptors {
-  Descriptors(const Matmul& m, const void* bias) {
+  Descriptors(const Matmul& m, const Operands& x) {
     Note(Lt().MatmulDescInit_internal(
         &operation, sizeof operation,
         m.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
@@ -29,8 +31,9 @@ struct Descriptors {
         m.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (m.has_bias) {
       Set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-      Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+      Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, x.bias);
     }
+    if (m.a.scaling != Scaling::kNone) SetScales(m, x);
     Describe(m.a, m.batch, &a);
     Describe(m.b, m.batch, &b);
     Describe(m.c, m.batch, &c);
@@ -45,6 +48,22 @@ struct Descriptors {
   void Set(cublasLtMatmulDescAttributes_t attribute, T value) {
     Note(Lt().MatmulDescSetAttribute(
         &operation, attribute, static_cast<const void*>(&value), sizeof(T)));
+  }
+
+  void SetScales([[maybe_unused]] const Matmul& m, const Operands& x) {
+    Set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, x.a_scales);
+    Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, x.b_scales);
+#if CUBLAS_VERSION >= 120900
+    const auto mode = [](const Layout& factor) {
+      return factor.scaling == Scaling::kRowBlocks
+                 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+                 : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    };
+    Set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode(m.a));
+    Set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode(m.b));
+#else
+    Note(CUBLAS_STATUS_NOT_SUPPORTED);
+#endif
   }
 
   void Describe(const Layout& layout, int32_t batch,
@@ -66,8 +85,9 @@ struct Descriptors {
 };
 
 std::optional<Algorithm> AskCublas(const Matmul& m, cublasLtHandle_t handle) {
-  // Only the address's alignment matters here.
-  Descriptors d(m, reinterpret_cast<const void*>(uintptr_t{256}));
+  // Only the addresses' alignment matters here.
+  const auto* aligned = reinterpret_cast<const void*>(uintptr_t{256});
+  Descriptors d(m, {.bias = aligned, .a_scales = aligned, .b_scales = aligned});
   cublasLtMatmulPreferenceOpaque_t preference{};
   d.Note(Lt().MatmulPreferenceInit_internal(&preference, sizeof preference));
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute,
@@ -94,6 +114,23 @@ std::optional<Algorithm> AskCublas(const Matmul& m, cublasLtHandle_t handle) {
 
 }  // namespace
 
+uint32_t AlignmentOf(const void* data, int64_t offsets) {
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(data) | offsets | 256;
+  const auto alignment = static_cast<uint32_t>(bits & -bits);
+  return alignment == 256 ? alignment : std::min(alignment, 16U);
+}
+
+bool IsAligned(const Layout& x) {
+  return x.alignment >= 16 && (x.leading | x.rows) * SizeOf(x.dtype) % 16 == 0;
+}
+
+bool HasShortOffsets(const Layout& x) {
+  constexpr int64_t kMostLeading = 1 << 20;
+  return std::max({x.leading, x.rows, x.columns}) <= INT32_MAX &&
+         (x.leading <= kMostLeading ||
+          x.leading * x.columns <= INT32_MAX / SizeOf(x.dtype));
+}
+
 std::optional<Algorithm> Choose(const Matmul& matmul) {
   static std::mutex mutex;
   static auto* const remembered =
@@ -114,7 +151,7 @@ treadle_status Run(const Context& context, const Matmul& matmul,
                    const Algorithm& algorithm, const Operands& x) {
   const DeviceGuard guard(matmul.device_index);
   TREADLE_RETURN_IF_ERROR(guard.status());
-  Descriptors d(matmul, x.bias);
+  Descriptors d(matmul, x);
   TREADLE_RETURN_IF_ERROR(Check(d.status, "describing a product to cuBLAS"));
   return Check(
       Lt().Matmul(algorithm.handle, &d.operation, &x.alpha, x.a, &d.a, x.b,

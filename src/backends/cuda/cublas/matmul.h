@@ -11,6 +11,9 @@
 
 namespace treadle::cuda::cublas {
 
+// Which float8 values share a scale: 128 along the inner axis, or 128 by 128.
+enum class Scaling { kNone, kRowBlocks, kSquareBlocks };
+
 // A batch of column-major matrices, as they lie in memory.
 struct Layout {
   DataType dtype = DataType::kFloat32;
@@ -19,9 +22,18 @@ struct Layout {
   int64_t batch_stride = 0;
   uint32_t alignment = 0;  // In bytes.
   bool transposed = false;
+  Scaling scaling = Scaling::kNone;
 
   auto operator<=>(const Layout&) const = default;
 };
+
+// A Layout's alignment. `offsets` has the bits of those in bytes that are
+// added.
+uint32_t AlignmentOf(const void* data, int64_t offsets = 0);
+// Whether each column is a whole number of aligned 16 bytes.
+bool IsAligned(const Layout& x);
+// Some of cuBLAS's kernels form the offsets within a tile in 32 bits.
+bool HasShortOffsets(const Layout& x);
 
 // d = alpha * op(a) * op(b) + beta * c + bias, where the bias is a column.
 struct Matmul {
@@ -44,9 +56,10 @@ struct Algorithm {
 std::optional<Algorithm> Choose(const Matmul& matmul);
 
 struct Operands {
-  const void *a, *b, *c, *bias;
-  void* d;
-  float alpha, beta;
+  const void *a = nullptr, *b = nullptr, *c = nullptr, *bias = nullptr;
+  void* d = nullptr;
+  float alpha = 1, beta = 0;
+  const void *a_scales = nullptr, *b_scales = nullptr;
 };
 
 treadle_status Run(const Context& context, const Matmul& matmul,

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "backends/common/provider.h"
 #include "backends/cuda/cublas/matmul.h"
+#include "backends/cuda/cublas/provider.h"
 #include "backends/cuda/product_finish.h"
 
 namespace treadle::cuda::cublas {
@@ -17,8 +17,7 @@ namespace {
 constexpr DataType kF32 = DataType::kFloat32;
 constexpr int64_t kMostBatch = 65535;  // The extent of a grid's third axis.
 
-// Some of cuBLAS's kernels form the offsets within a tile in 32 bits.
-constexpr int64_t kMostLeading = 1 << 20;
+// Some of cuBLAS's kernels form offsets in 32 bits.
 constexpr int64_t kMostBatchStride = 1 << 28;
 
 // The transposes of `x`, which is [rows, columns], with the last batch axis.
@@ -38,23 +37,12 @@ std::optional<Layout> TransposeOf(const Matrices& x, int64_t rows,
   layout.leading = layout.columns == 1 ? layout.rows
                    : layout.transposed ? x.step
                                        : x.row_stride;
-  if (layout.batch_stride < 0 ||
-      std::max({layout.leading, rows, columns}) > INT32_MAX)
-    return std::nullopt;
-  if (layout.leading > kMostLeading &&
-      layout.leading * layout.columns > INT32_MAX / SizeOf(x.dtype)) {
-    return std::nullopt;
-  }
-  auto bits = reinterpret_cast<uintptr_t>(x.data) | 256;
+  if (layout.batch_stride < 0 || !HasShortOffsets(layout)) return std::nullopt;
+  int64_t offsets = 0;
   for (int axis = 0; axis < batch.rank && batch.count > 1; ++axis)
-    bits |= x.strides[axis] * SizeOf(x.dtype);
-  const auto alignment = static_cast<uint32_t>(bits & -bits);
-  layout.alignment = alignment == 256 ? alignment : std::min(alignment, 16U);
+    offsets |= x.strides[axis] * SizeOf(x.dtype);
+  layout.alignment = AlignmentOf(x.data, offsets);
   return layout;
-}
-
-bool IsAligned(const Layout& x) {
-  return x.alignment >= 16 && (x.leading | x.rows) * SizeOf(x.dtype) % 16 == 0;
 }
 
 // A problem that cuBLAS solves alone.
@@ -138,15 +126,7 @@ int64_t SumsBytes(const GemmProblem& p) {
   return RoundUp(p.batch.count * p.m * p.n * SizeOf(kF32), 256);
 }
 
-struct Product : NativeProvider {
-  static constexpr const char* kName = "cublas";
-  static constexpr const char* kVendor = "nvidia";
-  static constexpr treadle_provider_kind kKind = TREADLE_KIND_VENDOR;
-
-  static const char* Unavailable() {
-    return Lt().missing.empty() ? nullptr : Lt().missing.c_str();
-  }
-
+struct Product : CublasProvider {
   static Answer Accepts(const Context& /*context*/, const GemmProblem& p) {
     if (p.batch.count == 0 || p.m == 0 || p.n == 0 || p.k == 0)
       return Refuse("a factor is empty");
@@ -166,10 +146,7 @@ struct Product : NativeProvider {
     if (const auto direct = p.alpha != 0 ? Direct::Of(p) : std::nullopt)
       return direct->Run(context);
     const auto bare = Direct::Of(Bare(p, context.workspace));
-    if (!bare) {
-      return treadle_fail(TREADLE_DEVICE_ERROR,
-                          "cuBLAS withdrew the kernel that it had offered");
-    }
+    if (!bare) return FailForWithdrawnKernel();
     Context rest = context;
     rest.workspace = static_cast<char*>(context.workspace) + SumsBytes(p);
     TREADLE_RETURN_IF_ERROR(bare->Run(rest));

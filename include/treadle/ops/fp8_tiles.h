@@ -1,0 +1,87 @@
+// Operators that write a matrix y as linear_fp8 takes it, for training. Each
+// has the same four outputs, of which at least one pair must be given:
+//
+//   out               float8_e4m3fn [R, C]
+//   scale_out         f32 [R, C / 128]
+//   transposed        float8_e4m3fn [C, R]
+//   transposed_scale  f32 [C, R / 128]
+//
+// R and C are y's extents rounded up to multiples of 128, and y is padded with
+// zeros. The second pair is the first pair of transpose(y). The 128 neighbours
+// in a row share the scale max(amax, 1e-10) / 448, and are stored divided by
+// it.
+#ifndef TREADLE_OPS_FP8_TILES_ARGS_H_
+#define TREADLE_OPS_FP8_TILES_ARGS_H_
+
+#include "treadle/declare.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// y = x.
+typedef struct treadle_cast_fp8_tiles_args {
+  TREADLE_SIZED(treadle_cast_fp8_tiles_args);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(out);
+  TREADLE_TENSOR(scale_out);
+  TREADLE_TENSOR(transposed);
+  TREADLE_TENSOR(transposed_scale);
+  // 128 rows share their scales, which are then [R / 128, C / 128] and the
+  // reverse.
+  TREADLE_FLAG(square_blocks);
+} treadle_cast_fp8_tiles_args;
+TREADLE_DECLARE(CastFp8Tiles, cast_fp8_tiles);
+
+// y = rms_norm(x).
+typedef struct treadle_rms_norm_fp8_tiles_args {
+  TREADLE_SIZED(treadle_rms_norm_fp8_tiles_args);
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(weight);  // Optional.
+  TREADLE_TENSOR(out);
+  TREADLE_TENSOR(scale_out);
+  TREADLE_TENSOR(transposed);
+  TREADLE_TENSOR(transposed_scale);
+  TREADLE_TENSOR(rstd_out);  // f32 [rows of x, 1].
+  TREADLE_REAL(eps, 1e-6);
+  TREADLE_REAL(weight_offset, 0.0);
+} treadle_rms_norm_fp8_tiles_args;
+TREADLE_DECLARE(RmsNormFp8Tiles, rms_norm_fp8_tiles);
+#define TREADLE_INIT_treadle_rms_norm_fp8_tiles_args \
+  TREADLE_NONZERO(.eps = 1e-6)
+
+// y = act(gate) * up. act is SiLU, or GELU if asked.
+typedef struct treadle_gated_fp8_tiles_args {
+  TREADLE_SIZED(treadle_gated_fp8_tiles_args);
+  TREADLE_TENSOR(gate);
+  TREADLE_TENSOR(up);
+  TREADLE_TENSOR(out);
+  TREADLE_TENSOR(scale_out);
+  TREADLE_TENSOR(transposed);
+  TREADLE_TENSOR(transposed_scale);
+  TREADLE_FLAG(gelu);
+  TREADLE_FLAG(exact);  // GELU's erf form, not the tanh one.
+} treadle_gated_fp8_tiles_args;
+TREADLE_DECLARE(GatedFp8Tiles, gated_fp8_tiles);
+
+// y is the gradient of gate in act(gate) * up, and to its right that of up.
+// Each is padded by itself, so C is twice as large.
+typedef struct treadle_gated_gradients_fp8_tiles_args {
+  TREADLE_SIZED(treadle_gated_gradients_fp8_tiles_args);
+  TREADLE_TENSOR(grad_out);
+  TREADLE_TENSOR(gate);
+  TREADLE_TENSOR(up);
+  TREADLE_TENSOR(out);
+  TREADLE_TENSOR(scale_out);
+  TREADLE_TENSOR(transposed);
+  TREADLE_TENSOR(transposed_scale);
+  TREADLE_FLAG(gelu);
+  TREADLE_FLAG(exact);
+} treadle_gated_gradients_fp8_tiles_args;
+TREADLE_DECLARE(GatedGradientsFp8Tiles, gated_gradients_fp8_tiles);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+
+#endif  // TREADLE_OPS_FP8_TILES_ARGS_H_

@@ -1,0 +1,41 @@
+// linear_fp8, lowered.
+#ifndef TREADLE_OPS_FP8_PRODUCT_H_
+#define TREADLE_OPS_FP8_PRODUCT_H_
+
+#include <cstdint>
+
+#include "ops/float8.h"
+#include "ops/op_list.h"
+#include "treadle/ops/fp8_product.h"
+
+namespace treadle {
+
+// out [m, n] = x [m, k] * transpose(weight [n, k]) + bias [n] + addend [m, n].
+struct Fp8ProductProblem {
+  Device device;
+  int64_t m = 0, n = 0, k = 0;
+  ScaledMatrix x, weight;
+  int weight_scale_rows = 1;  // How many of its rows share their scales.
+  Vector bias;
+  Operand addend, out;
+};
+
+inline Fp8ProductProblem Lower(const LinearFp8Args& a) {
+  const int64_t n = a.weight->shape[0];
+  return {.device = DeviceOf(*a.out),
+          .m = a.x->shape[0],
+          .n = n,
+          .k = a.x->shape[1],
+          .x = {MatrixOf(a.x), MatrixOf(a.x_scale)},
+          .weight = {MatrixOf(a.weight), MatrixOf(a.weight_scale)},
+          .weight_scale_rows = a.weight_scale->shape[0] == n ? 1 : kScaleBlock,
+          .bias = VectorOf(a.bias),
+          .addend = MatrixOf(a.addend),
+          .out = MatrixOf(a.out)};
+}
+
+using Fp8ProductOps = OpList<LinearFp8Args>;
+
+}  // namespace treadle
+
+#endif  // TREADLE_OPS_FP8_PRODUCT_H_
