@@ -81,15 +81,18 @@ __all__ = [
 _Model = TypeVar("_Model")
 
 
-def patch(model: _Model, *, fused_loss: bool | None = None, strict: bool = False) -> _Model:
+def patch(
+    model: _Model, *, fused_loss: bool | None = None, strict: bool = False, fp8: bool = False
+) -> _Model:
     """Makes this one torch model run on Treadle's operators, in place, and returns it.
 
     By default the loss is fused, and `logits` is None, only with labels, in training mode and
     with gradients on. `fused_loss=False` keeps the logits. With `strict` it raises
     `UnsupportedError`, and changes nothing, if a norm, MLP, attention, experts or head module
-    would stay stock.
+    would stay stock. `fp8` runs the products of attentions and MLPs in FP8, on a Hopper GPU.
     """
-    return _import_module("treadle._patch").patch(model, fused_loss=fused_loss, strict=strict)
+    options = {"fused_loss": fused_loss, "strict": strict, "fp8": fp8}
+    return _import_module("treadle._patch").patch(model, **options)
 
 
 def unpatch(model: _Model) -> _Model:
@@ -121,6 +124,7 @@ def register_torch_ops() -> None:
     """
     _import_module("treadle._torch.operators")
     _import_module("treadle._torch.gated_projection")
+    _import_module("treadle._torch.fp8_projection")
 
 
 if not TYPE_CHECKING:

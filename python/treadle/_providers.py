@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from treadle import _native
 
 _DEVICE_ALIASES = {"npu": "ascend", "nvidia": "cuda"}
+# Parts of the reason that `explain` gives for its choice.
+_NAMED_BY_POLICY = "the first to accept under"
+_TUNED = "tuned for this input"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,16 @@ class Explanation:
         for r in self.reports:
             lines.append(f"  {r.provider:{name_width}}  {r.verdict:{verdict_width}}  {r.reason}")
         return "\n".join(lines)
+
+
+def fit_of(explanation: Explanation) -> Literal["none", "named", "tuned", "slow"]:
+    """Why the provider was chosen: a policy names it, it is tuned, or there is no better."""
+    chosen = next((each for each in explanation.reports if each.verdict == "chosen"), None)
+    if chosen is None:
+        return "none"
+    if _NAMED_BY_POLICY in chosen.reason:
+        return "named"
+    return "tuned" if _TUNED in chosen.reason else "slow"
 
 
 def device_type_of(device: object) -> int:

@@ -144,7 +144,16 @@ def test_the_best_peer_is_the_fastest_that_computes_the_same(stored, capsys):
     assert line in text and "- dense, liger: it and treadle disagree" in text
 
 
-@pytest.mark.parametrize(("side", "status"), [("treadle", 1), ("liger", 0)])
+def test_fp8_is_compared_only_with_fp8(stored, capsys):
+    sides = [timed("wide", "treadle", 200), timed("wide", "compile", 210)]
+    sides += [timed("wide", "treadle-fp8", 150, 4.1), timed("wide", "fp8", 180, 4.1)]
+    assert run("--from", stored(*sides), "--markdown") == 0
+    text = capsys.readouterr().out
+    assert "| wide | 200.0 | compile | 210.0 | 1.05x |" in text
+    assert "| wide in fp8 | 150.0 | fp8 | 180.0 | 1.20x |" in text
+
+
+@pytest.mark.parametrize(("side", "status"), [("treadle", 1), ("treadle-fp8", 1), ("liger", 0)])
 def test_only_a_failure_of_treadles_fails_the_command(side, status, stored):
     assert run("--from", stored(JobRow("dense", side, error="it broke"))) == status
 

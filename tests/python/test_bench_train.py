@@ -3,6 +3,8 @@ import json
 from pathlib import Path
 
 import pytest
+from fp8_checks import allow_fp8
+from tiny_models import counted_calls
 
 from treadle.bench import _train_step, train
 
@@ -65,6 +67,14 @@ def test_loss_curves(device, tmp_path):
     assert curves["same_bits"]
 
 
+@pytest.mark.gpu
+def test_loss_curves_in_fp8(tmp_path):
+    path = tmp_path / "report.json"
+    with allow_fp8("cuda"), counted_calls() as counts:
+        assert run("--device", "cuda", "--fp8", "--text", LICENSE, "--json", path) == 0
+    assert counts["linear_fp8"] and json.loads(path.read_text())["curves"]["largest_gap"] < 0.05
+
+
 def test_bad_arguments(tmp_path, capsys):
     (tmp_path / "short.txt").write_text("two words", "utf-8-sig")
     for arguments, message in (
@@ -73,6 +83,7 @@ def test_bad_arguments(tmp_path, capsys):
         (["--json", tmp_path / "absent/report.json"], "there is no folder"),
         (["--json", tmp_path], "is a folder"),
         (["--length", 1], "must be at least 2"),
+        (["--device", "cpu", "--fp8"], "needs a Hopper GPU"),
     ):
         assert run(*arguments) == 2
         assert message in capsys.readouterr().err

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from fp8_checks import allow_fp8
 from tiny_models import LAYERS, assert_near, counted_calls, fuse_at_any_size, make_ids, make_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -52,6 +53,23 @@ def check_lora(mesh, batches, own_batches):
         assert counts["gated_linear"] == len(batches) * LAYERS
 
 
+def check_fp8(mesh, batches):
+    """Both ranks get the same batches, since other tokens would share other scales."""
+
+    def build():
+        return treadle.patch(make_model(tie_word_embeddings=False), fp8=True)
+
+    start = torch.nn.utils.parameters_to_vector(build().parameters()).detach()
+    expected = train(build(), treadle.optim.AdamW, batches[:1]) - start
+    for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: shard(model, mesh)):
+        with counted_calls() as counts:
+            trained = train(wrap(build()), treadle.optim.AdamW, batches[:1])
+        assert_near(trained - start, expected)
+        assert counts["linear_fp8"] == 12 * LAYERS
+    model = treadle.patch(shard(make_model(tie_word_embeddings=False), mesh), fp8=True)
+    assert_near(train(model, treadle.optim.AdamW, batches[:1]) - start, expected)
+
+
 def check_on_rank(rank, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(minutes=3)
@@ -89,6 +107,8 @@ def check_on_rank(rank, store):
     with pytest.MonkeyPatch.context() as monkeypatch:
         fuse_at_any_size(monkeypatch)
         check_lora(mesh, batches, own_batches)
+    with allow_fp8("cpu"):
+        check_fp8(mesh, batches)
     dist.destroy_process_group()
 
 

@@ -11,6 +11,8 @@ from treadle._native import UnsupportedError
 from treadle._patch.bypass import KNOWN_AS
 from treadle._patch.classes import can_change_class, set_class, stock_class
 from treadle._patch.forms import Role
+from treadle._patch.fp8_linear import Fp8Linear
+from treadle._patch.fp8_plan import check_devices
 from treadle._patch.head import FUSED_LOSS_OPTION, OUTPUT_PATH
 from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import declare as register_form
@@ -25,7 +27,9 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 _STRICT_ROLES = (Role.NORM, Role.MLP, Role.ATTENTION, Role.EXPERTS, Role.HEAD)
 
 
-def patch(model: Model, *, fused_loss: bool | None = None, strict: bool = False) -> Model:
+def patch(
+    model: Model, *, fused_loss: bool | None = None, strict: bool = False, fp8: bool = False
+) -> Model:
     """Makes this model instance call Treadle's operators, and returns it.
 
     `fused_loss` says when a call with labels computes the loss without the logits, which are then
@@ -34,10 +38,18 @@ def patch(model: Model, *, fused_loss: bool | None = None, strict: bool = False)
     _check_model("patch", model)
     if fused_loss is not None and not isinstance(fused_loss, bool):
         raise TypeError(f"patch: fused_loss is {fused_loss!r}, expected True, False or None")
-    if not isinstance(strict, bool):
-        raise TypeError(f"patch: strict is {strict!r}, expected True or False")
+    for name, flag in (("strict", strict), ("fp8", fp8)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"patch: {name} is {flag!r}, expected True or False")
 
-    plans = plans_for(model, fused_loss)
+    plans = plans_for(model, fused_loss, fp8)
+    if fp8:
+        check_devices(model)
+        if not any(plan.cls is Fp8Linear for plan in plans):
+            raise UnsupportedError(
+                f"patch: fp8 is set, but no attention or MLP of {type(model).__name__} has a plain "
+                "torch.nn.Linear whose widths are multiples of 16"
+            )
     if strict and (left := [p for p in plans if not p.operators and p.role in _STRICT_ROLES]):
         raise UnsupportedError(f"patch: strict is set, but these would stay stock: {_listed(left)}")
     for plan in plans:
@@ -48,7 +60,7 @@ def patch(model: Model, *, fused_loss: bool | None = None, strict: bool = False)
     # The caller is two frames up, behind the lazy wrapper in the package's root.
     if surprises := [plan for plan in plans if plan.is_surprise]:
         warnings.warn(f"treadle.patch left alone {_listed(surprises)}", stacklevel=3)
-    if not any(hasattr(plan.cls, KNOWN_AS) for plan in plans if plan.role is not Role.HEAD):
+    if not fp8 and not any(hasattr(p.cls, KNOWN_AS) for p in plans if p.role is not Role.HEAD):
         name = type(model).__name__
         message = f"treadle.patch found no layer to replace in {name}; see treadle.report(model)"
         warnings.warn(message, stacklevel=3)

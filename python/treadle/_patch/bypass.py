@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
+from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.kernels import autocast_dtype
 from treadle._patch.recognition import Known
 from treadle._torch.plain import can_bypass, is_plain_tensor
@@ -72,9 +73,9 @@ def bypassed(module: Any) -> Known | None:
     return known if as_in_forward(module, can_bypass(module) and known.holds(module)) else None
 
 
-def linear_parameters(linear: Any) -> tuple[Tensor, Tensor | None] | None:
-    """The weight and bias of a linear layer that need not be called."""
-    if type(linear) is not Linear or not need_not_call(linear):
+def linear_parameters(linear: Any, cls: Any = Linear) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of a linear layer of this class that need not be called."""
+    if type(linear) is not cls or not need_not_call(linear):
         return None
     parameters = linear._parameters
     if "weight" not in parameters or "bias" not in parameters:
@@ -86,8 +87,9 @@ def linear_parameters(linear: Any) -> tuple[Tensor, Tensor | None] | None:
 
 
 def fusable_parameters(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-    """The same, if the layer can be applied to x."""
-    parameters = linear_parameters(linear)
+    """The same, if the layer can be applied to x, and not in FP8."""
+    skips_fp8 = type(linear) is Fp8Linear and is_decoding_step(x)
+    parameters = linear_parameters(linear, Fp8Linear if skips_fp8 else Linear)
     if parameters is None or parameters[0].dtype == x.dtype or autocast_dtype(x) is not None:
         return parameters
     return None

@@ -17,6 +17,7 @@ class Role(enum.Enum):
     TRUNK = "trunk"
     HEAD = "head"
     ADAPTER = "adapter"
+    PROJECTION = "projection"
 
 
 class Layout(enum.Enum):

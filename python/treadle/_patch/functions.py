@@ -1,11 +1,16 @@
 """What the patch's autograd functions share, of those that call the library themselves."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from treadle import _policy
+from treadle._arrays import refuse_batched
 from treadle._torch.functional import bare_apply
+from treadle._torch.tensors import as_rows
 
 
 def begin_backward() -> None:
@@ -15,6 +20,16 @@ def begin_backward() -> None:
             "create_graph=True is not supported: a model patched by Treadle has no double "
             "backward; call treadle.unpatch(model) before the forward pass"
         )
+
+
+@contextlib.contextmanager
+def backward_of(op: str, policy: str | None, grads: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Applies the forward's policy, and gives the gradients as dense matrices."""
+    begin_backward()
+    for grad in grads:
+        refuse_batched(op, "a gradient", grad)
+    with _policy.applied(policy):
+        yield [as_rows(grad).contiguous() for grad in grads]
 
 
 def caller_of(function: Any) -> Callable[..., Any]:

@@ -5,8 +5,7 @@ Like the halves of a layer, they also run with gradients off, and then give the 
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +13,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle import _policy
-from treadle._arrays import refuse_batched
 from treadle._native import AUTOGRAD, empty_like, route
 from treadle._patch.bypass import as_in_forward
-from treadle._patch.functions import begin_backward, caller_of
+from treadle._patch.functions import backward_of, caller_of
 from treadle._patch.kernels import autocast_dtype
 from treadle._patch.lora import multiplies_in, read_projection
 from treadle._patch.recognition import UnknownFormError
@@ -25,23 +23,13 @@ from treadle._patch.shared_input import Factors, Projection, SharedInput
 from treadle._torch.activations import activate, activation_gradients
 from treadle._torch.functional import Context
 from treadle._torch.fused_products import fuses, gate_up_gradients, gated_linear
-from treadle._torch.tensors import as_rows, autocast
+from treadle._torch.tensors import autocast
 
 _FIELDS = len(Projection._fields)
 
 
 def _projections(fields: Sequence[Any]) -> list[Projection]:
     return [Projection(*fields[i : i + _FIELDS]) for i in range(0, len(fields), _FIELDS)]
-
-
-@contextlib.contextmanager
-def _backward_of(ctx: Context, grads: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Applies the forward's policy, and gives the gradients as dense matrices."""
-    begin_backward()
-    for grad in grads:
-        refuse_batched("linear_sum", "a gradient", grad)
-    with _policy.applied(ctx.policy):
-        yield [as_rows(grad).contiguous() for grad in grads]
 
 
 def _gradients(
@@ -80,7 +68,7 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
         for_x, _, *needs = ctx.needs_input_grad
-        with _backward_of(ctx, given) as grads:
+        with backward_of("linear_sum", ctx.policy, given) as grads:
             factors = Factors.from_flat(ctx.saved_tensors)
             leading = given[0].shape[:-1] if for_x else None
             grad_x, of_fields = _gradients(ctx.shared, factors, grads, _projections(needs), leading)
@@ -119,7 +107,7 @@ class _GatedMlp(torch.autograd.Function):
         for_x, _, *flags = ctx.needs_input_grad
         needs, for_gate_up = _projections(flags), for_x or any(flags[: 2 * _FIELDS])
         (first, second), count = ctx.shared, ctx.first_count
-        with _backward_of(ctx, (grad_out,)) as grads:
+        with backward_of("linear_sum", ctx.policy, (grad_out,)) as grads:
             gate, up, *saved = ctx.saved_tensors
             of_x, of_hidden = Factors.from_flat(saved[:count]), Factors.from_flat(saved[count:])
             grad_reduced = second.reduced_gradient(of_hidden, grads)

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle._native import AUTOGRAD, route
-from treadle._patch import forms
+from treadle._patch import forms, fp8_layers
 from treadle._patch.attention import STEPS
 from treadle._patch.bypass import as_in_forward, bypassed, fusable_parameters
+from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.halves import after_attention, before_attention
 from treadle._patch.kernels import are_alike, autocast_dtype, kernels_for
-from treadle._patch.mlps import activation_of, known_activations
+from treadle._patch.mlps import gated_parts, known_activations
 from treadle._patch.norms import add_norm, branch_norm, fusable_settings
 from treadle._patch.projections import is_emulated, project, takes_over
 from treadle._patch.recognition import Known
@@ -110,17 +111,11 @@ def _mlp_half(
     norm: Module, mlp: Module, x: Tensor, activations: dict[type, Any]
 ) -> tuple[tuple[Tensor, float], str, list[Tensor | None]] | None:
     """The norm's settings, the activation and the parameters, if no module need be called."""
-    known = bypassed(mlp)
-    if known is None or type(known.form) is not forms.Mlp:
+    parts = gated_parts(mlp, activations)
+    if parts is None:
         return None
-    names, children = known.names, mlp._modules
-    if "gate" not in names or "limit" in names or "unless" in names:
-        return None
-    settings, activation = _llama_norm(norm, x.dtype), activation_of(mlp, known, activations)
-    linears = _linears(map(children.get, (names["gate"], names["up"], names["down"])), x)
-    if settings is None or activation is None or linears is None:
-        return None
-    return settings, activation, linears
+    settings, linears = _llama_norm(norm, x.dtype), _linears(parts[0], x)
+    return None if settings is None or linears is None else (settings, parts[1], linears)
 
 
 def make_layer_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
@@ -146,6 +141,11 @@ def make_layer_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         x, kwargs, children = args[0], {**defaults, **kwargs}, self._modules
         first_norm, attention = children["input_layernorm"], children["self_attn"]
         second_norm, mlp = children[form.before_mlp], children["mlp"]
+
+        is_fp8 = type(attention._modules.get("q_proj")) is Fp8Linear and not is_decoding_step(x)
+        if is_fp8 and has_halves and kernels.is_complete and x.ndim == 3:
+            x = fp8_layers.attention_half(kernels, first_norm, attention, x, cache_keyword, kwargs)
+            return fp8_layers.mlp_half(kernels, second_norm, mlp, x, activations)
 
         attended = of_mlp = None
         if has_halves and kernels.is_complete and _suits_halves(self, x):

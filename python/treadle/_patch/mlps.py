@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._patch.bypass import fusable_parameters, need_not_call
+from treadle._patch import forms
+from treadle._patch.bypass import bypassed, fusable_parameters, need_not_call
+from treadle._patch.fp8_joined import mlp_in_fp8
+from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.joined import fused_mlp
 from treadle._patch.kernels import Kernels, are_alike, kernels_for
 from treadle._patch.projections import child, project, takes_over
@@ -46,6 +49,19 @@ def activation_of(module: Module, known: Known, activations: dict[type, Any]) ->
     return (
         name if name is not None and type(act).forward is forward and need_not_call(act) else None
     )
+
+
+def gated_parts(mlp: Module, activations: dict[type, Any]) -> tuple[list[Any], str] | None:
+    """The gate, up and down layers and the activation of a plain MLP that need not be called."""
+    known = bypassed(mlp)
+    if known is None or type(known.form) is not forms.Mlp:
+        return None
+    names, children = known.names, mlp._modules
+    if "gate" not in names or "limit" in names or "unless" in names:
+        return None
+    activation = activation_of(mlp, known, activations)
+    linears = [children.get(names["gate"]), children.get(names["up"]), children.get(names["down"])]
+    return None if activation is None else (linears, activation)
 
 
 def _clamp_options(module: Module, known: Known, activation: str | None) -> dict[str, Any] | None:
@@ -114,7 +130,8 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
             return stock.forward(self, *args)
         down, first = child(self, names["down"]), [child(self, name) for name in first_names]
         if kernels.is_complete and len(first) == 2 and activation is not None and not options:
-            out = fused_mlp(args[0], (*first, down), activation)
+            fuse = mlp_in_fp8 if type(down) is Fp8Linear else fused_mlp
+            out = fuse(args[0], (*first, down), activation)
             if out is not None:
                 return out
         projected = project(kernels, args[0], first)

@@ -16,6 +16,8 @@ from treadle._patch.bypass import KNOWN_AS
 from treadle._patch.classes import IS_TRUNK, REGISTRY, ROTATIONS, patched_class, stock_class
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.forms import Role
+from treadle._patch.fp8_linear import Fp8Linear
+from treadle._patch.fp8_plan import projections_of, why_not_fp8
 from treadle._patch.mlps import activation_of, known_activations
 from treadle._patch.recognition import (
     EXPERT_GATE,
@@ -48,13 +50,16 @@ class Plan:
     is_surprise: bool = False
 
 
-def plans_for(model: Module, fused_loss: bool | None) -> list[Plan]:
+def plans_for(model: Module, fused_loss: bool | None, fp8: bool = False) -> list[Plan]:
     planner = _Planner(fused_loss)
     plans = [planner.plan(scopes) for scopes in _walk([model], set())]
     by_module = {plan.module: plan for plan in plans}
     for plan in plans:
         if plan.attributes.get(ATTENTIONS) and not plan.reason:
             _plan_masks(plan, [by_module[each] for each in plan.module.modules()])
+        if fp8 and plan.role in (Role.ATTENTION, Role.MLP):
+            for layer in projections_of(plan.module):
+                _plan_fp8(by_module[layer], why_not_fp8(layer))
     return plans
 
 
@@ -262,6 +267,12 @@ def _plan_masks(trunk: Plan, inner: list[Plan]) -> None:
         trunk.operators = ("attention",)
     else:
         trunk.reason = "its attention function is stock, and takes the stock masks"
+
+
+def _plan_fp8(plan: Plan, obstacle: str) -> None:
+    plan.role, plan.reason = Role.PROJECTION, obstacle
+    if not obstacle:
+        plan.cls, plan.operators = Fp8Linear, ("linear_fp8",)
 
 
 def _head_operators(plan: Plan) -> tuple[str, ...]:

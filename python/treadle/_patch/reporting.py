@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from treadle._patch.bypass import KNOWN_AS
 from treadle._patch.forms import Attention, Mlp, Role
+from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.head import FUSED_LOSS_OPTION
 from treadle._patch.kernels import kernels_for
 from treadle._patch.lora import has_lora, multiplies_in, read_projection
@@ -24,7 +25,8 @@ class Row:
 
     name: str
     count: int
-    # "norm", "MLP", "attention", "experts", "decoder layer", "trunk", "head", "adapter", or "".
+    # "norm", "MLP", "attention", "experts", "decoder layer", "trunk", "head", "adapter",
+    # "projection", or "".
     role: str
     # Those of Treadle's that run it. There are none if it is stock.
     operators: tuple[str, ...]
@@ -50,6 +52,9 @@ def _state(plan: Plan) -> tuple[tuple[str, ...], str]:
     """What runs the module now, which is the plan only if `patch` has carried that out."""
     if not plan.operators:
         return (), plan.reason if plan.role else "no operator of Treadle's replaces it"
+    if plan.cls is Fp8Linear:
+        is_patched = isinstance(plan.module, Fp8Linear)
+        return (plan.operators, "") if is_patched else ((), "it has not been patched for FP8")
     if not hasattr(type(plan.module), KNOWN_AS):
         return (), "it has not been patched"
     if not isinstance(plan.module, plan.cls):
@@ -98,7 +103,7 @@ def _adapter_state(layer: Module, group: list[Module] | None) -> tuple[tuple[str
 def report_on(model: Module) -> Report:
     options = (vars(each).get(FUSED_LOSS_OPTION) for each in model.modules())
     fused_loss = next((option for option in options if option is not None), None)
-    plans = plans_for(model, fused_loss)
+    plans = plans_for(model, fused_loss, any(isinstance(m, Fp8Linear) for m in model.modules()))
     groups = {layer: group for plan in plans for group in _linear_groups(plan) for layer in group}
 
     def describe(plan: Plan) -> tuple[Any, ...]:

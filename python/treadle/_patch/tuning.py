@@ -11,11 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from treadle import _policy
 from treadle._native import Operator
 from treadle._patch.projections import is_emulated_dtype
-from treadle._providers import Explanation, explain
+from treadle._providers import Explanation, explain, fit_of
 
-# Parts of the reason that `explain` gives for its choice.
-_NAMED_BY_POLICY = "the first to accept under"
-_TUNED = "tuned for this input"
 _SAMPLE_TOKENS = 256
 
 
@@ -31,14 +28,12 @@ def _lags_sdpa(provider: str, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _objection(explanation: Explanation, lags: Callable[[str], bool]) -> str:
-    chosen = next((each for each in explanation.reports if each.verdict == "chosen"), None)
-    if chosen is None:
+    fit, provider = fit_of(explanation), explanation.provider
+    if provider is None:
         return f"no provider serves {explanation.op}"
-    if _NAMED_BY_POLICY in chosen.reason:
-        return ""
-    if _TUNED not in chosen.reason:
+    if fit == "slow":
         return f"no provider is tuned for {explanation.op}"
-    return "sdpa may be faster for a plain batch" if lags(chosen.provider) else ""
+    return "sdpa may be faster for a plain batch" if fit == "tuned" and lags(provider) else ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,6 +16,12 @@ GATED_OPERATORS = {
 }
 
 
+def gelu_flags(activation: str) -> dict[str, bool]:
+    """For an operator that computes any of them."""
+    name, flags = ACTIVATIONS[activation]
+    return {"gelu": name == "geglu", **flags}
+
+
 def activate(
     activation: str, gate: Tensor, up: Tensor, out: Tensor, provider: str | None = None
 ) -> None:

@@ -10,7 +10,7 @@ from treadle._arrays import is_numpy_or_cupy
 from treadle._providers import reports_on
 from treadle._record import Arguments
 from treadle._torch.library import register
-from treadle._torch.schema import POLICY, Parameter
+from treadle._torch.schema import POLICY, PROVIDER, Parameter
 
 Context: TypeAlias = Any
 # Takes the schema's arguments but the policy, less any that have their default, and
@@ -148,3 +148,21 @@ class Functional:
             if gradient is not None:
                 return (*self._backward(ctx, *given), *nones)[: len(nones)]
         return nones
+
+
+def functional_of(
+    name: str,
+    schema: str,
+    results: list[str],
+    compute: Callable[..., Any],
+    allocate: Callable[..., Any],
+) -> Functional:
+    """For a step that is no operator of the C library. Both functions take `schema` by name."""
+    parameters = [Parameter(kind, each) for kind, each in map(str.split, schema.split(","))]
+    return Functional(
+        name,
+        [*parameters, PROVIDER, POLICY],
+        results,
+        lambda arguments: compute(**arguments),
+        lambda arguments: allocate(**arguments),
+    )

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from treadle import _policy
 from treadle._native import Operator, empty_for_linear, empty_like
 from treadle._providers import providers
-from treadle._torch.activations import ACTIVATIONS, GATED_OPERATORS
+from treadle._torch.activations import GATED_OPERATORS, gelu_flags
 
 _GATED_LINEAR, _GATE_UP_GRADIENTS = Operator("gated_linear"), Operator("gate_up_gradients")
 _LINEAR_SUM = Operator("linear_sum")
@@ -38,11 +37,6 @@ def fuses(x: Tensor, cast_to: torch.dtype | None = None) -> bool:
     )
 
 
-def _flags(activation: str) -> dict[str, Any]:
-    name, flags = ACTIVATIONS[activation]
-    return {"gelu": name == "geglu", **flags}
-
-
 def gated_linear(
     x: Tensor,
     gate_weight: Tensor,
@@ -54,7 +48,7 @@ def gated_linear(
     """Returns `act(gate) * up`, and gate and up if they are to be kept."""
     out = empty_for_linear(x, gate_weight)
     gate, up = (empty_like(out), empty_like(out)) if keeps_halves else (None, None)
-    _GATED_LINEAR(x, gate_weight, up_weight, out, gate, up, **_flags(activation), **lora)
+    _GATED_LINEAR(x, gate_weight, up_weight, out, gate, up, **gelu_flags(activation), **lora)
     return out, gate, up
 
 
@@ -70,7 +64,7 @@ def gate_up_gradients(
     """Returns the gradients of gate and up, and `act(gate) * up` for that of the weight."""
     hidden = up.new_empty(up.shape) if for_weight else None
     results = empty_like(gate), empty_like(up), hidden
-    _GATE_UP_GRADIENTS(grad_out, weight, gate, up, *results, **_flags(activation), **lora)
+    _GATE_UP_GRADIENTS(grad_out, weight, gate, up, *results, **gelu_flags(activation), **lora)
     return results
 
 

@@ -3,7 +3,6 @@
 It is no operator of the C library: the products are torch's own, unless one can be fused.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from torch import Tensor
 
 from treadle._arrays import refuse_batched
 from treadle._torch.activations import ACTIVATIONS, activate, activation_gradients
-from treadle._torch.functional import Context, Functional, provider_for_backward
+from treadle._torch.functional import Context, functional_of, provider_for_backward
 from treadle._torch.fused_products import fuses, gate_up_gradients
-from treadle._torch.schema import POLICY, PROVIDER, Parameter
 from treadle._torch.tensors import as_rows
 
 
@@ -78,31 +76,14 @@ def _differentiate(
     return grad_gate, grad_up, torch.mm(as_rows(grad_out).t(), as_rows(hidden), out=grad_weight)
 
 
-def _functional(
-    name: str,
-    schema: str,
-    results: list[str],
-    compute: Callable[..., Any],
-    allocate: Callable[..., Any],
-) -> Functional:
-    parameters = [Parameter(kind, each) for kind, each in map(str.split, schema.split(","))]
-    return Functional(
-        name,
-        [*parameters, PROVIDER, POLICY],
-        results,
-        lambda arguments: compute(**arguments),
-        lambda arguments: allocate(**arguments),
-    )
-
-
-gated_projection = _functional(
+gated_projection = functional_of(
     "gated_projection",
     "Tensor gate, Tensor up, Tensor weight, Tensor? bias, str activation",
     ["Tensor"],
     _project,
     _empty_result,
 )
-gated_projection_backward = _functional(
+gated_projection_backward = functional_of(
     "gated_projection_backward",
     "Tensor grad_out, Tensor gate, Tensor up, Tensor weight, str activation, bool for_weight",
     ["Tensor", "Tensor", "Tensor?"],

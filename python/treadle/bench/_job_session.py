@@ -22,14 +22,14 @@ import treadle
 from treadle.bench import hardware
 from treadle.bench._train_step import Trainer, random_model
 from treadle.bench.cases import document_lengths
-from treadle.bench.job_list import FP8, JOBS, Job
+from treadle.bench.job_list import FP8, FP8_SIDES, JOBS, OURS_FP8, Job
 from treadle.bench.results import OURS, Environment, JobRow, JobTiming
 
 _TIMED_STEPS = 5
 _TIMED_GENERATIONS = 3
 _LEARNING_RATE = 1e-5
 _COMPILED_SIDES = ("compile", "varlen", FP8)
-_GPU_SIDES = ("varlen", FP8, "liger")
+_GPU_SIDES = ("varlen", *FP8_SIDES, "liger")
 _SIDE_MODULES = {"liger": "liger_kernel", FP8: "torchao"}
 # transformers uses the last two, on every side, where they are installed.
 _DISTRIBUTIONS = ("peft", "liger-kernel", "torchao", "flash-linear-attention", "causal-conv1d")
@@ -52,8 +52,8 @@ def _build(job: Job, side: str, device: torch.device) -> Any:
         transformers.AttentionInterface.register("varlen", _varlen_attention)
     attention = "varlen" if side == "varlen" else "sdpa"
     model = random_model(job.family, device, attention, max_position_embeddings=32768, **job.sizes)
-    if side == OURS:
-        treadle.patch(model)
+    if side in (OURS, OURS_FP8):
+        treadle.patch(model, fp8=side == OURS_FP8)
     elif side == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 

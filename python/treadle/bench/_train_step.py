@@ -26,6 +26,8 @@ class Workload:
     batch: int
     length: int
     steps: int
+    # Whether Treadle's side trains in FP8.
+    fp8: bool = False
 
 
 class Trainer:
@@ -39,7 +41,7 @@ class Trainer:
             _compile(model) if compiles else lambda ids, **more: model(ids, labels=ids, **more).loss
         )
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if side == "treadle":
+        if side.startswith("treadle"):
             from treadle.optim import AdamW
 
             self.optimizer = AdamW(trained, learning_rate, state_dtype=trained[0].dtype)
@@ -84,7 +86,7 @@ def make_trainer(workload: Workload, side: str, learning_rate: float) -> Trainer
     }
     model = random_model("qwen3", workload.device, use_cache=False, **sizes)
     if side == "treadle":
-        treadle.patch(model)
+        treadle.patch(model, fp8=workload.fp8)
     return Trainer(model, side, learning_rate, compiles=side == "compile")
 
 

@@ -138,6 +138,13 @@ MLP = Family(
     largest_tensor=lambda shape: max(shape[:2]) * shape[2],
     multiply_adds=math.prod,
 )
+TILES = Family(
+    ("rows", "width"),
+    example=(9, 40),
+    quick=[(256, 1024), (16384, 3072)],
+    sweep=_grid((2048, 8192, 16384), (1024, 3072, 4096, 14336)),
+    between=_grid((700, 12000), (576, 2880, 9728)),
+)
 GEMM = Family(
     ("batch", "rows", "inputs", "outputs"),
     example=(2, 9, 32, 24),
@@ -290,6 +297,12 @@ _VARIANTS = {
     "attention-softcap": Operator(RESCORED_ATTENTION),
     "attention-sinks": Operator(RESCORED_ATTENTION),
 }
+TILE_WRITERS = {
+    "cast_fp8_tiles": Operator(TILES, lambda shape: [shape]),
+    "rms_norm_fp8_tiles": Operator(TILES, lambda shape: [shape, shape[1:]]),
+    "gated_fp8_tiles": Operator(TILES, lambda shape: [shape] * 2),
+    "gated_gradients_fp8_tiles": Operator(TILES, lambda shape: [shape] * 3),
+}
 OPERATORS = {
     **DIFFERENTIABLE,
     **{f"{op}_backward": entry for op, entry in DIFFERENTIABLE.items()},
@@ -302,6 +315,7 @@ OPERATORS = {
     "gemm": Operator(GEMM),
     "gemm_backward": Operator(GEMM),
     **dict.fromkeys(("gated_linear", "gate_up_gradients", "linear_sum"), Operator(MLP)),
+    **TILE_WRITERS,
     "linear_cross_entropy": Operator(LOSS),
     "linear_log_probs": Operator(LOSS),
     "decode_attention": Operator(DECODING),

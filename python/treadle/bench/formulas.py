@@ -104,6 +104,33 @@ def silu_and_mul_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return _quantize(silu_and_mul(x))
 
 
+def _whole_tiles(x: Tensor) -> Tensor:
+    return F.pad(x, (0, -x.shape[1] % 128, 0, -x.shape[0] % 128))
+
+
+def _quantize_blocks(x: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = _quantize(x.unflatten(1, (-1, 128)))
+    return values.flatten(1), scales.squeeze(2)
+
+
+def cast_fp8_tiles(x: Tensor) -> tuple[Tensor, ...]:
+    x = _whole_tiles(x)
+    return *_quantize_blocks(x), *_quantize_blocks(x.t().contiguous())
+
+
+def rms_norm_fp8_tiles(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return cast_fp8_tiles(rms_norm(x, weight))
+
+
+def gated_fp8_tiles(gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    return cast_fp8_tiles(swiglu(up, gate))
+
+
+def gated_gradients_fp8_tiles(grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    grads = torch.ops.aten.silu_backward(grad_out * up, gate), grad_out * F.silu(gate)
+    return cast_fp8_tiles(torch.cat([_whole_tiles(each) for each in grads], 1))
+
+
 def _on_first_channels(rotate: Callable[[Tensor], Tensor], heads: Tensor, count: int) -> Tensor:
     if count == heads.shape[-1]:
         return rotate(heads)

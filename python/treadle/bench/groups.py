@@ -94,6 +94,11 @@ GROUPS = (
     Group("norms, activations and rotations, from 128 MB", _large_forward("plain"), (LIMIT,)),
     Group("causal softmax, from 128 MB", _large_forward("softmax"), (LIMIT,)),
     Group("fp8, from 128 MB", _large_forward("fp8"), (LIMIT,)),
+    Group(
+        "fp8 tiles, from 128 MB",
+        lambda row: row.case.family is cases.TILES and row.bytes >= _LARGE_BYTES,
+        (LIMIT,),
+    ),
     Group("forward, odd or unaligned, from 128 MB", _large_forward("odd"), (LIMIT,)),
     Group("backward and Adam, from 128 MB", _is_large_backward_or_adam, (LIMIT,)),
     Group(

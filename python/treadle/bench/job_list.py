@@ -63,9 +63,9 @@ _TINY = {
     "linear_num_value_heads": 2,
 }
 
-SIDES = ("treadle", "eager", "compile", "varlen", "fp8", "liger")
-# Another precision: it runs only on request, and is never the best peer.
-FP8 = "fp8"
+# Treadle and torchao in FP8. They run only on request, and are compared only with each other.
+FP8_SIDES = OURS_FP8, FP8 = "treadle-fp8", "fp8"
+SIDES = ("treadle", "eager", "compile", "varlen", *FP8_SIDES, "liger")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 from treadle.bench import reader, report, results, workers
 from treadle.bench._options import choices, positive
 from treadle.bench._train_step import FIRST_LOSS_TOLERANCE
-from treadle.bench.job_list import FP8, JOBS, SIDES
+from treadle.bench.job_list import FP8, FP8_SIDES, JOBS, OURS_FP8, SIDES
 from treadle.bench.results import OURS, Environment, JobRow
 
 _TIMEOUT = 300
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JOB[:SIDE,...]",
         help=f"of {', '.join(JOBS)} (default: all), each with its own sides if you give them",
     )
-    add("--sides", **choices(SIDES), help=f"default: all that a job has, but {FP8}")
+    add("--sides", **choices(SIDES), help="default: all that a job has, but those in FP8")
     add("--tiny", action="store_true", help="a dry run on tiny models, as always on the CPU")
     # `treadle bench` has these too, and a default here would replace one given before `jobs`.
     add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
@@ -106,7 +106,7 @@ def _disagreeing(rows: Sequence[JobRow]) -> list[JobRow]:
     return [
         row
         for row in rows
-        if row.timing and row.job in ours and row.side != FP8
+        if row.timing and row.job in ours and row.side not in FP8_SIDES
         if abs(row.timing.first_loss - ours[row.job]) > FIRST_LOSS_TOLERANCE * abs(ours[row.job])
     ]
 
@@ -132,17 +132,20 @@ def _best_peer_table(rows: Sequence[JobRow]) -> report.Table:
     left_out = _disagreeing(rows)
     for job in JOBS:
         timed = {r.side: r.timing for r in rows if r.job == job and r.timing and r not in left_out}
-        peers = [side for side in timed if side not in (OURS, FP8)]
-        if OURS in timed and peers:
-            best = min(peers, key=lambda side: timed[side].ms)
-            ours, theirs = timed[OURS], timed[best]
-            times = [
+        in_16_bits = [side for side in SIDES if side not in (OURS, *FP8_SIDES)]
+        for name, own, peers in ((job, OURS, in_16_bits), (f"{job} in fp8", OURS_FP8, [FP8])):
+            times = {side: timing.ms for side, timing in timed.items() if side in peers}
+            if own not in timed or not times:
+                continue
+            best = min(times, key=times.__getitem__)
+            ours, theirs = timed[own], timed[best]
+            cells = [
                 _number(ours.ms, 1),
                 best,
                 _number(theirs.ms, 1),
                 f"{theirs.ms / ours.ms:.2f}x",
             ]
-            table.append([job, *times, _number(ours.peak_gib, 2), _number(theirs.peak_gib, 2)])
+            table.append([name, *cells, _number(ours.peak_gib, 2), _number(theirs.peak_gib, 2)])
     return table
 
 
@@ -159,7 +162,7 @@ def render(environment: Environment, rows: Sequence[JobRow], markdown: bool = Fa
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if Treadle failed, or disagrees with a peer. A bad request raises ValueError."""
-    by_default = [side for side in SIDES if side != FP8 or args.stored]
+    by_default = [side for side in SIDES if side not in FP8_SIDES or args.stored]
     chosen = _select(args.runs, args.sides or by_default)
     if args.stored:
         environment, rows = reader.load_jobs(args.stored)
@@ -180,4 +183,6 @@ def run(args: argparse.Namespace) -> int:
         from treadle.bench import plot
 
         plot.draw_jobs(environment, rows, args.plot)
-    return int(any(row.error for row in rows if row.side == OURS) or bool(_disagreeing(rows)))
+    return int(
+        any(row.error for row in rows if row.side in (OURS, OURS_FP8)) or bool(_disagreeing(rows))
+    )

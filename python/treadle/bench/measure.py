@@ -18,6 +18,7 @@ from treadle.bench import (
     limit,
     peers,
     row_work,
+    tile_work,
     timing,
     weight_work,
 )
@@ -26,7 +27,7 @@ from treadle.bench.memory import Memory, duplicate
 from treadle.bench.results import EAGER_F32, LIMIT, OURS, Environment, Row
 from treadle.bench.work import NotServed, Work, public_work
 
-_BUILDERS = row_work.BUILDERS | weight_work.BUILDERS | attention_work.BUILDERS
+_BUILDERS = row_work.BUILDERS | weight_work.BUILDERS | attention_work.BUILDERS | tile_work.BUILDERS
 # A case that moves more than this is timed out of cache: it cycles through enough copies of its
 # tensors to fill the last cache several times.
 _LARGEST_CACHED_BYTES = 17 << 20

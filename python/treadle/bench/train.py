@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from treadle._native import UnsupportedError
 from treadle.bench import _train_curves, _train_step
 from treadle.bench._options import positive
 from treadle.bench._train_step import FIRST_LOSS_TOLERANCE, SIDES, Workload
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         defaults = f"{_SIZES['cuda'][name]} on cuda, {_SIZES['cpu'][name]} on cpu"
         parser.add_argument(f"--{name}", type=positive, help=f"{meaning} (default: {defaults})")
     parser.add_argument("--steps", type=positive, help="default: 10, or 200 with --text")
+    parser.add_argument("--fp8", action="store_true", help="train Treadle's side in FP8")
     parser.add_argument("--profile", action="store_true", help="list each side's slowest kernels")
     parser.add_argument(
         "--text",
@@ -59,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         return _fail(f"{args.json} is a folder")
     import torch
 
+    from treadle._torch.fp8 import require_fp8
     from treadle.bench.hardware import describe
 
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -68,19 +71,23 @@ def run(args: argparse.Namespace) -> int:
     workload = Workload(
         device=device,
         steps=args.steps or (200 if args.text else 10),
+        fp8=args.fp8,
         **{name: getattr(args, name) or default for name, default in sizes.items()},
     )
     if workload.length < 2:
         return _fail("--length must be at least 2, so that there is a token to predict")
     try:
+        if args.fp8:
+            require_fp8(torch.device(device))
         tokens = _train_curves.read_tokens(args.text, workload) if args.text else None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, UnsupportedError) as error:
         return _fail(str(error))
 
     hardware = describe(torch.device(device))
     print(
         f"Qwen3, {workload.layers} layers, vocabulary {workload.vocab}, {workload.batch} x "
-        f"{workload.length} tokens, bf16 weights and AdamW state, on {hardware}",
+        f"{workload.length} tokens, bf16 weights and AdamW state, on {hardware}"
+        + ("; Treadle's products in FP8" if args.fp8 else ""),
         flush=True,
     )
     report: dict[str, Any] = {

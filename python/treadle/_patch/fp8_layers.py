@@ -1,0 +1,69 @@
+"""A decoder layer of Llama's form in FP8. Its norms write FP8, and its products add the residual.
+
+Each half runs as the stock layer's does if one of its modules must be called.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from treadle._patch import forms
+from treadle._patch.attention import STEPS
+from treadle._patch.bypass import bypassed
+from treadle._patch.fp8_joined import (
+    add_projection_in_fp8,
+    fp8_parameters,
+    mlp_in_fp8,
+    project_in_fp8,
+)
+from treadle._patch.kernels import Kernels, kernels_for
+from treadle._patch.mlps import gated_parts
+from treadle._patch.norms import branch_norm, fusable_settings
+from treadle._patch.projections import split_heads
+
+
+def attention_half(
+    kernels: Kernels,
+    norm: Module,
+    attention: Any,
+    x: Tensor,
+    cache_keyword: str,
+    kwargs: dict[str, Any],
+) -> Tensor:
+    """`x + attention(norm(x))`."""
+    known, settings, linears = bypassed(attention), fusable_settings(norm), None
+    tables, children = kwargs.get("position_embeddings"), attention._modules
+    if known and type(known.form) is forms.Attention and settings and tables is not None:
+        linears = fp8_parameters([children[name] for name in ("q_proj", "k_proj", "v_proj")], x)
+    if linears is None or tables is None:
+        normed, residual = branch_norm(kernels, norm, x)
+        return residual + attention(hidden_states=normed, **kwargs)[0]
+
+    steps, mask, cache = (
+        getattr(attention, STEPS),
+        kwargs.pop("attention_mask"),
+        kwargs.pop(cache_keyword),
+    )
+    *projected, residual = project_in_fp8(x, linears, settings)
+    query, key, value = split_heads(projected, attention.head_dim)
+    query, key = steps.rotate(attention, query, key, *kwargs.pop("position_embeddings"))
+    attended, _ = steps.attend(attention, query, key, value, mask, cache, kwargs)
+    linears = fp8_parameters((children["o_proj"],), attended) if kernels_for(attended) else None
+    if linears is None or len(linears[0]) != x.shape[-1]:
+        return residual + children["o_proj"](attended)
+    return add_projection_in_fp8(residual, attended, linears)
+
+
+def mlp_half(
+    kernels: Kernels, norm: Module, mlp: Module, x: Tensor, activations: dict[type, Any]
+) -> Tensor:
+    """`x + mlp(norm(x))`."""
+    parts, settings = gated_parts(mlp, activations), fusable_settings(norm)
+    out = mlp_in_fp8(x, *parts, settings) if parts and settings and kernels_for(x) else None
+    if out is not None:
+        return out
+    normed, residual = branch_norm(kernels, norm, x)
+    return residual + mlp(normed)

@@ -1,0 +1,45 @@
+"""The class that `patch(fp8=True)` gives a linear layer. Pickles name it, so it can never move."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Linear
+
+from treadle._patch.kernels import autocast_dtype, kernels_for
+from treadle._torch.fp8 import require_fp8
+from treadle._torch.fp8_projection import fp8_projection
+from treadle._torch.plain import is_plain_tensor
+
+
+def is_decoding_step(x: Tensor) -> bool:
+    """Its products are bound by reading the weights, which a cast would only do more of."""
+    return x.ndim == 3 and x.shape[1] == 1
+
+
+def suits_fp8(x: Tensor, weight: Any, bias: Any, width: int = 0) -> bool:
+    """For a plain x, or its like of this width. What `Linear` would refuse is left to it."""
+    return (
+        is_plain_tensor(weight)
+        and (bias is None or is_plain_tensor(bias))
+        and ((width,) if width else x.shape[-1:]) == weight.shape[1:]
+        and x.numel() > 0
+        and not is_decoding_step(x)
+        and (weight.dtype == x.dtype or autocast_dtype(x) is not None)
+    )
+
+
+class Fp8Linear(Linear):
+    """As it is no `Linear` itself, no fused product in 16 bits stands in for it."""
+
+    # What `unpatch` restores.
+    _treadle_stock_class = Linear
+
+    def forward(self, input: Tensor) -> Tensor:
+        if is_plain_tensor(input) and input.device.type not in ("cpu", "cuda", "meta"):
+            require_fp8(input.device)
+        weight, bias = self.weight, self.bias
+        if kernels_for(input) is None or not suits_fp8(input, weight, bias):
+            return super().forward(input)
+        return fp8_projection(input, weight, bias, autocast_dtype(input) or input.dtype, None)

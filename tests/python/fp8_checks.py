@@ -1,0 +1,56 @@
+"""FP8 training as plain PyTorch, and what lets the tests run it on each device."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import treadle
+
+
+def allow_fp8(device):
+    """A policy under which FP8 runs there. On a GPU that is the default one."""
+    if device == "cpu":
+        return treadle.policy(per_op={"linear_fp8": "reference"})
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return treadle.policy()
+
+
+def rounded(x, block_rows=1):
+    """The matrix after a trip through FP8, in float64."""
+    rows, width = x.shape
+    whole = F.pad(x.float(), (0, -width % 128, 0, -rows % 128))
+    blocks = whole.view(len(whole) // block_rows, block_rows, -1, 128)
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / 448
+    stored = (blocks / scales).to(torch.float8_e4m3fn)
+    return (stored.double() * scales).view(whole.shape)[:rows, :width]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return (rounded(x) @ rounded(weight, 128).t()).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        grad_x = rounded(grad) @ rounded(weight, 128)
+        return grad_x.to(x.dtype), (rounded(grad.t()) @ rounded(x.t()).t()).to(weight.dtype)
+
+
+def emulated_linear(x, weight, bias=None):
+    out = _Product.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
+    return out if bias is None else out + bias
+
+
+class _EmulatedLinear(torch.nn.Linear):
+    def forward(self, x):
+        return emulated_linear(x, self.weight, self.bias)
+
+
+def emulate(model):
+    for name, module in model.named_modules():
+        if name.endswith(("_proj", ".base_layer")) and type(module) is torch.nn.Linear:
+            module.__class__ = _EmulatedLinear
+    return model

@@ -1,0 +1,321 @@
+"""`patch(model, fp8=True)`."""
+
+import copy
+import functools
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from fp8_checks import allow_fp8, emulate
+from tiny_models import (
+    FAMILIES,
+    LAYERS,
+    assert_near,
+    counted_calls,
+    make_ids,
+    make_model,
+    make_other,
+    relative_error,
+    row_of,
+)
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+import treadle
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+# A model of whole tiles, whose products also add the residual. The others are all padding.
+WHOLE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+
+
+@pytest.fixture
+def place(device):
+    with allow_fp8(device):
+        yield device
+
+
+def in_fp8(model):
+    return treadle.patch(model, fp8=True)
+
+
+def gradients(model, ids, scale=1.0):
+    model.zero_grad()
+    (model.train()(ids, labels=ids, use_cache=False).loss * scale).backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def assert_as_near_as_emulated(model, stock, ids, run=gradients):
+    """Roundings to FP8 cascade, so only the size of the error can be compared."""
+    exact = gradients(copy.deepcopy(stock).float(), ids)
+    actual, emulated = run(model, ids), gradients(emulate(copy.deepcopy(stock).float()), ids)
+    assert actual.keys() == exact.keys()
+    for name, gradient in exact.items():
+        # A key's bias has no effect but through the rotation, so its gradient is mostly noise.
+        if not name.endswith("k_proj.bias"):
+            allowed = 2 * relative_error(emulated[name], gradient)
+            assert relative_error(actual[name], gradient) <= allowed < 1, name
+        assert actual[name].dtype == model.get_parameter(name).dtype
+
+
+def assert_equal(actual, expected):
+    assert expected and actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients(place, family):
+    stock = make_model(family, place)
+    assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=33))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Gemma3"])
+@pytest.mark.parametrize("sizes", [{}, {**WHOLE, "intermediate_size": 144}], ids=["tiny", "wide"])
+def test_the_fused_steps_round_as_separate_layers_do(family, sizes):
+    """In f32 on the CPU most batches round alike. In the others one value flips, and spreads."""
+    stock = make_model(family, **sizes)
+
+    def gap(ids):
+        actual, expected = gradients(model, ids), gradients(emulated, ids)
+        return max(relative_error(actual[name], expected[name]) for name in expected)
+
+    with allow_fp8("cpu"):
+        model, emulated = in_fp8(copy.deepcopy(stock)), emulate(stock)
+        assert any(gap(make_ids(length=4)) < 1e-4 for _ in range(10))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_16_bits_in_whole_tiles(place, dtype):
+    stock = make_model("Qwen2", place, dtype, **WHOLE)
+    assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=64))
+
+
+@pytest.mark.parametrize("sizes", [{}, WHOLE], ids=["padded", "whole"])
+def test_autocast_over_f32_weights(place, sizes):
+    def under_autocast(model, ids):
+        with torch.autocast(place, BF16):
+            loss = model.train()(ids, labels=ids).loss
+            assert model.model(ids).last_hidden_state.dtype == F32
+            assert model(ids).logits.dtype == BF16
+        loss.backward()
+        return {name: each.grad for name, each in model.named_parameters()}
+
+    stock, ids = make_model("Qwen3", place, **sizes), make_ids(place, length=64)
+    assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, ids, under_autocast)
+
+
+def test_a_layer_takes_twelve_products_and_its_norms_and_activation_write_fp8(place):
+    model = in_fp8(make_model("Qwen3", place, BF16, **WHOLE))
+    with counted_calls() as counts:
+        gradients(model, make_ids(place, length=64))
+    assert counts["linear_fp8"] == 12 * LAYERS
+    assert counts["rms_norm_fp8_tiles"] == 2 * LAYERS and counts["rms_norm"] == 1
+    assert counts["gated_fp8_tiles"] == counts["gated_gradients_fp8_tiles"] == LAYERS
+    assert not counts["swiglu"] and counts["linear_cross_entropy"] == 1
+    if place == "cuda":
+        assert ("linear_fp8", "cuda", "native") not in treadle.call_counts()
+
+
+@pytest.mark.parametrize("trained", ["down_proj", "gate_proj", "k_proj", "o_proj", "layernorm"])
+def test_frozen_parameters_change_no_other_gradient(place, trained):
+    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
+    expected = {name: each for name, each in gradients(model, ids).items() if trained in name}
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    with counted_calls() as counts:
+        assert_equal(gradients(model, ids), expected)
+    assert counts["linear_fp8"] <= 9 * LAYERS
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_changes_no_bit(place, reentrant):
+    model, ids = in_fp8(make_model("Qwen3", place, BF16)), make_ids(place)
+    checkpointed = copy.deepcopy(model)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    # Scales that were kept from an earlier step would be far off.
+    for factor in (1, 100, 0.01):
+        for each in (model, checkpointed):
+            each.model.layers[0].input_layernorm.weight.data.fill_(factor)
+        assert_equal(gradients(checkpointed, ids), gradients(model, ids))
+
+
+def test_a_hook_that_comes_before_the_recomputation(place):
+    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
+    expected = gradients(copy.deepcopy(model), ids)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model.train()(ids, labels=ids, use_cache=False).loss
+    for layer in model.model.layers:
+        for module in (layer.mlp.up_proj, layer.self_attn.v_proj):
+            module.register_forward_hook(lambda *_: None)
+    loss.backward()
+    assert_equal({name: each.grad for name, each in model.named_parameters()}, expected)
+
+
+def test_selective_checkpointing_and_other_modes_see_the_products(place):
+    stock, ids = make_model("Qwen3", place), make_ids(place, length=33)
+    model, seen = in_fp8(copy.deepcopy(stock)), []
+
+    def keep_products(context, op, *args, **kwargs):
+        seen.append(op)
+        is_product = op is torch.ops.treadle.fp8_projection.default
+        return CheckpointPolicy.MUST_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, keep_products)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert_as_near_as_emulated(model, stock, ids)
+    assert torch.ops.treadle.fp8_projection.default in seen
+    with FlopCounterMode(display=False), counted_calls() as counts:
+        model.eval()(ids)
+    assert counts["linear_fp8"] == 7 * LAYERS
+
+
+def test_accumulation_and_a_loss_scale(place):
+    model, batches = in_fp8(make_model("Llama", place)), [make_ids(place) for _ in range(2)]
+    first, second = (gradients(model, ids) for ids in batches)
+    gradients(model, batches[0], 2.0**12)
+    (model(batches[1], labels=batches[1], use_cache=False).loss * 2.0**12).backward()
+    for name, parameter in model.named_parameters():
+        assert_near(parameter.grad / 2**12, first[name] + second[name], 1e-6)
+
+
+def test_the_bits_are_the_same_with_gradients_off(place):
+    model, ids = in_fp8(make_model("Qwen3", place, BF16, **WHOLE)), make_ids(place, length=64)
+    with torch.no_grad():
+        expected = model(ids).logits
+    assert torch.equal(model(ids).logits, expected)
+
+
+def test_a_decoding_step_runs_as_without_fp8(place):
+    plain, ids = treadle.patch(make_model("Qwen3", place, BF16)), make_ids(place, length=1)
+    model, results = in_fp8(copy.deepcopy(plain)), []
+    for each in (plain, model):
+        with torch.no_grad(), counted_calls() as counts:
+            results.append((each(ids).logits.tolist(), counts))
+    assert results[0] == results[1]
+    with counted_calls() as counts:
+        assert model.generate(make_ids(place), max_new_tokens=3, do_sample=False).shape == (2, 12)
+    assert counts["linear_fp8"] == 4 * LAYERS
+
+
+@pytest.mark.parametrize(
+    "name", ["self_attn", "self_attn.k_proj", "self_attn.o_proj", "input_layernorm", "mlp.up_proj"]
+)
+def test_a_module_with_a_hook_is_called(place, name):
+    stock, ids = make_model("Qwen3", place), make_ids(place, length=33)
+    model = in_fp8(copy.deepcopy(stock))
+
+    def double(module, inputs, out):
+        return (2 * out[0], *out[1:]) if isinstance(out, tuple) else 2 * out
+
+    for each in (model, stock):
+        each.model.layers[0].get_submodule(name).register_forward_hook(double)
+    assert_as_near_as_emulated(model, stock, ids)
+
+
+def test_a_result_may_be_overwritten(place):
+    model = in_fp8(make_model("Qwen3", place))
+    mlp, x = model.model.layers[0].mlp, torch.randn(2, 5, 32, device=place, requires_grad=True)
+    for module in (mlp, mlp.up_proj):
+        (expected,) = torch.autograd.grad((module(x) * 2).sum(), x)
+        assert torch.equal(torch.autograd.grad(module(x).mul_(2).sum(), x)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_lora_stays_in_16_bits_on_a_base_in_fp8(place, patched_first):
+    def adapt(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, model)
+
+    model = make_model("Qwen3", place)
+    model = adapt(in_fp8(model)) if patched_first else in_fp8(adapt(model))
+    assert row_of(model, "Fp8Linear").count == 7 * LAYERS
+    stock = adapt(make_model("Qwen3", place))
+    assert_as_near_as_emulated(model, stock, make_ids(place, length=33))
+
+
+@pytest.mark.parametrize(("family", "count"), [("Phi3", 4), ("GPTNeoX", 4), ("Mixtral", 4)])
+@pytest.mark.filterwarnings("ignore:treadle.patch")
+def test_other_models_but_not_their_routers_or_heads(place, family, count):
+    stock, ids = make_other(family).to(place), make_ids(place)
+    model = in_fp8(copy.deepcopy(stock))
+    assert row_of(model, "Fp8Linear").count == count
+    assert type(model.get_output_embeddings()) is torch.nn.Linear
+    with counted_calls() as counts:
+        assert 1e-3 < relative_error(model(ids).logits, stock(ids).logits) < 0.15
+    assert counts["linear_fp8"] >= 2
+
+
+def test_torch_compile_traces_it(place):
+    torch.compiler.reset()
+    stock, ids = make_model("Qwen3", place), make_ids(place, length=33)
+    model = in_fp8(copy.deepcopy(stock))
+    model.compile(backend="aot_eager", fullgraph=True)
+    with counted_calls() as counts:
+        assert_as_near_as_emulated(model, stock, ids)
+    assert counts["linear_fp8"] == 3 * 7 * LAYERS
+
+
+def test_parameters_and_checkpoints_stay_as_they_are(place, tmp_path):
+    stock, ids = make_model("Qwen2", place, BF16), make_ids(place)
+    model = in_fp8(copy.deepcopy(stock))
+    logits = model(ids).logits
+    assert_equal(model.state_dict(), stock.state_dict())
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=BF16).to(place)
+    assert_equal(loaded.state_dict(), stock.state_dict())
+    pickled = pickle.dumps(model)
+    assert b"treadle._patch.fp8_linear" in pickled and b"Fp8Linear" in pickled
+    assert torch.equal(pickle.loads(pickled)(ids).logits, logits)
+
+    plain = treadle.patch(copy.deepcopy(stock))
+    assert torch.equal(treadle.patch(copy.deepcopy(model))(ids).logits, plain(ids).logits)
+    treadle.unpatch(model)
+    assert list(map(type, model.modules())) == list(map(type, stock.modules()))
+
+
+def test_the_report_names_the_layers_that_stay_in_16_bits(place):
+    stock, ids = make_model("Qwen3", place, intermediate_size=40), make_ids(place, length=33)
+    model = in_fp8(copy.deepcopy(stock))
+    rows = [row for row in treadle.report(model).rows if row.role == "projection"]
+    assert [(row.count, row.operators, row.reason) for row in rows] == [
+        (4 * LAYERS, ("linear_fp8",), ""),
+        (3 * LAYERS, (), "FP8 needs widths that are multiples of 16"),
+    ]
+    assert_as_near_as_emulated(model, stock, ids)
+    assert all(row.role != "projection" for row in treadle.report(treadle.patch(model)).rows)
+
+
+def test_what_linear_refuses_is_still_refused(place):
+    mlp = in_fp8(make_model("Qwen3", place)).model.layers[0].mlp
+    for x in (torch.ones(2, 5, 48), torch.ones(2, 5, 32, dtype=BF16)):
+        with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied|dtype"):
+            mlp(x.to(place))
+    assert mlp(torch.ones(2, 0, 32, device=place)).shape == (2, 0, 32)
+
+
+def test_a_device_with_no_fp8_gets_a_clear_error(monkeypatch):
+    message = "fp8=True needs a Hopper GPU .* on the CPU"
+    model = make_model()
+    classes = list(map(type, model.modules()))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(treadle.UnsupportedError, match=message):
+        in_fp8(model)
+    assert list(map(type, model.modules())) == classes
+
+    # It may yet be moved to the GPU, as Trainer does.
+    with monkeypatch.context() as with_a_gpu:
+        with_a_gpu.setattr(torch.cuda, "device_count", lambda: 1)
+        in_fp8(model)
+    for module, x in ((model, make_ids()), (model.model.layers[0].mlp.up_proj, torch.ones(3, 32))):
+        with pytest.raises(treadle.UnsupportedError, match=message):
+            module(x)
+
+
+def test_bad_requests(place):
+    with pytest.raises(TypeError, match="fp8 is 'yes', expected True or False"):
+        treadle.patch(make_model(), fp8="yes")
+    with pytest.raises(treadle.UnsupportedError, match="no attention or MLP of Sequential"):
+        in_fp8(torch.nn.Sequential(torch.nn.Linear(32, 32)).to(place))
