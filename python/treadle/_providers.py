@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from treadle import _native
 
@@ -50,14 +50,16 @@ class Explanation:
         return "\n".join(lines)
 
 
-def fit_of(explanation: Explanation) -> Literal["none", "named", "tuned", "slow"]:
-    """Why the provider was chosen: a policy names it, it is tuned, or there is no better."""
-    chosen = next((each for each in explanation.reports if each.verdict == "chosen"), None)
-    if chosen is None:
-        return "none"
-    if _NAMED_BY_POLICY in chosen.reason:
-        return "named"
-    return "tuned" if _TUNED in chosen.reason else "slow"
+class Fit(NamedTuple):
+    """Why a provider was chosen. If neither holds, there is none or no better."""
+
+    is_tuned: bool
+    is_named_by_policy: bool
+
+
+def fit_of(explanation: Explanation) -> Fit:
+    reason = next((each.reason for each in explanation.reports if each.verdict == "chosen"), "")
+    return Fit(_TUNED in reason, _NAMED_BY_POLICY in reason)
 
 
 def device_type_of(device: object) -> int:

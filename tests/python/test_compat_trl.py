@@ -11,7 +11,8 @@ import socket
 
 import pytest
 import torch
-from tiny_models import VOCAB, assert_near, counted_calls, make_ids, make_model, make_other
+from fp8_checks import allow_fp8
+from tiny_models import LAYERS, VOCAB, assert_near, counted_calls, make_ids, make_model, make_other
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -21,7 +22,15 @@ trl = pytest.importorskip("trl", minversion="1.20")
 
 import datasets  # noqa: E402
 import peft  # noqa: E402
-from tiny_trainers import STEPS, assert_runs_as_stock, make_dataset, make_trainer, run, weights_of  # noqa: E402
+from tiny_trainers import (  # noqa: E402
+    STEPS,
+    assert_runs_as_stock,
+    make_dataset,
+    make_trainer,
+    reloaded,
+    run,
+    weights_of,
+)
 
 import treadle.compat.trl as ours  # noqa: E402
 from treadle.compat._trl_kernel import Kernel  # noqa: E402
@@ -255,6 +264,15 @@ def make_untrained(library, folder, device="cpu", **settings):
 def test_untrained_dpo_in_bf16_has_a_loss_of_log_2(settings, device, tmp_path):
     losses = untrained_losses(make_untrained(ours, tmp_path, device, **settings()))
     assert losses == pytest.approx([math.log(2)] * (STEPS + 1), abs=1e-6)
+
+
+def test_a_policy_in_fp8_stays_so_and_gets_a_reference_in_fp8(tmp_path):
+    with allow_fp8("cpu"):
+        model = treadle.patch(reloaded(make_model(), tmp_path / "model"), fp8=True)
+        trainer = make_trainer(ours, "DPO", model, tmp_path)
+        with counted_calls() as counts:
+            assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert counts["linear_fp8"] == 2 * 4 * LAYERS
 
 
 def test_a_patched_policy_under_trls_own_dpo_is_off(tmp_path):

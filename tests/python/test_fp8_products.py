@@ -68,7 +68,7 @@ def test_any_shape(rows, inner, outputs):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float16])
 def test_cublas_takes_every_product(dtype):
     treadle.reset_call_counts()
     with allow_fp8("cuda"):
@@ -76,6 +76,17 @@ def test_cublas_takes_every_product(dtype):
             check_products("cuda", *shape, dtype)
     providers = {key[2] for key in treadle.call_counts() if key[0] == "linear_fp8"}
     assert providers == {"cublas"}
+
+
+def test_a_frozen_weight_keeps_no_input(place):
+    x, weight = (
+        torch.ones(4, 32, device=place, requires_grad=True),
+        torch.ones(16, 32, device=place),
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        ours(x, weight)
+    assert [each.shape for each in saved] == [weight.shape]
 
 
 def test_a_block_of_zeros(place):

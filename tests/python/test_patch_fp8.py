@@ -24,6 +24,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
+from treadle._torch import fp8
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 # A model of whole tiles, whose products also add the residual. The others are all padding.
@@ -170,6 +171,23 @@ def test_selective_checkpointing_and_other_modes_see_the_products(place):
     assert counts["linear_fp8"] == 7 * LAYERS
 
 
+def test_offloading_keeps_the_strides_that_cublas_needs(place, monkeypatch):
+    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place, length=70)
+    expected, multiply, strides = gradients(model, ids), fp8.multiply, []
+
+    def watch(x, weight, *rest):
+        has_rows = len(weight.scales) == len(weight.values)
+        strides.extend(each.scales.stride(0) for each in (x, weight)[: 1 + has_rows])
+        return multiply(x, weight, *rest)
+
+    monkeypatch.setattr(fp8, "multiply", watch)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        actual = gradients(model, ids)
+    assert set(strides) == {1}
+    for name, gradient in expected.items():
+        assert_near(actual[name], gradient, 1e-2)
+
+
 def test_accumulation_and_a_loss_scale(place):
     model, batches = in_fp8(make_model("Llama", place)), [make_ids(place) for _ in range(2)]
     first, second = (gradients(model, ids) for ids in batches)
@@ -288,6 +306,48 @@ def test_the_report_names_the_layers_that_stay_in_16_bits(place):
     assert all(row.role != "projection" for row in treadle.report(treadle.patch(model)).rows)
 
 
+def test_gates_and_routers_stay_in_16_bits(place):
+    def block(name, outputs):
+        module = type(name, (torch.nn.Module,), {})()
+        module.layer = torch.nn.Linear(256, outputs, device=place)
+        return module
+
+    blocks = block("MLP", 128), block("GateMLP", 32), block("RouterMLP", 128)
+    in_fp8(torch.nn.ModuleList(blocks))
+    assert [type(each.layer).__name__ for each in blocks] == ["Fp8Linear", "Linear", "Linear"]
+
+
+@pytest.mark.filterwarnings("ignore:treadle.patch")
+def test_a_shared_expert_decodes_in_16_bits(place):
+    sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 48}
+    model = in_fp8(make_other("Qwen2Moe", num_experts=4, **sizes).to(place))
+    for length, products in ((64, 4), (1, 0)):
+        with torch.no_grad(), counted_calls() as counts:
+            model(make_ids(place, length=length))
+        assert counts["linear_fp8"] == products
+
+
+def test_peft_s_saved_modules_run_in_fp8(place):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    model = in_fp8(peft.get_peft_model(make_model("Qwen3", place), config))
+    assert row_of(model, "Fp8Linear").count == 8 * LAYERS
+
+
+def test_a_parametrized_layer_leaves_fp8_too(place):
+    model = in_fp8(make_model("Qwen3", place))
+    torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].mlp.up_proj)
+    assert row_of(model, "Fp8Linear").count == 7 * LAYERS
+    with counted_calls() as counts:
+        treadle.patch(model)(make_ids(place))
+    assert not counts["linear_fp8"]
+
+
+@pytest.mark.gpu
+def test_a_policy_cannot_slip_in_the_slow_product():
+    with treadle.policy(prefer="native"), pytest.raises(treadle.UnsupportedError, match="prefer"):
+        in_fp8(make_model("Qwen3", "cuda"))
+
+
 def test_what_linear_refuses_is_still_refused(place):
     mlp = in_fp8(make_model("Qwen3", place)).model.layers[0].mlp
     for x in (torch.ones(2, 5, 48), torch.ones(2, 5, 32, dtype=BF16)):
@@ -297,7 +357,7 @@ def test_what_linear_refuses_is_still_refused(place):
 
 
 def test_a_device_with_no_fp8_gets_a_clear_error(monkeypatch):
-    message = "fp8=True needs a Hopper GPU .* on the CPU"
+    message = "fp8=True needs a Hopper GPU .* on the CPU the policy finds no tuned"
     model = make_model()
     classes = list(map(type, model.modules()))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
@@ -309,7 +369,10 @@ def test_a_device_with_no_fp8_gets_a_clear_error(monkeypatch):
     with monkeypatch.context() as with_a_gpu:
         with_a_gpu.setattr(torch.cuda, "device_count", lambda: 1)
         in_fp8(model)
-    for module, x in ((model, make_ids()), (model.model.layers[0].mlp.up_proj, torch.ones(3, 32))):
+    for module, x in (
+        (model, make_ids()),
+        (model.model.layers[0].mlp.up_proj, torch.ones(1, 3, 32)),
+    ):
         with pytest.raises(treadle.UnsupportedError, match=message):
             module(x)
 

@@ -48,12 +48,13 @@ def patch(
         if not any(plan.cls is Fp8Linear for plan in plans):
             raise UnsupportedError(
                 f"patch: fp8 is set, but no attention or MLP of {type(model).__name__} has a plain "
-                "torch.nn.Linear whose widths are multiples of 16"
+                "torch.nn.Linear of a suitable size"
             )
     if strict and (left := [p for p in plans if not p.operators and p.role in _STRICT_ROLES]):
         raise UnsupportedError(f"patch: strict is set, but these would stay stock: {_listed(left)}")
     for plan in plans:
-        if can_change_class(plan.module) and type(plan.module) is not plan.cls:
+        leaves_fp8 = isinstance(plan.module, Fp8Linear) and plan.cls is not Fp8Linear
+        if leaves_fp8 or (can_change_class(plan.module) and type(plan.module) is not plan.cls):
             set_class(plan.module, plan.cls)
         vars(plan.module).update(plan.attributes)
 

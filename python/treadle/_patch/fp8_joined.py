@@ -120,8 +120,7 @@ class _Projections(torch.autograd.Function):
         with backward_of("linear_fp8", ctx.choice[1], given) as grads:
             saved = ctx.saved_tensors
             weights, grad_residual = saved[5:], None if ctx.options.norm is None else grads.pop()
-            wanted = for_x or for_norm, any(needs[::2])
-            plain, transposed = fp8.cast(grads, *wanted) if any(wanted) else (Scaled(), Scaled())
+            plain, transposed = fp8.cast(grads, for_x or for_norm, any(needs[::2]))
             of_weights = _weight_gradients(transposed, saved[:2], weights)
             of_input = _input_gradients(ctx, plain, weights, saved[2:5], grad_residual)
         pairs = zip(of_weights, map(_bias_gradient, grads, needs[1::2]), strict=True)
@@ -166,9 +165,7 @@ class _GatedMlp(torch.autograd.Function):
         wanted = for_x or for_norm, for_gate or for_up
         with backward_of("linear_fp8", ctx.choice[1], (given,)) as (grad_out,):
             *saved, gate, up, of_gate, of_up, of_down = ctx.saved_tensors
-            plain, transposed = Scaled(), Scaled()
-            if any(wanted) or for_down:
-                plain, transposed = fp8.cast([grad_out], any(wanted), for_down)
+            plain, transposed = fp8.cast([grad_out], any(wanted), for_down)
             (grad_down,) = _weight_gradients(transposed, saved[5:], (of_down,))
             transposed = Scaled()
             if any(wanted):

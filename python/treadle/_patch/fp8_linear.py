@@ -5,17 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Linear
+from torch.nn import Linear, Module
 
 from treadle._patch.kernels import autocast_dtype, kernels_for
-from treadle._torch.fp8 import require_fp8
+from treadle._torch.fp8 import TILE, require_fp8
 from treadle._torch.fp8_projection import fp8_projection
 from treadle._torch.plain import is_plain_tensor
 
 
 def is_decoding_step(x: Tensor) -> bool:
     """Its products are bound by reading the weights, which a cast would only do more of."""
-    return x.ndim == 3 and x.shape[1] == 1
+    # A block of experts flattens its tokens, so only their number tells.
+    return x.shape[1] == 1 if x.ndim == 3 else x.ndim == 2 and len(x) < TILE
 
 
 def suits_fp8(x: Tensor, weight: Any, bias: Any, width: int = 0) -> bool:
@@ -43,3 +44,7 @@ class Fp8Linear(Linear):
         if kernels_for(input) is None or not suits_fp8(input, weight, bias):
             return super().forward(input)
         return fp8_projection(input, weight, bias, autocast_dtype(input) or input.dtype, None)
+
+
+def uses_fp8(model: Module) -> bool:
+    return any(isinstance(module, Fp8Linear) for module in model.modules())

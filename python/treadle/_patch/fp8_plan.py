@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.nn import Linear, Module
 
-from treadle._patch.classes import stock_class
-from treadle._torch.fp8 import require_fp8
+from treadle._patch.fp8_linear import Fp8Linear
+from treadle._torch.fp8 import TILE, require_fp8
 
-# Other widths are those of small gates, where FP8 would cost accuracy and save nothing.
 _WIDTH_MULTIPLE = 16
+# Their results decide a choice, which a rounding would flip.
+_CHOOSERS = ("Router", "Indexer")
 
 
 def projections_of(module: Module) -> Iterator[Linear]:
-    """The linear layers of an attention or an MLP. Of one with an adapter, only the base layer."""
+    """The linear layers of an attention or an MLP, also inside PEFT's wrappers, but no adapter."""
     for child in module.children():
-        layer = child._modules.get("base_layer") or child
-        if isinstance(layer, Linear):
-            yield layer
+        inner: Any = child._modules
+        wrapped = [inner.get("base_layer"), inner.get("original_module")]
+        for layer in (child, *wrapped, *inner.get("modules_to_save", {}).values()):
+            if isinstance(layer, Linear):
+                yield layer
 
 
-def why_not_fp8(layer: Linear) -> str:
+def why_not_fp8(layer: Linear, owner: Module) -> str:
     """Empty if it should run in FP8."""
-    if stock_class(layer.__class__) is not Linear:
+    if not isinstance(layer, Fp8Linear) and type(layer) is not Linear:
         return "it is not a plain torch.nn.Linear"
+    if any(word in type(owner).__name__ for word in _CHOOSERS):
+        return "it is part of a router or an indexer"
     if layer.in_features % _WIDTH_MULTIPLE or layer.out_features % _WIDTH_MULTIPLE:
         return f"FP8 needs widths that are multiples of {_WIDTH_MULTIPLE}"
+    if layer.out_features < TILE < layer.in_features:
+        return "its result is narrow, as a gate's is, so FP8 would save nothing"
     return ""
 
 

@@ -59,7 +59,7 @@ def plans_for(model: Module, fused_loss: bool | None, fp8: bool = False) -> list
             _plan_masks(plan, [by_module[each] for each in plan.module.modules()])
         if fp8 and plan.role in (Role.ATTENTION, Role.MLP):
             for layer in projections_of(plan.module):
-                _plan_fp8(by_module[layer], why_not_fp8(layer))
+                _plan_fp8(by_module[layer], why_not_fp8(layer, plan.module))
     return plans
 
 

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from treadle._patch.bypass import KNOWN_AS
 from treadle._patch.forms import Attention, Mlp, Role
-from treadle._patch.fp8_linear import Fp8Linear
+from treadle._patch.fp8_linear import Fp8Linear, uses_fp8
 from treadle._patch.head import FUSED_LOSS_OPTION
 from treadle._patch.kernels import kernels_for
 from treadle._patch.lora import has_lora, multiplies_in, read_projection
@@ -103,7 +103,7 @@ def _adapter_state(layer: Module, group: list[Module] | None) -> tuple[tuple[str
 def report_on(model: Module) -> Report:
     options = (vars(each).get(FUSED_LOSS_OPTION) for each in model.modules())
     fused_loss = next((option for option in options if option is not None), None)
-    plans = plans_for(model, fused_loss, any(isinstance(m, Fp8Linear) for m in model.modules()))
+    plans = plans_for(model, fused_loss, uses_fp8(model))
     groups = {layer: group for plan in plans for group in _linear_groups(plan) for layer in group}
 
     def describe(plan: Plan) -> tuple[Any, ...]:

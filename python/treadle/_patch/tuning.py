@@ -31,9 +31,11 @@ def _objection(explanation: Explanation, lags: Callable[[str], bool]) -> str:
     fit, provider = fit_of(explanation), explanation.provider
     if provider is None:
         return f"no provider serves {explanation.op}"
-    if fit == "slow":
+    if fit.is_named_by_policy:
+        return ""
+    if not fit.is_tuned:
         return f"no provider is tuned for {explanation.op}"
-    return "sdpa may be faster for a plain batch" if fit == "tuned" and lags(provider) else ""
+    return "sdpa may be faster for a plain batch" if lags(provider) else ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -83,6 +83,8 @@ def _cast_joined(
 
 def cast(parts: Sequence[Tensor], plain: bool, transposed: bool) -> tuple[Scaled, Scaled]:
     """Activations or gradients, side by side. Each starts at a whole tile."""
+    if not (plain or transposed):
+        return Scaled(), Scaled()
     return _cast_joined(parts, 1, plain, transposed, square_blocks=False)
 
 
@@ -165,6 +167,8 @@ def input_gradient(
 
 def weight_gradients(grad: Scaled, x: Scaled, weights: Sequence[Tensor]) -> list[Tensor]:
     """`grad` and `x` are transposed."""
+    # Offloading gives saved tensors back row-major.
+    x = Scaled(x.values, x.scales.t().contiguous().t())
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in weights))
     joined = multiply(grad, x, dtype)
     return [each.contiguous() for each in split(joined, 0, [w.shape for w in weights])]
@@ -175,17 +179,20 @@ def _why_no_fp8(device: torch.device, policies: object) -> str:
     """`policies` is only a key."""
     if device.type not in ("cpu", "cuda"):
         return f"Treadle has no FP8 products on {device.type}"
-    with _disable_current_modes():
-        x, weight = (_empty(TILE, TILE, device, square) for square in (False, True))
-        explanation = explain(multiply, x, weight, torch.bfloat16)
-    if fit_of(explanation) in ("tuned", "named"):
-        return ""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    return f"no provider has tuned FP8 products on {name}\n{explanation}"
+    # The weight's gradient has scales of rows on both sides.
+    for square_blocks in (True, False):
+        with _disable_current_modes():
+            x, weight = (_empty(TILE, TILE, device, each) for each in (False, square_blocks))
+            explanation = explain(multiply, x, weight, torch.bfloat16)
+        fit = fit_of(explanation)
+        if not (fit.is_tuned or (fit.is_named_by_policy and device.type == "cpu")):
+            name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+            return f"on {name} the policy finds no tuned FP8 product\n{explanation}"
+    return ""
 
 
 def require_fp8(device: torch.device) -> None:
-    """A provider without tensor cores runs only if a policy names it."""
+    """On the CPU, a policy may name the slow provider. On a GPU that would be a silent trap."""
     reason = _why_no_fp8(device, (_policy.thread.policy, _policy.process_policy))
     if reason:
         raise UnsupportedError(

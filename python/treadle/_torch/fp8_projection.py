@@ -36,35 +36,35 @@ def _project(
 
 
 def _empty_gradients(
-    x: Tensor, weight: Tensor, for_x: bool, for_weight: bool, **_: Any
+    grad_out: Tensor, x: Tensor | None, weight: Tensor, x_dtype: torch.dtype | None, **_: Any
 ) -> tuple[Tensor | None, Tensor | None]:
+    shape = (*grad_out.shape[:-1], weight.shape[1])
     return (
-        x.new_empty(x.shape) if for_x else None,
-        weight.new_empty(weight.shape) if for_weight else None,
+        None if x_dtype is None else grad_out.new_empty(shape, dtype=x_dtype),
+        None if x is None else weight.new_empty(weight.shape),
     )
 
 
 def _differentiate(
     grad_out: Tensor,
-    x: Tensor,
+    x: Tensor | None,
     weight: Tensor,
-    for_x: bool,
-    for_weight: bool,
+    x_dtype: torch.dtype | None,
     provider: str | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
+    """The weight gets a gradient if x is given, and x gets one if its dtype is."""
     refuse_batched("fp8_projection_backward", "grad_out", grad_out)
-    _check(x, weight, None, provider)
-    if grad_out.shape != (*x.shape[:-1], len(weight)):
-        raise ValueError("fp8_projection_backward: grad_out does not have the result's shape")
-    rows, grad_x, grad_weight = as_rows(x), None, None
-    if for_x or for_weight:
-        plain, transposed = fp8.cast([as_rows(grad_out).contiguous()], for_x, for_weight)
-    if for_x:
-        grad_x = fp8.shaped(fp8.input_gradient(plain, len(rows), [weight], x.dtype), x.shape)
-    if for_weight:
-        (grad_weight,) = fp8.weight_gradients(
-            transposed, fp8.cast([rows], False, True)[1], [weight]
-        )
+    _check(grad_out, weight.t(), None, provider)
+    shape = (*grad_out.shape[:-1], weight.shape[1])
+    if x is not None and x.shape != shape:
+        raise ValueError(f"fp8_projection_backward: x has shape {list(x.shape)}; expected {shape}")
+    rows, grad_x, grad_weight = as_rows(grad_out).contiguous(), None, None
+    plain, transposed = fp8.cast([rows], x_dtype is not None, x is not None)
+    if x_dtype is not None:
+        grad_x = fp8.shaped(fp8.input_gradient(plain, len(rows), [weight], x_dtype), shape)
+    if x is not None:
+        _, of_x = fp8.cast([as_rows(x)], False, True)
+        (grad_weight,) = fp8.weight_gradients(transposed, of_x, [weight])
     return grad_x, grad_weight
 
 
@@ -77,7 +77,7 @@ fp8_projection = functional_of(
 )
 fp8_projection_backward = functional_of(
     "fp8_projection_backward",
-    "Tensor grad_out, Tensor x, Tensor weight, bool for_x, bool for_weight",
+    "Tensor grad_out, Tensor? x, Tensor weight, ScalarType? x_dtype",
     ["Tensor?", "Tensor?"],
     _differentiate,
     _empty_gradients,
@@ -87,12 +87,13 @@ fp8_projection_backward = functional_of(
 def _save(ctx: Context, arguments: tuple[Any, ...], _: object) -> None:
     x, weight, bias, _, *ctx.choice = arguments
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(x, weight)
+    ctx.x_dtype = x.dtype if ctx.needs_input_grad[0] else None
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
 
 
 def _backward(ctx: Context, grad_out: Tensor) -> Any:
-    *needs, for_bias = ctx.needs_input_grad[:3]
-    grads = fp8_projection_backward.after(ctx, grad_out, *ctx.saved_tensors, *needs)
+    grads = fp8_projection_backward.after(ctx, grad_out, *ctx.saved_tensors, ctx.x_dtype)
+    for_bias = ctx.needs_input_grad[2]
     return (*grads, as_rows(grad_out).sum(0, dtype=ctx.bias_dtype) if for_bias else None)
 
 

@@ -7,13 +7,16 @@ are, so its own trainers in the same process do too.
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import trl
+from torch.nn import Module
 from trl.trainer import utils
 
 import treadle
+from treadle._patch.fp8_linear import uses_fp8
 from treadle.compat._trl_kernel import Kernel, is_known_kernel
 
 __all__ = ["DPOTrainer", "GRPOTrainer", "SFTTrainer"]
@@ -42,10 +45,10 @@ def _looks_up(function: Any, name: str) -> bool:
     return any(name in getattr(each, "co_names", ()) for each in (code, *code.co_consts))
 
 
-def _add_head(model: Any, *args: Any, **kwargs: Any) -> None:
+def _add_head(fp8: bool, model: Any, *args: Any, **kwargs: Any) -> None:
     """TRL calls this for the policy and the reference, before it wraps or runs either."""
     # Outside its head, TRL expects a call with labels to give logits.
-    treadle.patch(model, fused_loss=False)
+    treadle.patch(model, fused_loss=False, fp8=fp8)
     replacements = {
         _KERNEL: Kernel(getattr(utils, _KERNEL)),
         # Where this holds, TRL leaves out the ignored tokens before it calls the kernel.
@@ -54,9 +57,9 @@ def _add_head(model: Any, *args: Any, **kwargs: Any) -> None:
     _with_globals(utils.add_fused_lm_head, replacements)(model, *args, **kwargs)
 
 
-def _hash_module(module: Any) -> str:
+def _hash_module(fp8: bool, module: Any) -> str:
     """Keys DPO's cache of reference log-probabilities. The stock model rounds differently."""
-    return f"{utils.hash_module(module)} treadle {treadle.__version__}"
+    return f"{utils.hash_module(module)} treadle {treadle.__version__}" + (" fp8" if fp8 else "")
 
 
 def _obstacle(init: Any) -> str | None:
@@ -75,7 +78,11 @@ class _OnTreadle:
         init = super().__init__.__func__  # type: ignore[attr-defined]
         obstacle = _obstacle(init)
         if obstacle is None:
-            init = _with_globals(init, {_ADD_HEAD: _add_head, "hash_module": _hash_module})
+            # The policy and the reference must round alike, so FP8 in one is FP8 in both.
+            given = (*args, *kwargs.values())
+            fp8 = any(isinstance(each, Module) and uses_fp8(each) for each in given)
+            ours = {_ADD_HEAD: partial(_add_head, fp8), "hash_module": partial(_hash_module, fp8)}
+            init = _with_globals(init, ours)
         else:
             trainer = f"{type(self).__name__} of TRL {trl.__version__}"
             warnings.warn(f"{trainer} runs without Treadle: {obstacle}", stacklevel=2)
