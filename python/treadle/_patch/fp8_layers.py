@@ -38,15 +38,12 @@ def attention_half(
     tables, children = kwargs.get("position_embeddings"), attention._modules
     if known and type(known.form) is forms.Attention and settings and tables is not None:
         linears = fp8_parameters([children[name] for name in ("q_proj", "k_proj", "v_proj")], x)
-    if linears is None or tables is None:
+    if linears is None:
         normed, residual = branch_norm(kernels, norm, x)
         return residual + attention(hidden_states=normed, **kwargs)[0]
 
-    steps, mask, cache = (
-        getattr(attention, STEPS),
-        kwargs.pop("attention_mask"),
-        kwargs.pop(cache_keyword),
-    )
+    steps = getattr(attention, STEPS)
+    mask, cache = kwargs.pop("attention_mask"), kwargs.pop(cache_keyword)
     *projected, residual = project_in_fp8(x, linears, settings)
     query, key, value = split_heads(projected, attention.head_dim)
     query, key = steps.rotate(attention, query, key, *kwargs.pop("position_embeddings"))
