@@ -2,15 +2,20 @@
 #ifndef TREADLE_OPS_ACTIVATION_H_
 #define TREADLE_OPS_ACTIVATION_H_
 
+#include <cstdint>
+
 namespace treadle {
 
 enum class Activation { kSilu, kGeluTanh, kGeluErf };
 
+inline Activation Gelu(int64_t exact) {
+  return exact != 0 ? Activation::kGeluErf : Activation::kGeluTanh;
+}
+
 // For arguments with the flags gelu and exact.
 template <typename Args>
 Activation ActivationOf(const Args& a) {
-  if (a.gelu == 0) return Activation::kSilu;
-  return a.exact != 0 ? Activation::kGeluErf : Activation::kGeluTanh;
+  return a.gelu != 0 ? Gelu(a.exact) : Activation::kSilu;
 }
 
 }  // namespace treadle

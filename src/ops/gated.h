@@ -87,10 +87,6 @@ SiluOptions SiluOptionsOf(const Args& a) {
 
 namespace gated_internal {
 
-inline Activation Gelu(int64_t exact) {
-  return exact != 0 ? Activation::kGeluErf : Activation::kGeluTanh;
-}
-
 struct Halves {
   Tensor gate, value;
 };
@@ -158,22 +154,21 @@ inline GatedProblem Lower(const SiluAndMulArgs& a) {
   return gated_internal::ForwardOfHalves(a, Activation::kSilu);
 }
 inline GatedProblem Lower(const GeluAndMulArgs& a) {
-  return gated_internal::ForwardOfHalves(a, gated_internal::Gelu(a.exact));
+  return gated_internal::ForwardOfHalves(a, Gelu(a.exact));
 }
 inline GatedProblem Lower(const SwigluArgs& a) {
   return gated_internal::Forward(a.gate, a.x, a.out, Activation::kSilu,
                                  SiluOptionsOf(a));
 }
 inline GatedProblem Lower(const GegluArgs& a) {
-  return gated_internal::Forward(a.gate, a.x, a.out,
-                                 gated_internal::Gelu(a.exact));
+  return gated_internal::Forward(a.gate, a.x, a.out, Gelu(a.exact));
 }
 
 inline GatedBackwardProblem Lower(const SiluAndMulBackwardArgs& a) {
   return gated_internal::BackwardOfHalves(a, Activation::kSilu);
 }
 inline GatedBackwardProblem Lower(const GeluAndMulBackwardArgs& a) {
-  return gated_internal::BackwardOfHalves(a, gated_internal::Gelu(a.exact));
+  return gated_internal::BackwardOfHalves(a, Gelu(a.exact));
 }
 inline GatedBackwardProblem Lower(const SwigluBackwardArgs& a) {
   return gated_internal::Backward(a, Activation::kSilu, SiluOptionsOf(a));
@@ -185,7 +180,7 @@ inline GatedBackwardProblem Lower(const GegluBackwardArgs& a) {
                                    .grad_x = a.grad_x,
                                    .grad_gate = a.grad_gate,
                                    .out = a.out},
-                                  gated_internal::Gelu(a.exact));
+                                  Gelu(a.exact));
 }
 
 using GatedOps = OpList<SiluAndMulArgs, SwigluArgs, GeluAndMulArgs, GegluArgs>;

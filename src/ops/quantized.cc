@@ -2,6 +2,7 @@
 #include "treadle/ops/quantized.h"
 
 #include "ops/define.h"
+#include "ops/float8.h"
 
 namespace treadle {
 namespace {
@@ -12,7 +13,8 @@ bool CheckQuantized(Checker& c, const Args& a, int64_t width) {
     return c.Fail("%s of scale and scale_out given, expected exactly one",
                   a.scale == nullptr ? "neither" : "both");
   }
-  if (a.scale_block != 0 && (a.scale_block != 128 || a.scale != nullptr)) {
+  if (a.scale_block != 0 &&
+      (a.scale_block != kScaleBlock || a.scale != nullptr)) {
     return c.Fail("scale_block is %" PRId64
                   ", expected 0, or 128 with scale_out",
                   a.scale_block);

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
+from treadle._native import AUTOGRAD, route
 from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.kernels import autocast_dtype
 from treadle._patch.recognition import Known
@@ -62,6 +63,11 @@ def _answers_behind(pack_hook: Any) -> tuple[dict[Any, collections.deque[bool]],
 
 def need_not_call(module: Module) -> bool:
     return as_in_forward(module, can_bypass(module))
+
+
+def is_untraced(module: Module, x: Tensor) -> bool:
+    """Whether no dispatch mode or tensor subclass must see the operators that the module runs."""
+    return as_in_forward((module, "route"), route(x) <= AUTOGRAD)
 
 
 def bypassed(module: Any) -> Known | None:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle import _policy
-from treadle._native import AUTOGRAD, Operator, route
-from treadle._patch.bypass import as_in_forward, linear_parameters
+from treadle._native import Operator
+from treadle._patch.bypass import is_untraced, linear_parameters
 from treadle._patch.fp8_linear import Fp8Linear, suits_fp8
 from treadle._patch.functions import backward_of, caller_of
 from treadle._patch.kernels import autocast_dtype, promote
@@ -28,7 +28,6 @@ from treadle._torch.tensors import as_rows
 
 _NORM, _GATED = Operator("rms_norm_fp8_tiles"), Operator("gated_fp8_tiles")
 _GATED_GRADIENTS = Operator("gated_gradients_fp8_tiles")
-_NOTHING_NEEDED = (False,) * 16
 
 
 class _Options(NamedTuple):
@@ -103,9 +102,9 @@ class _Projections(torch.autograd.Function):
         options: _Options,
         *linears: Any,
     ) -> tuple[Tensor, ...]:
-        needs = _NOTHING_NEEDED if ctx is None else ctx.needs_input_grad
+        for_weights = ctx is not None and any(ctx.needs_input_grad[4::2])
         weights, leading = linears[::2], x.shape[:-1]
-        plain, kept = _cast_input(x, norm_weight, options, any(needs[4::2]))
+        plain, kept = _cast_input(x, norm_weight, options, for_weights)
         addend = None if addend is None else as_rows(addend)
         outputs = fp8.project(plain, leading.numel(), weights, linears[1::2], options.dtype, addend)
         if ctx is not None:
@@ -143,11 +142,11 @@ class _GatedMlp(torch.autograd.Function):
         of_down: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
-        needs = _NOTHING_NEEDED if ctx is None else ctx.needs_input_grad
+        for_weights = (False,) * 3 if ctx is None else ctx.needs_input_grad[4:7]
         leading, dtype = x.shape[:-1], options.dtype
-        plain, kept = _cast_input(x, norm_weight, options, any(needs[4:6]))
+        plain, kept = _cast_input(x, norm_weight, options, any(for_weights[:2]))
         gate, up = fp8.project(plain, leading.numel(), (of_gate, of_up), (None, None), dtype)
-        plain, transposed = fp8.empty_pair(gate.shape, x.device, True, needs[6])
+        plain, transposed = fp8.empty_pair(gate.shape, x.device, True, for_weights[2])
         _GATED(gate, up, *plain, *transposed, **gelu_flags(activation))
         addend = None
         if options.norm is not None:
@@ -190,7 +189,7 @@ def fp8_parameters(linears: Sequence[Module], x: Tensor, width: int = 0) -> list
     """
     if type(linears[0]) is not Fp8Linear or torch.compiler.is_compiling():
         return None
-    if not as_in_forward((linears[0], "route"), route(x) <= AUTOGRAD):
+    if not is_untraced(linears[0], x):
         return None
     tensors: list[Any] = []
     for linear in linears:

@@ -38,10 +38,12 @@ class Fp8Linear(Linear):
     _treadle_stock_class = Linear
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_plain_tensor(input) and input.device.type not in ("cpu", "cuda", "meta"):
+        kernels, weight, bias = kernels_for(input), self.weight, self.bias
+        # Naming a device costs as much as a small kernel, and most calls have shown theirs.
+        is_elsewhere = (kernels is None or not kernels.is_complete) and is_plain_tensor(input)
+        if is_elsewhere and input.device.type not in ("cpu", "cuda", "meta"):
             require_fp8(input.device)
-        weight, bias = self.weight, self.bias
-        if kernels_for(input) is None or not suits_fp8(input, weight, bias):
+        if kernels is None or not suits_fp8(input, weight, bias):
             return super().forward(input)
         return fp8_projection(input, weight, bias, autocast_dtype(input) or input.dtype, None)
 

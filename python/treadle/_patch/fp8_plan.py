@@ -42,10 +42,6 @@ def why_not_fp8(layer: Linear, owner: Module) -> str:
 def check_devices(model: Module) -> None:
     """A model on the CPU may yet be moved to a GPU, so with one at hand its forward decides."""
     for device in {parameter.device for parameter in model.parameters()}:
-        if device.type != "meta" and not (device.type == "cpu" and _has_accelerator()):
+        # Unlike is_available, counting leaves a process that may fork without CUDA's state.
+        if device.type != "meta" and not (device.type == "cpu" and torch.cuda.device_count()):
             require_fp8(device)
-
-
-def _has_accelerator() -> bool:
-    # Unlike is_available, this leaves a process that may fork without CUDA's state.
-    return torch.cuda.device_count() > 0

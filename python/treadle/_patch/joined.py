@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle import _policy
-from treadle._native import AUTOGRAD, empty_like, route
-from treadle._patch.bypass import as_in_forward
+from treadle._native import empty_like
+from treadle._patch.bypass import is_untraced
 from treadle._patch.functions import backward_of, caller_of
 from treadle._patch.kernels import autocast_dtype
 from treadle._patch.lora import multiplies_in, read_projection
@@ -152,8 +152,7 @@ def _disabled(projection: Projection, is_fusing: bool) -> Projection:
 
 def _read_all(linears: Sequence[Module], x: Tensor, is_fusing: bool) -> list[Projection] | None:
     """None if one of them must be called, which does not depend on whether it is disabled."""
-    is_plain = as_in_forward((linears[0], "route"), route(x) <= AUTOGRAD)
-    if not is_plain or x.ndim == 0 or x.numel() == 0:
+    if not is_untraced(linears[0], x) or x.ndim == 0 or x.numel() == 0:
         return None
     try:
         found = [read_projection(linear) for linear in linears]

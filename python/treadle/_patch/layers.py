@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._native import AUTOGRAD, route
 from treadle._patch import forms, fp8_layers
 from treadle._patch.attention import STEPS
-from treadle._patch.bypass import as_in_forward, bypassed, fusable_parameters
+from treadle._patch.bypass import bypassed, fusable_parameters, is_untraced
 from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.halves import after_attention, before_attention
 from treadle._patch.kernels import are_alike, autocast_dtype, kernels_for
@@ -37,7 +36,7 @@ def _suits_halves(layer: Module, x: Tensor) -> bool:
         and not torch.compiler.is_compiling()
         and autocast_dtype(x) in (None, x.dtype)
         and not is_emulated(x)
-        and as_in_forward((layer, "route"), route(x) <= AUTOGRAD)
+        and is_untraced(layer, x)
     )
 
 

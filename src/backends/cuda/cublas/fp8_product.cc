@@ -77,8 +77,7 @@ struct Fp8Product : CublasProvider {
       return Tuned(algorithm->workspace_size);
     return Refuse(
         "cuBLAS has no kernel for this: it scales blocks of 128 only on "
-        "Hopper, "
-        "from CUDA 12.9");
+        "Hopper, from CUDA 12.9");
   }
 
   static treadle_status Run(const Context& context,

@@ -14,10 +14,10 @@ TREADLE_DEVICE Floats WidenUnit(uint4 unit) {
 // Rounds value_of(i) for each of a unit's columns.
 template <DataType kDtype, typename ValueOf>
 TREADLE_DEVICE uint4 NarrowUnit(ValueOf value_of) {
-  const auto pair = [&](int i) {
-    return NarrowPair(value_of(i), value_of(i + 1), kDtype);
-  };
-  return {pair(0), pair(2), pair(4), pair(6)};
+  Floats values;
+  TREADLE_UNROLLED (i, kPack) values[i] = value_of(i);
+  const auto raw = Access<kDtype, Layout::kPacks>::Narrow(values, {});
+  return {raw.word[0], raw.word[1], raw.word[2], raw.word[3]};
 }
 
 // A tile is 128 columns of gate, and the same of up. hidden = act(gate) * up.

@@ -144,9 +144,8 @@ __global__ void __launch_bounds__(kTileThreads)
   }
   squares = Sum::OverWarp(squares);
   if (lane == 0 && row < p.rows) {
-    const float inverse_width = 1 / fmaxf(static_cast<float>(p.width), 1);
     static_cast<float*>(p.rstd.data)[OffsetAt(p.rstd, row)] =
-        Rstd(squares, inverse_width, p.eps);
+        Rstd(squares, InverseWidth(p.width), p.eps);
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace treadle::cuda {
 
-inline float InverseWidth(int64_t width) {
+TREADLE_HOST_DEVICE inline float InverseWidth(int64_t width) {
   return width > 0 ? 1.0F / static_cast<float>(width) : 0.0F;
 }
 

@@ -14,7 +14,7 @@ struct NormParams : NormFp8Problem {
   Lookahead ahead;
 };
 
-constexpr int kBlockLanes = 128 / kPack;
+constexpr int kBlockLanes = kScaleBlock / kPack;
 
 TREADLE_DEVICE float Amax(const Floats& y, int first, int count,
                           float most = 0) {
@@ -77,8 +77,8 @@ class Quantizer {
           ScaleFor(factor * ReduceLanes<Max>(Amax(y, first, kPack / kParts),
                                              kBlockLanes * kParts));
       const Index column = A::Column(pack, first);
-      if (column % 128 == 0 && column < width_)
-        scales_[column / 128 * p_.scale_out.step] = scale;
+      if (column % kScaleBlock == 0 && column < width_)
+        scales_[column / kScaleBlock * p_.scale_out.step] = scale;
       gains[part] = __fdividef(factor, scale);
     }
     StorePack(pack, y, gains[0], gains[kParts - 1]);
