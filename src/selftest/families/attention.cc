@@ -350,6 +350,8 @@ std::vector<Case> LongSequences() {
       Chosen({1, 900, 900, 1, 1, 64, 64}, kBF16, "window_of_one"),
       Chosen({150, 20, 20, 2, 1, 64, 64}, kBF16, "packed causal margins"),
       Chosen({70, 17, 17, 3, 1, 64, 64}, kF16, "causal right_padded"),
+      // Hopper's single pass divides this one's heads among blocks.
+      Chosen({81, 1, 130, 2, 32, 64, 64}, kBF16, ""),
 
       Chosen({1, 390, 390, 1, 2, 128, 128}, kBF16, "causal"),
       Chosen({1, 270, 330, 1, 1, 128, 128}, kF16, "negative_scale"),

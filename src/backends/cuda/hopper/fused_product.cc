@@ -23,13 +23,6 @@ class TermList {
   size_t count_ = 0;
 };
 
-// These forms have never run on a GPU, so they do only if the provider is
-// named.
-Answer Untried(const ProductPlan& plan) {
-  return Slow("it has not been tried with a low-rank term",
-              plan.WorkspaceSize());
-}
-
 struct LinearSum : HopperProvider {
   static TermList TermsOf(const LinearSumArgs& a) {
     TermList terms;
@@ -44,7 +37,6 @@ struct LinearSum : HopperProvider {
     if (a.count > kMostTerms) return Refuse("it takes four terms at most");
     const TermList terms = TermsOf(a);
     if (const char* reason = WhyNotMultiplied(terms)) return Refuse(reason);
-    if (a.count == kMostTerms) return Untried(PlanLinear(terms));
     // Each further product would read the sum, and write it again.
     Gain gain = kGainOfPlainProduct;
     gain.on_each_tile += 3 * static_cast<double>(a.count - 1);
@@ -99,7 +91,6 @@ struct GatedLinear : HopperProvider {
     if (const char* reason = WhyNotGated(terms, ResultsOf(a), ActivationOf(a),
                                          DenseAxes::kInnerInner))
       return Refuse(reason);
-    if (a.lora_x != nullptr) return Untried(PlanOf(terms));
     return AnswerOf(PlanOf(terms), {.on_each_tile = 5, .lost_at_end = 0});
   }
 
@@ -150,9 +141,8 @@ struct GateUpGradients : HopperProvider {
     if (const char* reason = WhyNotGated(terms, ResultsOf(a), ActivationOf(a),
                                          DenseAxes::kInnerOuter))
       return Refuse(reason);
-    const ProductPlan plan(terms, kTileColumns);
-    if (a.lora_grad != nullptr) return Untried(plan);
-    return AnswerOf(plan, {.on_each_tile = 10, .lost_at_end = 10});
+    return AnswerOf({terms, kTileColumns},
+                    {.on_each_tile = 10, .lost_at_end = 10});
   }
 
   static treadle_status Run(const Context& context,
