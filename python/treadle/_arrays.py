@@ -20,15 +20,31 @@ DType: TypeAlias = Any
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 
 
+_torch: Any = sys.modules.get("torch")
+
+
+def remember_torch() -> None:
+    """Call it outside a trace. It keeps `sys.modules` out of traced code.
+
+    torch.compile copies that table, and fails if a thread or the garbage collector changes it.
+    """
+    global _torch
+    _torch = sys.modules.get("torch")
+
+
+def loaded_torch() -> Any:
+    return sys.modules.get("torch") if _torch is None else _torch
+
+
 def _framework(array: Array, name: str, class_name: str) -> Any:
-    module = sys.modules.get(name)
+    module = loaded_torch() if name == "torch" else sys.modules.get(name)
     if module is not None and isinstance(array, getattr(module, class_name)):
         return module
     return None
 
 
 def is_torch(array: Array) -> bool:
-    torch: Any = sys.modules.get("torch")
+    torch = loaded_torch()
     return torch is not None and isinstance(array, torch.Tensor)
 
 
@@ -36,7 +52,7 @@ def refuse_batched(op: str, name: str, array: Array) -> None:
     """Raises if it stands for a batch of tensors, under one of torch's two kinds of vmap."""
     if not is_torch(array):
         return
-    functorch = sys.modules["torch"]._C._functorch
+    functorch = loaded_torch()._C._functorch
     if functorch.is_batchedtensor(array) or functorch.is_legacy_batchedtensor(array):
         raise TypeError(
             f"{op}: {name} is batched by vmap or by jacobian(vectorize=True), which Treadle does "
@@ -56,7 +72,7 @@ def shape_of(array: Array) -> tuple[int, ...]:
 
 def empty_like(like: Array, dtype: DType = None) -> Array:
     """A dense array with the shape of `like`, and its order of axes in memory."""
-    torch: Any = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and isinstance(like, torch.Tensor):
         return torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
     if numpy := _framework(like, "numpy", "ndarray"):
@@ -73,7 +89,7 @@ def empty(like: Array, shape: Sequence[int], dtype: DType | str = None) -> Array
 
     A dtype may be given by its name, which is the same in every framework.
     """
-    torch: Any = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and isinstance(like, torch.Tensor):
         if isinstance(dtype, str):
             dtype = getattr(torch, dtype)
@@ -111,7 +127,7 @@ def empty_per_head(query: Array) -> Array:
 
 
 def _is_dtype_for(like: Array, dtype: DType) -> bool:
-    torch: Any = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and isinstance(like, torch.Tensor):
         return isinstance(dtype, torch.dtype)
     if is_numpy_or_cupy(like):

@@ -1,10 +1,10 @@
 """Sends a call straight to its operator, or through torch where torch must see it."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from treadle._arrays import loaded_torch
 from treadle._native import is_autocasting, route
 from treadle._operators import operator_of
 from treadle._record import RECORDS, Arguments, Record
@@ -12,8 +12,6 @@ from treadle._record import RECORDS, Arguments, Record
 # Takes members, extras and `provider` by name, and returns the record's results. A member that is
 # left out has the struct's default.
 Caller: TypeAlias = Callable[..., tuple[Any, ...]]
-
-_modules: Any = sys.modules
 
 
 def _call_in_torch(name: str) -> Callable[[Arguments], tuple[Any, ...]]:
@@ -53,7 +51,8 @@ def define(record: Record) -> Callable[[], Caller]:
             return operator.run(to_members(arguments))
 
     def choose_caller() -> Caller:
-        if "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling():
+        torch = loaded_torch()
+        if torch is not None and torch.compiler.is_dynamo_compiling():
             return traced
         return through_torch if autocasts and is_autocasting() else direct
 

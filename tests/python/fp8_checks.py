@@ -21,8 +21,11 @@ def rounded(x, block_rows=1):
     rows, width = x.shape
     whole = F.pad(x.float(), (0, -width % 128, 0, -rows % 128))
     blocks = whole.view(len(whole) // block_rows, block_rows, -1, 128)
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / 448
-    stored = (blocks / scales).to(torch.float8_e4m3fn)
+    # 16-bit values often lie halfway between two of FP8, so this divides as the device's cast does.
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / x.new_tensor(448).float()
+    stored = (blocks * scales.reciprocal() if x.is_cuda else blocks / scales).to(
+        torch.float8_e4m3fn
+    )
     return (stored.double() * scales).view(whole.shape)[:rows, :width]
 
 

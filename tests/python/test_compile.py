@@ -219,3 +219,14 @@ def test_compiling_can_be_the_first_call(imports):
         print(norm(x).tolist(), x.grad.tolist(), len(backend.graphs))
     """)
     assert output == "[1.0, 1.0] [0.25, -0.25] 1"
+
+
+def test_tracing_does_not_copy_the_table_of_modules():
+    def layer(x, table):
+        heads = treadle.rms_norm(x, None, out_dtype=torch.float32)
+        return treadle.apply_rotary(heads, heads, table, table)
+
+    torch.compiler.reset()
+    traced = torch._dynamo.explain(layer)(torch.ones(1, 2, 3, 8), torch.ones(1, 3, 8))
+    assert traced.graph_count == 1 and traced.out_guards
+    assert not [guard.name for guard in traced.out_guards if "modules" in guard.name]

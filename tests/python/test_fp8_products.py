@@ -46,7 +46,7 @@ def check_products(device, leading, inner, outputs, dtype):
         )
     )
     actual, expected = (with_gradients(f, upstream, *tensors) for f in (ours, emulated_linear))
-    # FP8 itself errs by 0.03. Tensor cores keep 14 bits, and round a few ties the other way.
+    # FP8 itself errs by 0.03. Tensor cores keep 14 bits, and results are rounded.
     tolerance = 1e-6 if (device, dtype) == ("cpu", F32) else 6e-3
     for got, wanted in zip(actual, expected, strict=True):
         assert_near(got, wanted, tolerance)

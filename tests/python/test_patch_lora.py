@@ -9,6 +9,7 @@ import pytest
 import torch
 from tiny_models import (
     LAYERS,
+    any_attention,
     assert_near,
     assert_same_gradients,
     assert_trains_alike,
@@ -407,7 +408,9 @@ def test_a_hook_between_a_forward_and_its_recomputation(place, comes):
 
 def test_accumulation_a_retained_graph_and_autocast_in_the_backward(place):
     models, ids = make_twins("Qwen3", place), make_ids(place)
-    losses = [each.train()(ids, labels=ids).loss for each in models]
+    # On a GPU, PyTorch's f32 attention is made of products, whose backward autocast would reach.
+    with any_attention(place):
+        losses = [each.train()(ids, labels=ids).loss for each in models]
     for loss in losses:
         loss.backward(retain_graph=True)
     with torch.autocast(place, BF16):

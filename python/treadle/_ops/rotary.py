@@ -1,10 +1,9 @@
 """Rotary position embedding: x' = x * cos - y * sin, y' = y * cos + x * sin."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 
-from treadle._arrays import Array, DType, check_out_dtype
+from treadle._arrays import Array, DType, check_out_dtype, loaded_torch
 from treadle._record import (
     OUT_DTYPE,
     Arguments,
@@ -50,7 +49,7 @@ def _axis_order(_: bool, tensor: Array) -> list[int]:
 
 
 def _empty_in_order(like: Array, order: Sequence[int], dtype: DType) -> Array:
-    return sys.modules["torch"].empty_permuted(like.shape, order, dtype=dtype, device=like.device)
+    return loaded_torch().empty_permuted(like.shape, order, dtype=dtype, device=like.device)
 
 
 def _gradient_in_order(member: str) -> Result:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from treadle._arrays import remember_torch
 from treadle._native import UnsupportedError
 from treadle._patch.bypass import KNOWN_AS
 from treadle._patch.classes import can_change_class, set_class, stock_class
@@ -25,6 +26,8 @@ __all__ = ["patch", "register_form", "report", "unpatch"]
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _STRICT_ROLES = (Role.NORM, Role.MLP, Role.ATTENTION, Role.EXPERTS, Role.HEAD)
+
+remember_torch()
 
 
 def patch(
