@@ -58,6 +58,11 @@ BackwardPass PlanPass(const AttentionProblem& p, Gradients gradients,
   pass.heads_of_part = static_cast<int>(p.heads / p.kv_heads / parts);
   pass.schedule = IndependentItems(p, kBackwardRows, p.kv_heads * parts);
   pass.schedule.of_keys = true;
+  // A track's queries and their gradients are large, and few fit in L2.
+  if (p.key_width > kWidestInOnePass) {
+    pass.schedule.section_tiles /= 3;
+    pass.schedule.last_section_tiles /= 3;
+  }
   if (gradients == Gradients::kAll || parts > 1)
     pass.schedule.counters_of_item = kBackwardCounters;
   if (gradients == Gradients::kAll) {
