@@ -27,9 +27,21 @@ TREADLE_HOST_DEVICE inline int64_t OffsetAt(const Operand& matrix, int64_t row,
 }
 
 struct ScaledMatrix {
+  TREADLE_HOST_DEVICE int64_t ScaleRowOf(int64_t row) const {
+    return has_square_blocks ? row / kScaleBlock : row;
+  }
+
   Operand values;
   Operand scales;
+  bool has_square_blocks = false;  // Whether 128 rows share their scales.
 };
+
+// Of tensors that may be null.
+inline ScaledMatrix ScaledMatrixOf(const treadle_tensor* values,
+                                   const treadle_tensor* scales) {
+  return {MatrixOf(values), MatrixOf(scales),
+          values != nullptr && scales->shape[0] != values->shape[0]};
+}
 
 }  // namespace treadle
 

@@ -15,7 +15,6 @@ struct Fp8ProductProblem {
   Device device;
   int64_t m = 0, n = 0, k = 0;
   ScaledMatrix x, weight;
-  int weight_scale_rows = 1;  // How many of its rows share their scales.
   Vector bias;
   Operand addend, out;
 };
@@ -26,9 +25,8 @@ inline Fp8ProductProblem Lower(const LinearFp8Args& a) {
           .m = a.x->shape[0],
           .n = n,
           .k = a.x->shape[1],
-          .x = {MatrixOf(a.x), MatrixOf(a.x_scale)},
-          .weight = {MatrixOf(a.weight), MatrixOf(a.weight_scale)},
-          .weight_scale_rows = a.weight_scale->shape[0] == n ? 1 : kScaleBlock,
+          .x = ScaledMatrixOf(a.x, a.x_scale),
+          .weight = ScaledMatrixOf(a.weight, a.weight_scale),
           .bias = VectorOf(a.bias),
           .addend = MatrixOf(a.addend),
           .out = MatrixOf(a.out)};

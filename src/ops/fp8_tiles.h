@@ -12,25 +12,45 @@
 
 namespace treadle {
 
-struct TiledProblem {
-  // y is this many matrices side by side.
-  static constexpr int kParts = 1;
+// Where a matrix of whole tiles goes. Either may be absent.
+struct TileOutputs {
+  // Of the part of that matrix from this tile on.
+  TileOutputs From(int64_t down, int64_t across) const {
+    return {From(out, down, across), From(transposed, across, down)};
+  }
 
+  ScaledMatrix out, transposed;
+
+ private:
+  static ScaledMatrix From(ScaledMatrix x, int64_t down, int64_t across) {
+    if (!x.values) return x;
+    const int64_t row = down * kScaleBlock;
+    x.values.data = static_cast<uint8_t*>(x.values.data) +
+                    OffsetAt(x.values, row, across * kScaleBlock);
+    x.scales.data =
+        static_cast<float*>(x.scales.data) +
+        OffsetAt(x.scales, x.has_square_blocks ? down : row, across);
+    return x;
+  }
+};
+
+struct TiledProblem {
   Device device;
-  int64_t rows = 0, width = 0;  // Of each part, before it is padded.
-  int64_t tiles_down = 0, tiles_across = 0;  // Likewise of each part.
-  ScaledMatrix out, transposed;              // Either may be absent.
-  bool has_square_blocks = false;
+  int64_t rows = 0, width = 0;  // Of the inputs.
+  int64_t tiles_down = 0, tiles_across = 0;
+  TileOutputs y;
 };
 
 struct CastTilesProblem : TiledProblem {
   Operand x;
+  bool follows = false;  // Another matrix of the same call.
 };
 
 struct NormTilesProblem : TiledProblem {
   Operand x, weight, rstd;
   float eps = 0;
   float weight_offset = 0;
+  bool has_rstd = false;  // Or else it is to be written.
 };
 
 struct GatedTilesProblem : TiledProblem {
@@ -38,10 +58,24 @@ struct GatedTilesProblem : TiledProblem {
   Activation activation = {};
 };
 
+// Its `y` is the gradient of gate.
 struct GatedGradientTilesProblem : GatedTilesProblem {
-  static constexpr int kParts = 2;
-
   Operand grad_out;
+  TileOutputs grad_up, hidden;
+};
+
+// Of the queries or the keys. Without norms, x and the weights are absent.
+struct HeadTilesProblem : TiledProblem {
+  Operand grad, x, weight, cos, sin;
+  Vector grad_weight;
+  int64_t table_rows = 0;
+  int head_size = 0;
+  float eps = 0;
+};
+
+struct RotaryGradientTilesProblem {
+  HeadTilesProblem sides[2];
+  CastTilesProblem values;
 };
 
 namespace fp8_tiles_internal {
@@ -53,8 +87,8 @@ TiledProblem TilesOf(const Args& a, const treadle_tensor& input) {
           .width = input.shape[1],
           .tiles_down = CeilDiv(input.shape[0], kScaleBlock),
           .tiles_across = CeilDiv(input.shape[1], kScaleBlock),
-          .out = {MatrixOf(a.out), MatrixOf(a.scale_out)},
-          .transposed = {MatrixOf(a.transposed), MatrixOf(a.transposed_scale)}};
+          .y = {ScaledMatrixOf(a.out, a.scale_out),
+                ScaledMatrixOf(a.transposed, a.transposed_scale)}};
 }
 
 template <typename Args>
@@ -65,19 +99,35 @@ GatedTilesProblem GatedTilesOf(const Args& a) {
 
 }  // namespace fp8_tiles_internal
 
-inline CastTilesProblem Lower(const CastFp8TilesArgs& a) {
-  CastTilesProblem p{fp8_tiles_internal::TilesOf(a, *a.x), MatrixOf(a.x)};
-  p.has_square_blocks = a.square_blocks != 0;
-  return p;
+// Calls run(problem) for x, and for each of the others, unless it is empty.
+template <typename Run>
+treadle_status ForEachCast(const CastFp8TilesArgs& a, Run run) {
+  int64_t down = 0, across = 0;
+  const int64_t count = a.others != nullptr ? a.count : 0;
+  for (int64_t i = 0; i <= count; ++i) {
+    const treadle_tensor* const x = i == 0 ? a.x : a.others[i - 1];
+    CastTilesProblem p{fp8_tiles_internal::TilesOf(a, *x), MatrixOf(x),
+                       down + across > 0};
+    if (p.rows == 0 || p.width == 0) continue;
+    p.y = p.y.From(down, across);
+    TREADLE_RETURN_IF_ERROR(run(p));
+    if (a.below != 0) {
+      down += p.tiles_down;
+    } else {
+      across += p.tiles_across;
+    }
+  }
+  return TREADLE_OK;
 }
 
 inline NormTilesProblem Lower(const RmsNormFp8TilesArgs& a) {
   return {fp8_tiles_internal::TilesOf(a, *a.x),
           MatrixOf(a.x),
           MatrixOf(a.weight),
-          MatrixOf(a.rstd_out),
+          MatrixOf(a.rstd != nullptr ? a.rstd : a.rstd_out),
           static_cast<float>(a.eps),
-          static_cast<float>(a.weight_offset)};
+          static_cast<float>(a.weight_offset),
+          a.rstd != nullptr};
 }
 
 inline GatedTilesProblem Lower(const GatedFp8TilesArgs& a) {
@@ -85,7 +135,38 @@ inline GatedTilesProblem Lower(const GatedFp8TilesArgs& a) {
 }
 
 inline GatedGradientTilesProblem Lower(const GatedGradientsFp8TilesArgs& a) {
-  return {fp8_tiles_internal::GatedTilesOf(a), MatrixOf(a.grad_out)};
+  const GatedTilesProblem p = fp8_tiles_internal::GatedTilesOf(a);
+  return {p,
+          MatrixOf(a.grad_out),
+          p.y.From(0, p.tiles_across),
+          {{}, ScaledMatrixOf(a.hidden_transposed, a.hidden_transposed_scale)}};
+}
+
+inline RotaryGradientTilesProblem Lower(const RotaryGradientsFp8TilesArgs& a) {
+  int64_t across = 0;
+  const auto next = [&](const treadle_tensor* grad) {
+    TiledProblem p = fp8_tiles_internal::TilesOf(a, *grad);
+    p.y = p.y.From(0, across);
+    across += p.tiles_across;
+    return p;
+  };
+  const auto side = [&](const treadle_tensor* grad, const treadle_tensor* x,
+                        const treadle_tensor* weight,
+                        const treadle_tensor* grad_weight) -> HeadTilesProblem {
+    return {next(grad),
+            MatrixOf(grad),
+            MatrixOf(x),
+            MatrixOf(weight),
+            MatrixOf(a.cos),
+            MatrixOf(a.sin),
+            VectorOf(grad_weight),
+            a.cos->shape[0],
+            static_cast<int>(a.cos->shape[1]),
+            static_cast<float>(a.eps)};
+  };
+  return {{side(a.grad_query, a.query, a.q_weight, a.grad_q_weight),
+           side(a.grad_key, a.key, a.k_weight, a.grad_k_weight)},
+          {next(a.grad_value), MatrixOf(a.grad_value)}};
 }
 
 }  // namespace treadle

@@ -43,6 +43,19 @@ bool CheckLinearSum(Checker& c, const LinearSumArgs& a) {
   return c.Shape("bias", a.bias, {Extent(*a.out, -1)});
 }
 
+bool CheckLinearList(Checker& c, const LinearListArgs& a) {
+  for (int64_t i = 0; i < a.count; ++i) {
+    if (!CheckLinearShapes(c, {"an entry of inputs", a.inputs[i]},
+                           {"an entry of weights", a.weights[i]},
+                           {"an entry of outs", a.outs[i]}) ||
+        !c.Shape("an entry of biases",
+                 a.biases != nullptr ? a.biases[i] : nullptr,
+                 {a.weights[i]->shape[0]}))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 TREADLE_OPERATOR(gated_linear, 8, CheckGatedLinear, INPUT(x),
@@ -61,5 +74,8 @@ TREADLE_OPERATOR(gate_up_gradients, 9, CheckGateUpGradients, INPUT(grad_out),
 
 TREADLE_OPERATOR(linear_sum, 4, CheckLinearSum, LENGTH(count), INPUTS(inputs),
                  INPUTS(weights), OUTPUT(out), INPUT(bias).Optional());
+
+TREADLE_OPERATOR(linear_list, 5, CheckLinearList, LENGTH(count), INPUTS(inputs),
+                 INPUTS(weights), OUTPUTS(outs), INPUTS(biases).Optional());
 
 }  // namespace treadle

@@ -39,7 +39,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx, grad):
         x, weight = ctx.saved_tensors
         grad_x = rounded(grad) @ rounded(weight, 128)
-        return grad_x.to(x.dtype), (rounded(grad.t()) @ rounded(x.t()).t()).to(weight.dtype)
+        return grad_x.to(x.dtype), (rounded(grad.t()) @ rounded(x.t(), 128).t()).to(weight.dtype)
 
 
 def emulated_linear(x, weight, bias=None):

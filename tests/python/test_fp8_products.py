@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from fp8_checks import allow_fp8, emulated_linear
+from fp8_checks import allow_fp8, emulated_linear, rounded
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import assert_near
 
 import treadle
+from treadle._native import Operator
 from treadle._torch import fp8
 from treadle._torch.fp8_projection import fp8_projection
 
@@ -69,13 +70,30 @@ def test_any_shape(rows, inner, outputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.float16])
-def test_cublas_takes_every_product(dtype):
+def test_no_product_takes_the_slow_kernel(dtype):
     treadle.reset_call_counts()
     with allow_fp8("cuda"):
         for shape in (((2, 128), 256, 128), ((3, 47), 656, 272)):
             check_products("cuda", *shape, dtype)
     providers = {key[2] for key in treadle.call_counts() if key[0] == "linear_fp8"}
-    assert providers == {"cublas"}
+    assert providers and providers <= {"hopper", "cublas"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4096, 4352, 1152), (2560, 1792, 10240)], ids=str)
+def test_a_large_product_on_hopper(shape):
+    """Several waves and bands, and then a last wave that is split."""
+    rows, outputs, inner = shape
+    x, weight = (uneven(each, inner).to("cuda", BF16) for each in (rows, outputs))
+    with allow_fp8("cuda"):
+        factors = *fp8.cast_input(x)[0], *fp8.cast_weights([weight])
+        outs = torch.full((2, rows, outputs), torch.nan, device="cuda", dtype=BF16)
+        for out in outs:
+            Operator("linear_fp8")(*factors, out=out, provider="hopper")
+    expected = rounded(x) @ rounded(weight, 128).t()
+    # No row may be far off, which a norm over all would hide.
+    assert ((outs[0] - expected).norm(dim=1) <= 2**-8 * expected.norm(dim=1)).all()
+    assert torch.equal(*outs)
 
 
 def test_a_frozen_weight_keeps_no_input(place):
@@ -114,8 +132,9 @@ def test_a_loss_scaler_sees_what_is_not_finite(place, column, value):
 
 
 def test_a_scale_need_not_be_a_power_of_two(place):
-    x = fp8.empty_pair((128, 128), torch.device(place), True, False)[0]
-    weight = fp8.empty_pair((128, 128), torch.device(place), True, False, square_blocks=True)[0]
+    x, weight = (
+        fp8.empty(torch.ones(1, device=place), 128, 128, square) for square in (False, True)
+    )
     for factor, scale in ((x, 3), (weight, 1)):
         factor.values.copy_(torch.ones(128, 128))
         factor.scales.fill_(scale)
@@ -125,7 +144,7 @@ def test_a_scale_need_not_be_a_power_of_two(place):
 def test_joined_layers_keep_their_own_scales(place):
     sizes = [1, 2**-10, 2**-20]
     weights = [torch.full((16, 32), size, dtype=F32, device=place) for size in sizes]
-    x = fp8.cast([torch.eye(32, device=place)], True, False)[0]
+    x = fp8.cast_input(torch.eye(32, device=place))[0]
     outputs = fp8.project(x, 32, weights, [None] * 3, F32)
     for out, size in zip(outputs, sizes, strict=True):
         torch.testing.assert_close(out, torch.full_like(out, size), rtol=1e-6, atol=0)
@@ -143,3 +162,60 @@ def test_it_is_a_proper_torch_operator(place, frozen):
     for index, tensor in enumerate(tensors):
         tensor.requires_grad_(index != frozen)
     torch.library.opcheck(torch.ops.treadle.fp8_projection.default, (*tensors, BF16))
+
+
+def _outputs(rows, width):
+    return {"out": (rows, width), "scale_out": (rows, width // 128)}
+
+
+_CALLS = {
+    "cast_fp8_tiles": {"x": (5, 8), "others": (5, 130), **_outputs(128, 384)},
+    "rms_norm_fp8_tiles": {"x": (5, 8), "rstd": (5, 1), **_outputs(128, 128)},
+    "gated_gradients_fp8_tiles": {
+        **dict.fromkeys(("grad_out", "gate", "up"), (5, 8)),
+        **_outputs(128, 256),
+        "hidden_transposed": (128, 128),
+        "hidden_transposed_scale": (1, 1),
+    },
+    "rotary_gradients_fp8_tiles": {
+        **dict.fromkeys(("grad_query", "grad_key", "grad_value", "query", "key"), (5, 32)),
+        **dict.fromkeys(("q_weight", "k_weight", "grad_q_weight", "grad_k_weight"), (16,)),
+        **dict.fromkeys(("cos", "sin"), (5, 16)),
+        **_outputs(128, 384),
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        ("cast_fp8_tiles", {"others": (6, 130)}, "an entry of others has shape"),
+        ("cast_fp8_tiles", {"others": (130,)}, "an entry of others has"),
+        ("cast_fp8_tiles", {"others": (5, 128)}, "out has shape"),
+        ("rms_norm_fp8_tiles", {"rstd": None}, "one of rstd and rstd_out"),
+        ("rms_norm_fp8_tiles", {"rstd_out": (5, 1)}, "one of rstd and rstd_out"),
+        ("rms_norm_fp8_tiles", {"rstd": (4, 1)}, "rstd has shape"),
+        ("rms_norm_fp8_tiles", {"scale_out": (1, 1)}, "scale_out has shape"),
+        ("gated_gradients_fp8_tiles", {"hidden_transposed": None}, "without hidden_transposed"),
+        ("gated_gradients_fp8_tiles", {"hidden_transposed_scale": (2, 1)}, "scale has shape"),
+        ("rotary_gradients_fp8_tiles", {"cos": (5, 48), "sin": (5, 48)}, "rows of 16, 32, 64"),
+        ("rotary_gradients_fp8_tiles", {"cos": (0, 16), "sin": (0, 16)}, "cos has shape"),
+        ("rotary_gradients_fp8_tiles", {"grad_key": (5, 24), "key": (5, 24)}, "whole heads of 16"),
+        ("rotary_gradients_fp8_tiles", {"grad_value": (4, 32)}, "grad_value has shape"),
+        ("rotary_gradients_fp8_tiles", {"grad_k_weight": None}, "without grad_k_weight"),
+        ("rotary_gradients_fp8_tiles", {"key": None}, "without key"),
+        ("rotary_gradients_fp8_tiles", {"q_weight": (32,)}, "q_weight has shape"),
+    ],
+)
+def test_a_bad_call_for_tiles_is_refused_and_nothing_is_written(op, changes, message, device):
+    def call(shapes):
+        for name, shape in shapes.items():
+            dtype = torch.float8_e4m3fn if name in ("out", "hidden_transposed") else F32
+            tensors[name] = shape and torch.ones(shape, device=device).to(dtype)
+        Operator(op)(**{name: [x] if name == "others" else x for name, x in tensors.items()})
+
+    tensors = {}
+    call(_CALLS[op])
+    with pytest.raises(ValueError, match=message):
+        call(_CALLS[op] | changes)
+    assert all((each.float() == 1).all() for each in tensors.values() if each is not None)

@@ -115,6 +115,7 @@ _SHAPES = {
         **dict.fromkeys(("gate", "up", "grad_gate", "grad_up"), (5, 6)),
     },
     "linear_sum": {"inputs": (5, 4), "weights": (6, 4), "out": (5, 6), "bias": (6,)},
+    "linear_list": {"inputs": (5, 4), "weights": (6, 4), "outs": (5, 6), "biases": (6,)},
 }
 
 
@@ -132,12 +133,17 @@ _SHAPES = {
         ("gate_up_gradients", "lora_weight", (2, 7), "lora_weight has shape"),
         ("gate_up_gradients", "lora_grad", (5, 3), "lora_grad has shape"),
         ("linear_sum", "bias", (5,), "bias has shape"),
+        ("linear_list", "weights", (6, 5), "an entry of weights has shape"),
+        ("linear_list", "outs", (5, 7), "an entry of outs has shape"),
+        ("linear_list", "biases", (5,), "an entry of biases has shape"),
     ],
 )
 def test_a_bad_term_is_refused_and_nothing_is_written(op, member, shape, message, device):
     shapes = {name: each for name, each in (_SHAPES[op] | {member: shape}).items() if each}
     tensors = {name: torch.ones(each, device=device) for name, each in shapes.items()}
-    lists = {name: [tensors[name]] for name in ("inputs", "weights") if name in tensors}
+    lists = {
+        name: [tensors[name]] for name in tensors.keys() & {"inputs", "weights", "outs", "biases"}
+    }
     with pytest.raises(ValueError, match=message):
         Operator(op)(**tensors | lists)
     assert all((each == 1).all() for each in tensors.values())
@@ -186,7 +192,8 @@ def test_a_policy_for_the_steps_keeps_them_apart(options, fuses):
     [
         ({}, 16384, BF16, "hopper"),
         ({}, 300, BF16, "cublas"),
-        ({}, 16, BF16, "native"),
+        ({}, 8, BF16, "native"),
+        ({}, 48, BF16, "hopper"),
         ({"strict": True}, 16384, BF16, "hopper"),
         ({"strict": True}, 300, torch.float32, "cublas"),
         ({"prefer": "native"}, 1, BF16, "native"),
@@ -283,3 +290,47 @@ def test_a_low_rank_term_joins_a_large_fusion(rows, columns, depth, op):
     Operator(op)(*inputs, *results, **named, provider="hopper")
     for ours, wanted in zip(results, expected, strict=True):
         assert_rounds(ours, wanted, 1.01 if op == "linear_sum" else 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns", "depth"), SIZES)
+@pytest.mark.parametrize("form", ["outputs", "biases", "weight_gradients"])
+def test_a_large_list_gives_each_its_own_product(rows, columns, depth, form):
+    skip_without_hopper()
+    x, widths = random(BF16, rows, depth), (columns, 264, 8, 1024)
+    others = [random(BF16, width, depth, size=depth**-0.5) for width in widths]
+    inputs, weights = [x] * len(widths), others
+    if form == "weight_gradients":
+        inputs, weights = (
+            [each.t().contiguous().t() for each in side] for side in (others, inputs)
+        )
+    biases = [random(BF16, width) for width in widths] if form == "biases" else None
+    expected = formulas.linear_list(
+        *([each.double() for each in side] for side in (inputs, weights, biases) if side)
+    )
+    outs = [torch.full_like(each, torch.nan, dtype=BF16) for each in expected]
+    Operator("linear_list")(inputs, weights, outs, biases, provider="hopper")
+    for ours, wanted in zip(outs, expected, strict=True):
+        assert_rounds(ours, wanted, 1.01)
+
+
+@pytest.mark.parametrize("has_bias", [(False, False), (True, True), (True, False)])
+def test_projections_of_one_input_may_differ_in_their_biases(device, has_bias):
+    linears = [torch.nn.Linear(4, 3, bias, device=device) for bias in has_bias]
+    x = torch.randn(2, 5, 4, device=device)
+    with torch.no_grad():
+        weights, biases = zip(*((each.weight, each.bias) for each in linears), strict=True)
+        outs = fused_products.shared_input_outputs(x, weights, biases)
+        torch.testing.assert_close(outs, [each(x) for each in linears])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [9, 48, 64, 100, 128])
+@pytest.mark.parametrize(("columns", "depth"), [(1024, 4096), (3080, 1096), (2560, 2560), (8, 72)])
+def test_a_product_of_few_rows_is_rounded_once(rows, columns, depth):
+    skip_without_hopper()
+    x, weight = random(BF16, rows, depth), random(BF16, columns, depth, size=depth**-0.5)
+    bias = random(BF16, columns)
+    out = treadle.linear(x, weight, bias, provider="hopper")
+    assert_rounds(out, torch.addmm(bias.double(), x.double(), weight.double().t()), 1.01)
+    assert torch.equal(treadle.linear(x, weight, bias, provider="hopper"), out)

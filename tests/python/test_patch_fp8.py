@@ -111,8 +111,9 @@ def test_a_layer_takes_twelve_products_and_its_norms_and_activation_write_fp8(pl
     with counted_calls() as counts:
         gradients(model, make_ids(place, length=64))
     assert counts["linear_fp8"] == 12 * LAYERS
-    assert counts["rms_norm_fp8_tiles"] == 2 * LAYERS and counts["rms_norm"] == 1
+    assert counts["rms_norm_fp8_tiles"] == 4 * LAYERS and counts["rms_norm"] == 1
     assert counts["gated_fp8_tiles"] == counts["gated_gradients_fp8_tiles"] == LAYERS
+    assert counts["rotary_gradients_fp8_tiles"] == LAYERS and not counts["qk_norm_rotary_backward"]
     assert not counts["swiglu"] and counts["linear_cross_entropy"] == 1
     if place == "cuda":
         assert ("linear_fp8", "cuda", "native") not in treadle.call_counts()
@@ -321,7 +322,7 @@ def test_gates_and_routers_stay_in_16_bits(place):
 def test_a_shared_expert_decodes_in_16_bits(place):
     sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 48}
     model = in_fp8(make_other("Qwen2Moe", num_experts=4, **sizes).to(place))
-    for length, products in ((64, 4), (1, 0)):
+    for length, products in ((64, 5), (1, 0)):
         with torch.no_grad(), counted_calls() as counts:
             model(make_ids(place, length=length))
         assert counts["linear_fp8"] == products

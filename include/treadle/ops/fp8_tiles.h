@@ -4,12 +4,13 @@
 //   out               float8_e4m3fn [R, C]
 //   scale_out         f32 [R, C / 128]
 //   transposed        float8_e4m3fn [C, R]
-//   transposed_scale  f32 [C, R / 128]
+//   transposed_scale  f32 [C, R / 128], or [C / 128, R / 128]
 //
 // R and C are y's extents rounded up to multiples of 128, and y is padded with
 // zeros. The second pair is the first pair of transpose(y). The 128 neighbours
 // in a row share the scale max(amax, 1e-10) / 448, and are stored divided by
-// it.
+// it. With the smaller transposed_scale, 128 rows of the transpose share
+// theirs.
 #ifndef TREADLE_OPS_FP8_TILES_ARGS_H_
 #define TREADLE_OPS_FP8_TILES_ARGS_H_
 
@@ -30,6 +31,11 @@ typedef struct treadle_cast_fp8_tiles_args {
   // 128 rows share their scales, which are then [R / 128, C / 128] and the
   // reverse.
   TREADLE_FLAG(square_blocks);
+  // Optional matrices that y has to the right of x, or else below it. Each is
+  // padded by itself.
+  TREADLE_INTEGER(count, 0);
+  TREADLE_TENSOR_LIST(others);
+  TREADLE_FLAG(below);
 } treadle_cast_fp8_tiles_args;
 TREADLE_DECLARE(CastFp8Tiles, cast_fp8_tiles);
 
@@ -42,9 +48,10 @@ typedef struct treadle_rms_norm_fp8_tiles_args {
   TREADLE_TENSOR(scale_out);
   TREADLE_TENSOR(transposed);
   TREADLE_TENSOR(transposed_scale);
-  TREADLE_TENSOR(rstd_out);  // f32 [rows of x, 1].
+  TREADLE_TENSOR(rstd_out);  // f32 [rows of x, 1]. Absent if rstd is given.
   TREADLE_REAL(eps, 1e-6);
   TREADLE_REAL(weight_offset, 0.0);
+  TREADLE_TENSOR(rstd);  // Optional. The rstd_out of an earlier call.
 } treadle_rms_norm_fp8_tiles_args;
 TREADLE_DECLARE(RmsNormFp8Tiles, rms_norm_fp8_tiles);
 #define TREADLE_INIT_treadle_rms_norm_fp8_tiles_args \
@@ -77,8 +84,40 @@ typedef struct treadle_gated_gradients_fp8_tiles_args {
   TREADLE_TENSOR(transposed_scale);
   TREADLE_FLAG(gelu);
   TREADLE_FLAG(exact);
+  // Optional, but both or neither: the second pair of gated_fp8_tiles, which
+  // the gradient of the next weight needs.
+  TREADLE_TENSOR(hidden_transposed);
+  TREADLE_TENSOR(hidden_transposed_scale);
 } treadle_gated_gradients_fp8_tiles_args;
 TREADLE_DECLARE(GatedGradientsFp8Tiles, gated_gradients_fp8_tiles);
+
+// y is the gradients of query and key in apply_rotary, or in qk_norm_rotary if
+// the weights are given, and then grad_value. Each is padded by itself. A row
+// has one token's heads, whose size D is 16, 32, 64 or 128.
+typedef struct treadle_rotary_gradients_fp8_tiles_args {
+  TREADLE_SIZED(treadle_rotary_gradients_fp8_tiles_args);
+  TREADLE_TENSOR(grad_query);  // [T, heads * D], of the rotated heads.
+  TREADLE_TENSOR(grad_key);    // [T, key heads * D], likewise.
+  TREADLE_TENSOR(grad_value);  // [T, any width].
+  // [P, D], of which the first half is read. Token t has the row t % P.
+  TREADLE_TENSOR(cos);
+  TREADLE_TENSOR(sin);
+  TREADLE_TENSOR(out);
+  TREADLE_TENSOR(scale_out);
+  TREADLE_TENSOR(transposed);
+  TREADLE_TENSOR(transposed_scale);
+  // Optional, but all or none: the norms' inputs, weights [D] and gradients.
+  TREADLE_TENSOR(query);
+  TREADLE_TENSOR(key);
+  TREADLE_TENSOR(q_weight);
+  TREADLE_TENSOR(k_weight);
+  TREADLE_TENSOR(grad_q_weight);
+  TREADLE_TENSOR(grad_k_weight);
+  TREADLE_REAL(eps, 1e-6);
+} treadle_rotary_gradients_fp8_tiles_args;
+TREADLE_DECLARE(RotaryGradientsFp8Tiles, rotary_gradients_fp8_tiles);
+#define TREADLE_INIT_treadle_rotary_gradients_fp8_tiles_args \
+  TREADLE_NONZERO(.eps = 1e-6)
 
 #ifdef __cplusplus
 }  // extern "C"

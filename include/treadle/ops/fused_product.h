@@ -64,6 +64,19 @@ typedef struct treadle_linear_sum_args {
 } treadle_linear_sum_args;
 TREADLE_DECLARE(LinearSum, linear_sum);
 
+// outs[i] = inputs[i] * transpose(weights[i]) + biases[i], as for the query,
+// the key and the value, or for the gradients of their weights. A provider may
+// run them all in one launch.
+typedef struct treadle_linear_list_args {
+  TREADLE_SIZED(treadle_linear_list_args);
+  TREADLE_INTEGER(count, 0);
+  TREADLE_TENSOR_LIST(inputs);   // [..., K]. Each product has its own extents.
+  TREADLE_TENSOR_LIST(weights);  // [N, K].
+  TREADLE_TENSOR_LIST(outs);     // [..., N].
+  TREADLE_TENSOR_LIST(biases);   // Optional, [N].
+} treadle_linear_list_args;
+TREADLE_DECLARE(LinearList, linear_list);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif

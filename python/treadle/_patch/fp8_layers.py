@@ -16,10 +16,12 @@ from treadle._patch.bypass import bypassed
 from treadle._patch.fp8_joined import (
     add_projection_in_fp8,
     fp8_parameters,
+    heads_in_fp8,
     mlp_in_fp8,
     project_in_fp8,
 )
-from treadle._patch.kernels import Kernels, kernels_for
+from treadle._patch.kernels import Kernels, autocast_dtype, kernels_for
+from treadle._patch.llama_heads import llama_rotation
 from treadle._patch.mlps import gated_parts
 from treadle._patch.norms import branch_norm, fusable_settings
 from treadle._patch.projections import split_heads
@@ -35,21 +37,27 @@ def attention_half(
 ) -> Tensor:
     """`x + attention(norm(x))`."""
     known, settings, linears = bypassed(attention), fusable_settings(norm), None
-    tables, children = kwargs.get("position_embeddings"), attention._modules
+    tables: Any = kwargs.get("position_embeddings")
+    children = attention._modules
     if known and type(known.form) is forms.Attention and settings and tables is not None:
         linears = fp8_parameters([children[name] for name in ("q_proj", "k_proj", "v_proj")], x)
-    if linears is None:
+    if linears is None or known is None or settings is None:
         normed, residual = branch_norm(kernels, norm, x)
         return residual + attention(hidden_states=normed, **kwargs)[0]
 
     steps = getattr(attention, STEPS)
     mask, cache = kwargs.pop("attention_mask"), kwargs.pop(cache_keyword)
-    *projected, residual = project_in_fp8(x, linears, settings)
-    query, key, value = split_heads(projected, attention.head_dim)
-    query, key = steps.rotate(attention, query, key, *kwargs.pop("position_embeddings"))
+    del kwargs["position_embeddings"]
+    rotation = llama_rotation(attention, steps, known.form, x, tables)
+    if rotation is not None and autocast_dtype(x) in (None, x.dtype):
+        query, key, value, residual = heads_in_fp8(x, linears, settings, rotation)
+    else:
+        *projected, residual = project_in_fp8(x, linears, settings)
+        query, key, value = split_heads(projected, attention.head_dim)
+        query, key = steps.rotate(attention, query, key, *tables)
     attended, _ = steps.attend(attention, query, key, value, mask, cache, kwargs)
     linears = fp8_parameters((children["o_proj"],), attended) if kernels_for(attended) else None
-    if linears is None or len(linears[0]) != x.shape[-1]:
+    if linears is None or linears[0].shape[0] != x.shape[-1]:
         return residual + children["o_proj"](attended)
     return add_projection_in_fp8(residual, attended, linears)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import Linear, Module
@@ -19,16 +19,13 @@ def is_decoding_step(x: Tensor) -> bool:
     return x.shape[1] == 1 if x.ndim == 3 else x.ndim == 2 and len(x) < TILE
 
 
-def suits_fp8(x: Tensor, weight: Any, bias: Any, width: int = 0) -> bool:
-    """For a plain x, or its like of this width. What `Linear` would refuse is left to it."""
-    return (
-        is_plain_tensor(weight)
-        and (bias is None or is_plain_tensor(bias))
-        and ((width,) if width else x.shape[-1:]) == weight.shape[1:]
-        and x.numel() > 0
-        and not is_decoding_step(x)
-        and (weight.dtype == x.dtype or autocast_dtype(x) is not None)
-    )
+def suits_fp8(x: Tensor, weights: Sequence[Tensor], width: int = 0) -> bool:
+    """For plain tensors, or the like of x of this width. What `Linear` refuses is left to it."""
+    inputs, dtype = (width,) if width else x.shape[-1:], x.dtype
+    for weight in weights:
+        if weight.shape[1:] != inputs or (weight.dtype != dtype and autocast_dtype(x) is None):
+            return False
+    return x.numel() > 0 and not is_decoding_step(x)
 
 
 class Fp8Linear(Linear):
@@ -43,7 +40,8 @@ class Fp8Linear(Linear):
         is_elsewhere = (kernels is None or not kernels.is_complete) and is_plain_tensor(input)
         if is_elsewhere and input.device.type not in ("cpu", "cuda", "meta"):
             require_fp8(input.device)
-        if kernels is None or not suits_fp8(input, weight, bias):
+        are_plain = is_plain_tensor(weight) and (bias is None or is_plain_tensor(bias))
+        if kernels is None or not are_plain or not suits_fp8(input, (weight,)):
             return super().forward(input)
         return fp8_projection(input, weight, bias, autocast_dtype(input) or input.dtype, None)
 

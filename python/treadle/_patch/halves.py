@@ -17,22 +17,17 @@ from torch.nn.functional import linear
 from treadle import _policy
 from treadle._native import Operator, empty_for_linear, empty_like, empty_per_row
 from treadle._patch.functions import begin_backward, caller_of
+from treadle._patch.llama_heads import rotate, rotation_gradients
 from treadle._patch.projections import shared_input_gradients, split_heads
 from treadle._torch.activations import activate
 from treadle._torch.functional import Context
-from treadle._torch.fused_products import fuses, gated_linear
+from treadle._torch.fused_products import fuses, gated_linear, shared_input_outputs
 from treadle._torch.gated_projection import gated_projection_backward
 from treadle._torch.operators import OPERATORS
 
 _RMS_NORM, _ADD_RMS_NORM = Operator("rms_norm"), Operator("add_rms_norm")
-_APPLY_ROTARY, _QK_NORM_ROTARY = Operator("apply_rotary"), Operator("qk_norm_rotary")
 _GEMM, _LINEAR = Operator("gemm"), Operator("linear")
 add_rms_norm_backward = OPERATORS["add_rms_norm"].backward
-apply_rotary_backward = OPERATORS["apply_rotary"].backward
-qk_norm_rotary_backward = OPERATORS["qk_norm_rotary"].backward
-
-# The order in memory of [B, heads, S, D], where a token's heads lie together.
-_TOKEN_MAJOR = (0, 2, 1, 3)
 
 
 def _product_can_add(x: Tensor) -> bool:
@@ -47,6 +42,13 @@ def _product_can_add(x: Tensor) -> bool:
 def _our_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = empty_for_linear(x, weight)
     _LINEAR(x, weight, bias, out)
+    return out
+
+
+def _add_linear(addend: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = empty_for_linear(x, weight)
+    rows = x.flatten(0, 1), weight, addend.flatten(0, 1), bias
+    _GEMM(*rows, out.flatten(0, 1), beta=1.0, trans_b=True)
     return out
 
 
@@ -79,21 +81,19 @@ class _BeforeAttention(torch.autograd.Function):
         *linears: Any,
     ) -> tuple[Tensor, ...]:
         eps, head_eps, head_size, few_rows = options
-        multiply = _our_linear if few_rows or fuses(x) else linear
         normed, rstd = empty_like(x), None if ctx is None else empty_per_row(x)
         _RMS_NORM(x, weight, normed, rstd, eps, round_before_weight=True)
-        projected = [multiply(normed, linears[i], linears[i + 1]) for i in (0, 2, 4)]
-        query, key, value = split_heads(projected, head_size)
-        rotated = empty_like(query), empty_like(key)
-        if head_eps is None:
-            _APPLY_ROTARY(query, key, cos, sin, *rotated)
-            rotation: tuple[Any, ...] = (cos, sin)
+        if not few_rows and fuses(x):
+            projected = shared_input_outputs(normed, linears[::2], linears[1::2])
         else:
-            rotation = (query, key, q_weight, k_weight, cos, sin)
-            _QK_NORM_ROTARY(*rotation, *rotated, head_eps, round_before_weight=True)
+            multiply = _our_linear if few_rows else linear
+            projected = [multiply(normed, linears[i], linears[i + 1]) for i in (0, 2, 4)]
+        query, key, value = split_heads(projected, head_size)
+        fields = (q_weight, k_weight, cos, sin, head_eps, head_size)
+        rotated, rotation = rotate(ctx, query, key, fields)
 
         if ctx is not None:
-            ctx.choice, ctx.head_eps = (None, _policy.thread.policy), head_eps
+            ctx.choice = (None, _policy.thread.policy)
             kept = normed if any(ctx.needs_input_grad[7::2]) else None
             ctx.save_for_backward(x, weight, rstd, kept, *linears[::2], *rotation)
         return *rotated, value, x
@@ -103,17 +103,10 @@ class _BeforeAttention(torch.autograd.Function):
         begin_backward()
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         norm, normed, weights, rotation = saved[:3], saved[3], saved[4:7], saved[7:]
-        grads: tuple[Any, ...]
-        if ctx.head_eps is None:
-            layouts = (_TOKEN_MAJOR, given[0].dtype) * 2
-            grads = (*apply_rotary_backward.after(ctx, *given[:2], *rotation, *layouts), None, None)
-        else:
-            options = (ctx.head_eps, 0.0, *needs[2:4])
-            grads = qk_norm_rotary_backward.after(ctx, *given[:2], *rotation, *options)
-        by_token = [grad.transpose(1, 2).flatten(2) for grad in (*grads[:2], given[2])]
-        grad_normed, *of_linears = shared_input_gradients(ctx, normed, weights, by_token, needs[7:])
+        grads, of_heads = rotation_gradients(ctx, given, rotation, needs[2:4])
+        grad_normed, *of_linears = shared_input_gradients(ctx, normed, weights, grads, needs[7:])
         of_norm = _norm_gradients(ctx, grad_normed, given[3], norm, needs[1])
-        return *of_norm, *grads[2:], None, None, None, *of_linears
+        return *of_norm, *of_heads, None, None, None, *of_linears
 
 
 class _AfterAttention(torch.autograd.Function):
@@ -136,12 +129,15 @@ class _AfterAttention(torch.autograd.Function):
         eps, activation, few_rows = options
         is_fusing = not few_rows and fuses(residual)
         multiply = _our_linear if few_rows or is_fusing else linear
-        if linears[0] is None:
-            addend, total = attended, empty_like(attended)
+        normed, rstd = empty_like(residual), None if ctx is None else empty_per_row(residual)
+        if is_fusing and linears[0] is not None and _product_can_add(residual):
+            total = _add_linear(residual, attended, *linears[:2])
+            _RMS_NORM(total, weight, normed, rstd, eps, round_before_weight=True)
         else:
-            addend = total = multiply(attended, *linears[:2])
-        normed, rstd = empty_like(total), None if ctx is None else empty_per_row(total)
-        _ADD_RMS_NORM(addend, residual, weight, normed, total, rstd, eps, round_before_weight=True)
+            addend = attended if linears[0] is None else multiply(attended, *linears[:2])
+            total = empty_like(attended) if linears[0] is None else addend
+            tensors = addend, residual, weight, normed, total, rstd
+            _ADD_RMS_NORM(*tensors, eps, round_before_weight=True)
         gate_weight, gate_bias, up_weight, up_bias = linears[2:6]
         if is_fusing and gate_bias is None and up_bias is None:
             keeps = ctx is not None
@@ -152,9 +148,7 @@ class _AfterAttention(torch.autograd.Function):
             activate(activation, gate, up, product)
         down_weight, down_bias = linears[6:]
         if not few_rows and _product_can_add(total):
-            out = empty_for_linear(product, down_weight)
-            rows = product.flatten(0, 1), down_weight, total.flatten(0, 1), down_bias
-            _GEMM(*rows, out.flatten(0, 1), beta=1.0, trans_b=True)
+            out = _add_linear(total, product, down_weight, down_bias)
         else:
             out = total + multiply(product, down_weight, down_bias)
 

@@ -20,13 +20,13 @@ from treadle._patch.bypass import bypassed, fusable_parameters, is_untraced
 from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.halves import after_attention, before_attention
 from treadle._patch.kernels import are_alike, autocast_dtype, kernels_for
+from treadle._patch.llama_heads import llama_norm, llama_rotation
 from treadle._patch.mlps import gated_parts, known_activations
-from treadle._patch.norms import add_norm, branch_norm, fusable_settings
+from treadle._patch.norms import add_norm, branch_norm
 from treadle._patch.projections import is_emulated, project, takes_over
 from treadle._patch.recognition import Known
 
 _ATTENTION_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj")
-_NO_NORM = (None, None)
 _NO_LINEAR = (None, None)
 
 
@@ -38,16 +38,6 @@ def _suits_halves(layer: Module, x: Tensor) -> bool:
         and not is_emulated(x)
         and is_untraced(layer, x)
     )
-
-
-def _llama_norm(norm: Module, dtype: torch.dtype) -> tuple[Tensor, float] | None:
-    """Its weight and eps, if it need not be called and rounds as Llama's does."""
-    settings = fusable_settings(norm)
-    if settings is None:
-        return None
-    weight, eps, offset, rounds_first = settings
-    is_llamas = rounds_first and not offset and weight is not None and weight.dtype == dtype
-    return (weight, eps) if is_llamas and weight is not None else None
 
 
 def _linears(modules: Iterable[Any], x: Tensor) -> list[Tensor | None] | None:
@@ -78,20 +68,9 @@ def _attention_half(
     if known is None or type(known.form) is not forms.Attention:
         return None
     steps, children, dtype = getattr(attention, STEPS), attention._modules, x.dtype
-    tables: Any = kwargs.get("position_embeddings") or (None, None)
-    cos, sin = tables
-    batch, length, _ = x.shape
-    if not steps.rotates_as_llama(attention, cos, sin, batch, length) or cos.dtype != dtype:
-        return None
-    first = _llama_norm(norm, dtype)
-    of_query: Any = _NO_NORM
-    of_key: Any = _NO_NORM
-    if known.form.qk_norm_head_axis is not None:
-        of_query, of_key = (
-            _llama_norm(children["q_norm"], dtype),
-            _llama_norm(children["k_norm"], dtype),
-        )
-    if first is None or of_query is None or of_key is None or of_query[1] != of_key[1]:
+    rotation = llama_rotation(attention, steps, known.form, x, kwargs.get("position_embeddings"))
+    first = None if rotation is None else llama_norm(norm, dtype)
+    if rotation is None or first is None:
         return None
     linears = _linears(map(children.get, _ATTENTION_LINEARS), x)
     if linears is None:
@@ -99,9 +78,8 @@ def _attention_half(
 
     mask, cache = kwargs.pop("attention_mask"), kwargs.pop(cache_keyword)
     del kwargs["position_embeddings"]
-    tensors = (x, first[0], of_query[0], of_key[0], cos, sin)
-    options = (first[1], of_query[1], attention.head_dim, few_rows)
-    *heads, residual = before_attention(*tensors, options, *linears[:6])
+    options = (first[1], rotation.eps, rotation.head_size, few_rows)
+    *heads, residual = before_attention(x, first[0], *rotation[:4], options, *linears[:6])
     attended, _ = steps.attend(attention, *heads, mask, cache, kwargs)
     return attended if attended.dtype == dtype else attended.to(dtype), residual, linears[6:]
 
@@ -113,7 +91,7 @@ def _mlp_half(
     parts = gated_parts(mlp, activations)
     if parts is None:
         return None
-    settings, linears = _llama_norm(norm, x.dtype), _linears(parts[0], x)
+    settings, linears = llama_norm(norm, x.dtype), _linears(parts[0], x)
     return None if settings is None or linears is None else (settings, parts[1], linears)
 
 

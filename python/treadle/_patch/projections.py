@@ -18,7 +18,11 @@ from treadle._patch.joined import project_with_lora
 from treadle._patch.kernels import Kernels, autocast_dtype
 from treadle._patch.lora import has_lora
 from treadle._torch.functional import Context, bare_apply
-from treadle._torch.fused_products import fuses, shared_input_gradient
+from treadle._torch.fused_products import (
+    fuses,
+    shared_input_gradient,
+    shared_input_weight_gradients,
+)
 from treadle._torch.tensors import autocast
 
 # Up to here a product is bound by reading the weight, which our streaming kernels do faster.
@@ -135,17 +139,24 @@ class _SharedInputProjections(torch.autograd.Function):
         return shared_input_gradients(ctx, x, weights, grads, ctx.needs_input_grad[1:])
 
 
-def _input_gradient(ctx: Context, grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    """The sum of `grad @ weight`, of matrices."""
-    if not torch.compiler.is_compiling() and route(*grads, *weights) == DIRECT:
+def _products_of_gradients(
+    ctx: Context,
+    x: Any,
+    weights: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    trained: Sequence[Tensor],
+) -> tuple[Tensor, list[Tensor]]:
+    """The sum of `grad @ weight`, and `grad.t() @ x` for each of `trained`. All are matrices."""
+    if not torch.compiler.is_compiling() and route(*grads, *weights, x) == DIRECT:
         _, policy = ctx.choice
         with _policy.applied(policy):
             if fuses(grads[0]):
-                return shared_input_gradient([grad.contiguous() for grad in grads], weights)
+                total = shared_input_gradient([grad.contiguous() for grad in grads], weights)
+                return total, shared_input_weight_gradients(trained, x)
     total = grads[0].mm(weights[0])
     for grad, weight in zip(grads[1:], weights[1:], strict=True):
         total.addmm_(grad, weight)
-    return total
+    return total, [grad.t().mm(x) for grad in trained]
 
 
 def shared_input_gradients(
@@ -163,10 +174,11 @@ def shared_input_gradients(
     # A vectorised Jacobian batches the gradients, and can reshape them but not flatten them.
     rows = None if x is None else x.reshape(-1, x.shape[-1])
     by_row = [grad.reshape(-1, grad.shape[-1]) for grad in grads]
-    grad_x = _input_gradient(ctx, by_row, weights)
+    trained = [grad for grad, need in zip(by_row, needs[::2], strict=False) if need]
+    grad_x, of_weights = _products_of_gradients(ctx, rows, weights, by_row, trained)
     grad_parameters = []
     for index, grad in enumerate(by_row):
-        grad_parameters.append(grad.t().mm(rows) if needs[2 * index] else None)
+        grad_parameters.append(of_weights.pop(0) if needs[2 * index] else None)
         grad_parameters.append(grad.sum(0) if needs[2 * index + 1] else None)
     return grad_x.view(*grads[0].shape[:-1], grad_x.shape[-1]), *grad_parameters
 

@@ -2,6 +2,9 @@
 
 Every matrix is padded with zeros to whole tiles, so a product never has a ragged edge. Tensor
 cores want the summed axis dense, so the backward's products take transposed copies.
+
+A small model's forward is bound by this Python. So it avoids `len(tensor)`, slices and torch's
+allocators, each of which costs as much as a launch.
 """
 
 from __future__ import annotations
@@ -15,10 +18,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle import _policy
-from treadle._native import Operator, UnsupportedError
+from treadle._native import Operator, UnsupportedError, empty_for_linear, empty_if_untraced
 from treadle._providers import explain, fit_of
 
 TILE = 128
+_FLOAT8, _FLOAT32 = torch.float8_e4m3fn, torch.float32
 _CAST, _LINEAR = Operator("cast_fp8_tiles"), Operator("linear_fp8")
 
 
@@ -32,60 +36,59 @@ class Scaled(NamedTuple):
     values: Any = None
     scales: Any = None
 
-    def narrow(self, axis: int, start: int, length: int) -> Scaled:
-        """Of whole tiles."""
-        if self.values is None or length == self.values.shape[axis]:
-            return self
-        block = self.values.shape[axis] // self.scales.shape[axis]
-        return Scaled(
-            self.values.narrow(axis, start, length),
-            self.scales.narrow(axis, start // block, length // block),
-        )
+
+ABSENT = Scaled()
 
 
-def _empty(rows: int, width: int, device: torch.device, square_blocks: bool) -> Scaled:
-    """The scales have the strides that cuBLAS assumes."""
-    values = torch.empty(rows, width, dtype=torch.float8_e4m3fn, device=device)
-    blocks = width // TILE
+def _new(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    fresh = empty_if_untraced(like, shape, dtype)
+    return like.new_empty(shape, dtype=dtype) if fresh is None else fresh
+
+
+def empty(like: Tensor, rows: int, width: int, square_blocks: bool = False) -> Scaled:
+    """For an operator that writes tiles. The scales have the strides that cuBLAS assumes."""
+    down, across = -(-rows // TILE), -(-width // TILE)
+    rows = down * TILE
+    values = _new(like, (rows, across * TILE), _FLOAT8)
+    if square_blocks and across % 4 == 0:
+        return Scaled(values, _new(like, (down, across), _FLOAT32))
     if square_blocks:
-        scales = values.new_empty(rows // TILE, -(-blocks // 4) * 4, dtype=torch.float32)
-        return Scaled(values, scales[:, :blocks])
-    return Scaled(values, values.new_empty_strided((rows, blocks), (1, rows), dtype=torch.float32))
+        return Scaled(values, _new(like, (down, across + -across % 4), _FLOAT32)[:, :across])
+    return Scaled(values, like.new_empty_strided((rows, across), (1, rows), dtype=_FLOAT32))
 
 
-def empty_pair(
-    shape: Sequence[int],
-    device: torch.device,
-    plain: bool,
-    transposed: bool,
-    square_blocks: bool = False,
+def empty_for_gradient(
+    like: Tensor, rows: int, width: int, plain: bool, transposed: bool
 ) -> tuple[Scaled, Scaled]:
-    """The outputs of an operator that writes tiles: a matrix and its transpose, if wanted."""
-    rows, width = map(padded, shape)
+    """The matrix and its transpose, each if it is wanted."""
     return (
-        _empty(rows, width, device, square_blocks) if plain else Scaled(),
-        _empty(width, rows, device, square_blocks) if transposed else Scaled(),
+        empty(like, rows, width) if plain else ABSENT,
+        empty(like, width, rows) if transposed else ABSENT,
     )
 
 
-def _cast_joined(
-    parts: Sequence[Tensor], axis: int, plain: bool, transposed: bool, square_blocks: bool
-) -> tuple[Scaled, Scaled]:
-    lengths, shape = [padded(part.shape[axis]) for part in parts], list(parts[0].shape)
-    shape[axis] = sum(lengths)
-    pair, start = empty_pair(shape, parts[0].device, plain, transposed, square_blocks), 0
-    for part, length in zip(parts, lengths, strict=True):
-        own = *pair[0].narrow(axis, start, length), *pair[1].narrow(1 - axis, start, length)
-        _CAST(part, *own, square_blocks)
-        start += length
+def empty_transposed_input(x: Tensor) -> Scaled:
+    """For a weight's gradient. With scales of rows on both sides, that product is much slower."""
+    rows, width = x.shape
+    return empty(x, width, rows, True)
+
+
+def cast_input(x: Tensor, plain: bool = True, transposed: bool = False) -> tuple[Scaled, Scaled]:
+    pair = (
+        empty(x, *x.shape) if plain else ABSENT,
+        empty_transposed_input(x) if transposed else ABSENT,
+    )
+    _CAST(x, *pair[0], *pair[1])
     return pair
 
 
-def cast(parts: Sequence[Tensor], plain: bool, transposed: bool) -> tuple[Scaled, Scaled]:
-    """Activations or gradients, side by side. Each starts at a whole tile."""
-    if not (plain or transposed):
-        return Scaled(), Scaled()
-    return _cast_joined(parts, 1, plain, transposed, square_blocks=False)
+def cast_gradients(grads: Sequence[Tensor], plain: bool, transposed: bool) -> tuple[Scaled, Scaled]:
+    """Side by side. Each starts at a whole tile."""
+    width = sum([padded(each.shape[1]) for each in grads])
+    pair = empty_for_gradient(grads[0], grads[0].shape[0], width, plain, transposed)
+    if plain or transposed:
+        _CAST(grads[0], *pair[0], *pair[1], others=grads[1:])
+    return pair
 
 
 def cast_weights(weights: Sequence[Tensor], transposed: bool = False) -> Scaled:
@@ -93,19 +96,32 @@ def cast_weights(weights: Sequence[Tensor], transposed: bool = False) -> Scaled:
 
     A backward casts them again. A copy kept from the forward would undo FSDP's sharding.
     """
-    return _cast_joined(weights, 0, not transposed, transposed, square_blocks=True)[transposed]
+    first, *others = weights
+    rows, width = first.shape
+    for each in others:
+        rows = padded(rows) + each.shape[0]
+    if transposed:
+        joined = empty(first, width, rows, True)
+        _CAST(first, None, None, *joined, True, others=others, below=True)
+    else:
+        joined = empty(first, rows, width, True)
+        _CAST(first, *joined, None, None, True, others=others, below=True)
+    return joined
 
 
 def multiply(
     x: Scaled, weight: Scaled, dtype: torch.dtype, bias: Any = None, addend: Any = None
 ) -> Tensor:
-    out = x.values.new_empty(len(x.values), len(weight.values), dtype=dtype)
+    out = empty_for_linear(x.values, weight.values, dtype)
     _LINEAR(*x, *weight, bias, addend, out)
     return out
 
 
-def split(joined: Tensor, axis: int, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def split(joined: Tensor, axis: int, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
     """Views of the matrices of these shapes, which lie along an axis of a padded one."""
+    if not any((rows | width) % TILE for rows, width in shapes):
+        lengths = [shape[axis] for shape in shapes]
+        return joined.split_with_sizes(lengths, axis) if len(shapes) > 1 else (joined,)
     parts, start = [], 0
     for rows, width in shapes:
         top, left = (0, start) if axis else (start, 0)
@@ -114,14 +130,12 @@ def split(joined: Tensor, axis: int, shapes: Sequence[Sequence[int]]) -> list[Te
     return parts
 
 
-def shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+def shaped(matrix: Tensor, leading: Sequence[int]) -> Tensor:
     """With leading axes. It is no view to autograd, which would forbid overwriting it."""
-    return matrix.view(shape).data
+    return matrix.view(*leading, matrix.shape[1]).data
 
 
 def _joined_bias(weights: Sequence[Tensor], biases: Sequence[Any], dtype: torch.dtype) -> Any:
-    if all(bias is None for bias in biases):
-        return None
     joined = weights[0].new_zeros(1, sum(padded(len(each)) for each in weights), dtype=dtype)
     for part, bias in zip(split(joined, 1, [(1, len(w)) for w in weights]), biases, strict=True):
         if bias is not None:
@@ -136,14 +150,16 @@ def project(
     biases: Sequence[Any],
     dtype: torch.dtype,
     addend: Tensor | None = None,
-) -> list[Tensor]:
+) -> Sequence[Tensor]:
     """`linear(x, weight, bias)` for each weight, from one product. A single one may be added to."""
-    weight, bias = cast_weights(weights), _joined_bias(weights, biases, dtype)
+    weight, bias = cast_weights(weights), None
+    if any(each is not None for each in biases):
+        bias = _joined_bias(weights, biases, dtype)
     # What cuBLAS would refuse is added afterwards.
-    takes_bias = dtype != torch.float32
+    takes_bias = dtype != _FLOAT32
     takes_addend = (
         addend is not None
-        and addend.shape == (len(x.values), len(weight.values))
+        and addend.shape == (x.values.shape[0], weight.values.shape[0])
         and addend.dtype == dtype
         and addend.is_contiguous()
         and addend.data_ptr() % 16 == 0
@@ -151,9 +167,9 @@ def project(
     out = multiply(x, weight, dtype, bias if takes_bias else None, addend if takes_addend else None)
     if bias is not None and not takes_bias:
         out += bias
-    outputs = split(out, 1, [(rows, len(each)) for each in weights])
+    outputs = split(out, 1, [(rows, each.shape[0]) for each in weights])
     if addend is not None and not takes_addend:
-        outputs[0] += addend
+        outputs[0].add_(addend)
     return outputs if len(outputs) > 1 else [outputs[0].contiguous()]
 
 
@@ -162,13 +178,15 @@ def input_gradient(
 ) -> Tensor:
     """`grad` is that of all the outputs of `project`."""
     joined = multiply(grad, cast_weights(weights, transposed=True), dtype)
-    return joined[:rows, : weights[0].shape[1]].contiguous()
+    return split(joined, 0, [(rows, weights[0].shape[1])])[0].contiguous()
 
 
 def weight_gradients(grad: Scaled, x: Scaled, weights: Sequence[Tensor]) -> list[Tensor]:
     """`grad` and `x` are transposed."""
-    # Offloading gives saved tensors back row-major.
-    x = Scaled(x.values, x.scales.t().contiguous().t())
+    # Offloading gives saved tensors back dense.
+    if x.scales.stride(0) % 4:
+        blocks = x.scales.shape[1]
+        x = Scaled(x.values, torch.nn.functional.pad(x.scales, (0, -blocks % 4))[:, :blocks])
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in weights))
     joined = multiply(grad, x, dtype)
     return [each.contiguous() for each in split(joined, 0, [w.shape for w in weights])]
@@ -179,15 +197,14 @@ def _why_no_fp8(device: torch.device, policies: object) -> str:
     """`policies` is only a key."""
     if device.type not in ("cpu", "cuda"):
         return f"Treadle has no FP8 products on {device.type}"
-    # The weight's gradient has scales of rows on both sides.
-    for square_blocks in (True, False):
-        with _disable_current_modes():
-            x, weight = (_empty(TILE, TILE, device, each) for each in (False, square_blocks))
-            explanation = explain(multiply, x, weight, torch.bfloat16)
-        fit = fit_of(explanation)
-        if not (fit.is_tuned or (fit.is_named_by_policy and device.type == "cpu")):
-            name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-            return f"on {name} the policy finds no tuned FP8 product\n{explanation}"
+    with _disable_current_modes():
+        like = torch.empty(0, device=device)
+        x, weight = (empty(like, TILE, TILE, each) for each in (False, True))
+        explanation = explain(multiply, x, weight, torch.bfloat16)
+    fit = fit_of(explanation)
+    if not (fit.is_tuned or (fit.is_named_by_policy and device.type == "cpu")):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        return f"on {name} the policy finds no tuned FP8 product\n{explanation}"
     return ""
 
 

@@ -31,8 +31,8 @@ def _project(
     _check(x, weight, bias, provider)
     fp8.require_fp8(x.device)
     rows = as_rows(x)
-    (out,) = fp8.project(fp8.cast([rows], True, False)[0], len(rows), [weight], [bias], dtype)
-    return (fp8.shaped(out, (*x.shape[:-1], len(weight))),)
+    (out,) = fp8.project(fp8.cast_input(rows)[0], len(rows), [weight], [bias], dtype)
+    return (fp8.shaped(out, x.shape[:-1]),)
 
 
 def _empty_gradients(
@@ -59,11 +59,11 @@ def _differentiate(
     if x is not None and x.shape != shape:
         raise ValueError(f"fp8_projection_backward: x has shape {list(x.shape)}; expected {shape}")
     rows, grad_x, grad_weight = as_rows(grad_out).contiguous(), None, None
-    plain, transposed = fp8.cast([rows], x_dtype is not None, x is not None)
+    plain, transposed = fp8.cast_gradients([rows], x_dtype is not None, x is not None)
     if x_dtype is not None:
-        grad_x = fp8.shaped(fp8.input_gradient(plain, len(rows), [weight], x_dtype), shape)
+        grad_x = fp8.shaped(fp8.input_gradient(plain, len(rows), [weight], x_dtype), shape[:-1])
     if x is not None:
-        _, of_x = fp8.cast([as_rows(x)], False, True)
+        _, of_x = fp8.cast_input(as_rows(x), plain=False, transposed=True)
         (grad_weight,) = fp8.weight_gradients(transposed, of_x, [weight])
     return grad_x, grad_weight
 

@@ -12,7 +12,7 @@ from treadle._providers import providers
 from treadle._torch.activations import GATED_OPERATORS, gelu_flags
 
 _GATED_LINEAR, _GATE_UP_GRADIENTS = Operator("gated_linear"), Operator("gate_up_gradients")
-_LINEAR_SUM = Operator("linear_sum")
+_LINEAR_SUM, _LINEAR_LIST = Operator("linear_sum"), Operator("linear_list")
 # With fewer, the tiles of a fused kernel seldom fill a GPU.
 _LEAST_ROWS = 512
 
@@ -74,3 +74,26 @@ def shared_input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) ->
     out = empty_for_linear(grads[0], transposed[0])
     _LINEAR_SUM(grads, transposed, out)
     return out
+
+
+def shared_input_outputs(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> list[Tensor]:
+    """Returns `linear(x, weight, bias)` for each weight."""
+    has_bias = [bias is not None for bias in biases]
+    if any(has_bias) != all(has_bias):
+        pairs = zip(weights, biases, strict=True)
+        return [shared_input_outputs(x, [weight], [bias])[0] for weight, bias in pairs]
+    outs = [empty_for_linear(x, weight) for weight in weights]
+    _LINEAR_LIST([x] * len(outs), weights, outs, biases if any(has_bias) else None)
+    return outs
+
+
+def shared_input_weight_gradients(grads: Sequence[Tensor], x: Tensor) -> list[Tensor]:
+    """Returns `grad.t() @ x` for each, of matrices."""
+    # Alone, such a product is no faster by `hopper`. An expanded factor would have no fast kernel.
+    if len(grads) < 2 or not all(each.is_contiguous() for each in (*grads, x)):
+        return [grad.t().mm(x) for grad in grads]
+    outs = [x.new_empty(grad.shape[1], x.shape[1]) for grad in grads]
+    _LINEAR_LIST([grad.t() for grad in grads], [x.t()] * len(outs), outs)
+    return outs

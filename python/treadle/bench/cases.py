@@ -314,7 +314,9 @@ OPERATORS = {
     "linear_backward": Operator(LINEAR_BACKWARD),
     "gemm": Operator(GEMM),
     "gemm_backward": Operator(GEMM),
-    **dict.fromkeys(("gated_linear", "gate_up_gradients", "linear_sum"), Operator(MLP)),
+    **dict.fromkeys(
+        ("gated_linear", "gate_up_gradients", "linear_sum", "linear_list"), Operator(MLP)
+    ),
     **TILE_WRITERS,
     "linear_cross_entropy": Operator(LOSS),
     "linear_log_probs": Operator(LOSS),

@@ -251,6 +251,11 @@ def linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     return total
 
 
+def linear_list(*lists: Sequence[Tensor]) -> list[Tensor]:
+    """Of the inputs, the weights and perhaps the biases."""
+    return [F.linear(*each) for each in zip(*lists, strict=True)]
+
+
 def gemm(
     a: Tensor,
     b: Tensor,

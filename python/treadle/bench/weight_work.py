@@ -80,6 +80,18 @@ def _fused_product(op: str, memory: Memory, shape: Shape) -> Work:
     return native_work(op, members, outputs, inputs, flops=flops, has_limit=False, takes_turns=True)
 
 
+def _linear_list(op: str, memory: Memory, shape: Shape) -> Work:
+    """Queries of the shape's width, and keys and values of a quarter of that."""
+    rows, width, of_queries = shape
+    widths = of_queries, *[-(-of_queries // 4)] * 2
+    weights = [memory.random(each, width) / math.sqrt(width) for each in widths]
+    inputs = [memory.activations(rows, width)] * len(widths), weights
+    outputs = [memory.empty(rows, each) for each in widths]
+    flops = 2 * rows * width * sum(widths)
+    members = (*inputs, outputs)
+    return native_work(op, members, outputs, inputs, flops=flops, has_limit=False, takes_turns=True)
+
+
 def _loss(op: str, memory: Memory, shape: Shape) -> Work:
     """The loss and both gradients, by the wall clock since Liger's cannot be captured."""
     tokens, width, vocabulary = shape
@@ -169,6 +181,7 @@ def _decode_attention(op: str, memory: Memory, shape: Shape) -> Work:
 BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(("linear", "linear_backward", "gemm", "gemm_backward"), _product),
     **dict.fromkeys(("gated_linear", "gate_up_gradients", "linear_sum"), _fused_product),
+    "linear_list": _linear_list,
     "linear_cross_entropy": _loss,
     "linear_log_probs": _log_probs,
     "multi_tensor_adam": _adam,

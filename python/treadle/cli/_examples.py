@@ -91,6 +91,7 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         },
         "gate_up_gradients": {"grad_out": result, "weight": (features, width)},
         "linear_sum": {"weights": (features, width), "out": result},
+        "linear_list": {"weights": (features, width), "outs": result},
         "linear_cross_entropy": {
             "hidden": shape,
             "weight": (features, width),
@@ -108,10 +109,14 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         "rms_norm_fp8_tiles": {**_tile_shapes(shape), "weight": (width,), "rstd_out": (*rows, 1)},
         "gated_fp8_tiles": _tile_shapes(shape),
         "gated_gradients_fp8_tiles": {**_tile_shapes(shape, parts=2), "grad_out": shape},
+        "rotary_gradients_fp8_tiles": {
+            **_tile_shapes(shape, parts=3),
+            **dict.fromkeys(("cos", "sin"), (1, _TILE)),
+        },
         "linear_fp8": {
             "x_scale": (*rows, _tiles(width)),
             "weight": (features, width),
-            "weight_scale": (features, _tiles(width)),
+            "weight_scale": (_tiles(features), _tiles(width)),
             "out": result,
         },
         "decode_attention": {"key_cache": cache, "value_cache": cache, "lengths": shape[:1]},

@@ -136,6 +136,11 @@ void AddFp8ProductFamily(std::vector<Family>& families) {
        RandomFp8Product,
        {Quick({16, 264, 656}, kBF16, "tuned_scales square_blocks"),
         Quick({136, 24, 384}, kF32, "tuned_scales"),
+        // Hopper's blocks take several tiles, and then parts of one.
+        Chosen({270, 264, 272}, kF16, "square_blocks"),
+        Quick({17200, 8, 16}, kBF16, "square_blocks"),
+        Chosen({3, 34000, 144}, kBF16, "square_blocks fractions"),
+        Quick({9, 136, 5008}, kF16, "square_blocks"),
         Chosen({128, 256, 256}, kBF16, "tuned_scales square_blocks addend"),
         Chosen({24, 136, 640}, kF16, "tuned_scales square_blocks bias addend"),
         Chosen({24, 136, 256}, kF32, "tuned_scales square_blocks addend"),

@@ -23,6 +23,11 @@ void AddTerm(const Values& term, DataType dtype, Values& sum) {
     sum[i] = MaybeRounded(sum[i], dtype) + term[i];
 }
 
+void AddBias(Row bias, Values& sum) {
+  for (size_t i = 0; i < sum.size(); ++i)
+    sum[i] = sum[i] + bias[i % bias.size()];
+}
+
 // 0 for no low-rank term. The high rank takes two steps of Hopper's kernels.
 int64_t RankOf(const Builder& b) {
   if (b.Has("odd_rank")) return 3;
@@ -115,6 +120,15 @@ void SolveGateUpGradients(Call& call) {
   call.Expect("hidden", std::move(hidden));
 }
 
+View PlaceMatrix(Builder& b, DataType dtype, int64_t rows, int64_t columns,
+                 bool is_transposed) {
+  if (!is_transposed) return b.Place(dtype, {rows, columns}, true);
+  View matrix = b.Place(dtype, {columns, rows}, true);
+  std::swap(matrix.shape[0], matrix.shape[1]);
+  std::swap(matrix.strides[0], matrix.strides[1]);
+  return matrix;
+}
+
 // The terms after the first are shorter.
 void DescribeLinearSum(Builder& b) {
   const Shape out = Leading(b.shape());
@@ -128,16 +142,10 @@ void DescribeLinearSum(Builder& b) {
         term == 0 ? b.shape().back() : b.shape().back() / 16 / term * 8 + 8;
     b.Activation("inputs", Join(Leading(out), {inner}), b.Dtype(), 1);
     // As for the gradient of an input that several layers share.
-    const bool is_transposed = b.Has("transposed_weights");
-    View weight = b.Place(
-        b.Dtype("f32_weight"),
-        is_transposed ? Shape{inner, out.back()} : Shape{out.back(), inner},
-        true);
-    if (is_transposed) {
-      std::swap(weight.shape[0], weight.shape[1]);
-      std::swap(weight.strides[0], weight.strides[1]);
-    }
-    b.call().Add("weights", weight, b.Uniform(-1, 1));
+    b.call().Add("weights",
+                 PlaceMatrix(b, b.Dtype("f32_weight"), out.back(), inner,
+                             b.Has("transposed_weights")),
+                 b.Uniform(-1, 1));
   }
   if (b.Has("bias")) b.Weight("bias", {out.back()});
   b.Set("count", static_cast<double>(terms));
@@ -149,14 +157,50 @@ void SolveLinearSum(Call& call) {
   const std::vector<Array*> weights = call.List("weights");
   const DataType dtype = call["out"].dtype;
   Values out = Linear(*inputs[0], *weights[0]);
-  if (call.Find("bias") != nullptr) {
-    const Row bias = call["bias"].values;
-    for (size_t i = 0; i < out.size(); ++i)
-      out[i] = out[i] + bias[i % bias.size()];
-  }
+  if (call.Find("bias") != nullptr) AddBias(call["bias"].values, out);
   for (size_t term = 1; term < inputs.size(); ++term)
     AddTerm(Linear(*inputs[term], *weights[term]), dtype, out);
   call.Expect("out", std::move(out));
+}
+
+// The products after the first are narrower, as keys and values are. For the
+// gradients of weights they have fewer rows, and both factors are transposed.
+void DescribeLinearList(Builder& b) {
+  const Shape first = Leading(b.shape());
+  const int64_t count = b.Has("one_term") ? 1 : b.Has("five_terms") ? 5 : 3;
+  const bool are_gradients = b.Has("weight_gradients");
+  for (int64_t i = 0; i < count; ++i) {
+    const auto own = [&](int64_t extent, bool differs) {
+      return i > 0 && differs ? extent / 16 / i * 8 + 8 : extent;
+    };
+    const int64_t inner = own(b.shape().back(), b.Has("own_depths"));
+    const int64_t width = own(first.back(), !are_gradients);
+    Shape rows = Leading(first);
+    if (are_gradients) {
+      rows = {own(Product(rows), true)};
+      b.call().Add("inputs", PlaceMatrix(b, b.Dtype(), rows[0], inner, true),
+                   b.Uniform(-1, 1));
+    } else {
+      b.Activation("inputs", Join(rows, {inner}), b.Dtype(), 1);
+    }
+    b.call().Add(
+        "weights",
+        PlaceMatrix(b, b.Dtype("f32_weight"), width, inner, are_gradients),
+        b.Uniform(-1, 1));
+    if (b.Has("bias")) b.Weight("biases", {width});
+    b.Output("outs", Join(rows, {width}), b.Dtype("f32_out"));
+  }
+  b.Set("count", static_cast<double>(count));
+}
+
+void SolveLinearList(Call& call) {
+  const std::vector<Array*> outs = call.List("outs");
+  const std::vector<Array*> biases = call.List("biases");
+  for (size_t i = 0; i < outs.size(); ++i) {
+    Values out = Linear(*call.List("inputs")[i], *call.List("weights")[i]);
+    if (!biases.empty()) AddBias(biases[i]->values, out);
+    outs[i]->expected = std::move(out);
+  }
 }
 
 Shape RandomFusedProduct(Random& random) {
@@ -210,6 +254,14 @@ void AddFusedProductFamilies(std::vector<Family>& families) {
       "f32_out,f32_weight,any_dtypes,nan",
       "three_terms transposed_weights", "three_terms bias",
       "four_terms transposed_weights"));
+  Family list = FusedFamily(
+      "linear_list", DescribeLinearList, SolveLinearList,
+      "one_term,five_terms,bias,weight_gradients,own_depths,f32_out,"
+      "f32_weight,any_dtypes,nan",
+      "bias", "", "bias");
+  list.chosen.push_back(Quick({264, 40, 72}, kBF16, "weight_gradients"));
+  list.chosen.push_back(Chosen({528, 16, 1288}, kF16, "weight_gradients"));
+  families.push_back(std::move(list));
 }
 
 const FamilyRegistration kFusedProductFamilies(AddFusedProductFamilies);

@@ -388,7 +388,14 @@ Family LossFamily(std::string_view op, void (*describe)(Builder&),
            {4100, 9, 4},
            {3, 2750, 8, 8}},
           {{2, 151936, 8}, {300, 1000, 16}},
-          RandomLoss};
+          RandomLoss,
+          // Several of Hopper's tiles and two chunks. Confident rows have tiles
+          // far above their target.
+          {Quick({140, 520, 24}, kBF16, "confident"),
+           Chosen({140, 520, 24}, kBF16, "raw confident"),
+           Chosen({2, 135, 264, 72}, kBF16, "raw sum", Layout::kPadded),
+           Chosen({2, 135, 264, 72}, kBF16, "none scaled ignore_zero"),
+           Chosen({3, 34000, 8}, kBF16, "raw confident int32")}};
 }
 
 void AddLossFamilies(std::vector<Family>& families) {

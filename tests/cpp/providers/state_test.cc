@@ -143,7 +143,8 @@ TEST_P(DeviceTest, CheckAndDispatchAllocateNothing) {
   if (!SeesAllocations()) GTEST_SKIP() << "the sanitizer owns operator new";
   for (const std::string& op : AllOperators()) {
     // Lists are sorted by address to find overlaps.
-    if (op == "multi_tensor_adam" || op == "linear_sum") continue;
+    if (op == "multi_tensor_adam" || op == "linear_sum" || op == "linear_list")
+      continue;
     const Call call = Solved(SmallCase(op));
     Execution execution(call, device());
     if (!Served(execution.Run())) continue;

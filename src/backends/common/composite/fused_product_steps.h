@@ -82,6 +82,18 @@ inline treadle_status LinearSumSteps(Sequence& sequence,
   return TREADLE_OK;
 }
 
+inline treadle_status LinearListSteps(Sequence& sequence,
+                                      const LinearListArgs& a) {
+  for (int64_t i = 0; i < a.count; ++i) {
+    TREADLE_RETURN_IF_ERROR(sequence.Run(
+        LinearArgs{.x = a.inputs[i],
+                   .weight = a.weights[i],
+                   .bias = a.biases != nullptr ? a.biases[i] : nullptr,
+                   .out = a.outs[i]}));
+  }
+  return TREADLE_OK;
+}
+
 // `Identity` has the name, the vendor and the kind of a provider.
 template <typename Identity>
 struct FusedProductRegistration {
@@ -90,6 +102,7 @@ struct FusedProductRegistration {
   CompositeRegistration<GateUpGradientsArgs, GateUpGradientsSteps, Identity>
       gate_up_gradients;
   CompositeRegistration<LinearSumArgs, LinearSumSteps, Identity> linear_sum;
+  CompositeRegistration<LinearListArgs, LinearListSteps, Identity> linear_list;
 };
 
 }  // namespace treadle

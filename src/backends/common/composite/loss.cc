@@ -1,231 +1,44 @@
-// linear_cross_entropy and its gradient, a chunk of rows at a time.
-#include "treadle/ops/loss.h"
+// The loss as a product, and then a pass over its logits.
+#include "backends/common/composite/loss_steps.h"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <cstdint>
-
-#include "backends/common/composite/logits.h"
-#include "ops/product.h"
-
-namespace treadle {
+namespace treadle::loss {
 namespace {
 
-constexpr DataType kF32 = DataType::kFloat32;
-
-// Each chunk reads and writes the whole f32 gradient of the weight, so chunks
-// are few: two, unless that would take too much memory.
-int64_t ChunkRows(int64_t rows, int64_t row_bytes, Device device) {
-  const int64_t budget = device.type == DeviceType::kCpu ? int64_t{256} << 20
-                                                         : int64_t{1280} << 20;
-  const int64_t most =
-      std::clamp<int64_t>(budget / row_bytes / 128 * 128, 16, 4096);
-  return std::min(
-      {rows, most, std::max<int64_t>(RoundUp(CeilDiv(rows, 2), 128), 256)});
-}
-
-// Small probabilities would be subnormal in f16, so their gradient is stored
-// larger by this power of two. z_loss multiplies it by 1 + 2 * z_loss * lse,
-// which has room while the log-sum-exp is within 1024 of zero.
-float GradientScale(DataType dtype, double z_loss) {
-  if (dtype != DataType::kFloat16) return 1;
-  const double room = 60000 / (2 + 2048 * z_loss);
-  return std::ldexp(1.0F, std::ilogb(room));
-}
-
-// What one pass over the logits is to produce. All are optional, dense and f32.
-struct Wanted {
-  float* losses = nullptr;
-  const treadle_tensor* raw_grad_hidden = nullptr;
-  const treadle_tensor* raw_grad_weight = nullptr;
-  const treadle_tensor* raw_grad_bias = nullptr;
-  const float* row_weights = nullptr;
-};
-
-template <typename Args, typename Step>
-void BindTargets(const Args& args, Step* step) {
-  step->device = DeviceOf(*args.hidden);
-  BindRows(*args.target, args.target->rank, {{args.target, &step->targets}},
-           &step->target_shape);
-  step->ignore_index = args.ignore_index;
-}
-
-template <typename Args>
-LossTotals TotalsOf(const Args& args) {
-  LossTotals totals;
-  BindTargets(args, &totals);
-  totals.mean = args.reduction == TREADLE_REDUCTION_MEAN;
-  return totals;
-}
-
-// The tensor as [rows, H], copied if its leading axes do not merge.
-treadle_status Flatten(Sequence& sequence, const treadle_tensor& tensor,
-                       Tensor* matrix) {
-  RowShape rows;
-  Operand operand;
-  BindRows(tensor, tensor.rank - 1, {{&tensor, &operand}}, &rows);
-  const int64_t width = Extent(tensor, -1);
-  *matrix = Tensor(tensor.data, TypeOf(tensor), {rows.count, width},
-                   DeviceOf(tensor));
-  if (rows.rank == 1) {
-    *matrix = matrix->WithStrides({operand.strides[0], operand.step});
-    return TREADLE_OK;
+class StoredLogits {
+ public:
+  treadle_status Prepare(Sequence& sequence, const Head& head,
+                         const CrossEntropyRows& /*step*/) {
+    head_ = head;
+    return CopyBias(sequence, head.bias, TypeOf(head.hidden), &bias_);
   }
-  const Tensor copy = sequence.TakeLike(tensor, TypeOf(tensor));
-  matrix->data = copy.data;
-  return sequence.Do(ScaledSum{.x = Tensor(tensor), .out = copy});
-}
 
-template <typename Args>
-treadle_status PassOverLogits(Sequence& sequence, const Args& args,
-                              const Wanted& wanted) {
-  Tensor hidden;
-  TREADLE_RETURN_IF_ERROR(Flatten(sequence, *args.hidden, &hidden));
-  const DataType dtype = TypeOf(hidden);
-  const int64_t rows = hidden.shape[0];
-
-  CrossEntropyRows step;
-  BindTargets(args, &step);
-  step.vocabulary = args.weight->shape[0];
-  step.row_stride = RoundUp(step.vocabulary, 64);
-  step.softcap = static_cast<float>(args.softcap);
-  step.label_smoothing = static_cast<float>(args.label_smoothing);
-  step.z_loss = static_cast<float>(args.z_loss);
-  step.write_gradient = wanted.raw_grad_hidden != nullptr ||
-                        wanted.raw_grad_weight != nullptr ||
-                        wanted.raw_grad_bias != nullptr;
-  step.gradient_scale = GradientScale(dtype, args.z_loss);
-  const double alpha = 1.0 / step.gradient_scale;
-
-  const int64_t chunk =
-      ChunkRows(rows, step.row_stride * SizeOf(dtype), step.device);
-  const Tensor buffer =
-      sequence.Take(dtype, std::array{chunk, step.row_stride}, step.device)
-          .Slice(1, 0, step.vocabulary);
-  step.logits = VectorOf(&buffer);
-  Tensor bias;
-  TREADLE_RETURN_IF_ERROR(CopyBias(sequence, args.bias, dtype, &bias));
-  Tensor ones;
-  if (wanted.raw_grad_bias != nullptr)
-    TREADLE_RETURN_IF_ERROR(TakeOnes(sequence, chunk, buffer, &ones));
-  // Runs once even with no rows, which gives the weight a gradient of zeros.
-  do {
-    const int64_t first = step.first_row;
-    step.rows = std::min(chunk, rows - first);
-    step.losses = wanted.losses != nullptr ? wanted.losses + first : nullptr;
-    step.row_weights =
-        wanted.row_weights != nullptr ? wanted.row_weights + first : nullptr;
-    const Tensor x = hidden.Slice(0, first, step.rows);
-    const Tensor logits = buffer.Slice(0, 0, step.rows);
+  treadle_status Differentiate(Sequence& sequence, const CrossEntropyRows& step,
+                               const Tensor* x) const {
+    const Tensor logits = head_.buffer.Slice(0, 0, step.rows);
     TREADLE_RETURN_IF_ERROR(
-        sequence.Run(GemmArgs{.a = &x,
-                              .b = args.weight,
-                              .bias = args.bias != nullptr ? &bias : nullptr,
+        sequence.Run(GemmArgs{.a = x,
+                              .b = head_.weight,
+                              .bias = head_.bias != nullptr ? &bias_ : nullptr,
                               .out = &logits,
                               .trans_b = 1}));
-    TREADLE_RETURN_IF_ERROR(sequence.Do(step));
-    if (wanted.raw_grad_hidden != nullptr) {
-      const Tensor grad = Tensor(wanted.raw_grad_hidden->data, kF32,
-                                 {rows, hidden.shape[1]}, step.device)
-                              .Slice(0, first, step.rows);
-      TREADLE_RETURN_IF_ERROR(sequence.Run(GemmArgs{
-          .a = &logits, .b = args.weight, .out = &grad, .alpha = alpha}));
-    }
-    if (wanted.raw_grad_weight != nullptr) {
-      TREADLE_RETURN_IF_ERROR(sequence.Run(
-          GemmArgs{.a = &logits,
-                   .b = &x,
-                   .c = first > 0 ? wanted.raw_grad_weight : nullptr,
-                   .out = wanted.raw_grad_weight,
-                   .alpha = alpha,
-                   .beta = first > 0 ? 1.0 : 0.0,
-                   .trans_a = 1}));
-    }
-    if (wanted.raw_grad_bias != nullptr) {
-      const Tensor own_ones = ones.Slice(1, 0, step.rows);
-      const Tensor grad = WithRank(*wanted.raw_grad_bias, 2);
-      TREADLE_RETURN_IF_ERROR(
-          sequence.Run(GemmArgs{.a = &own_ones,
-                                .b = &logits,
-                                .c = first > 0 ? &grad : nullptr,
-                                .out = &grad,
-                                .alpha = alpha,
-                                .beta = first > 0 ? 1.0 : 0.0}));
-    }
-    step.first_row += step.rows;
-  } while (step.first_row < rows);
-  return TREADLE_OK;
-}
-
-treadle_status ForwardSteps(Sequence& sequence,
-                            const LinearCrossEntropyArgs& args) {
-  const Tensor losses = sequence.TakeLike(*args.target, kF32);
-  TREADLE_RETURN_IF_ERROR(
-      PassOverLogits(sequence, args,
-                     {Floats(losses), args.raw_grad_hidden,
-                      args.raw_grad_weight, args.raw_grad_bias}));
-  if (args.reduction == TREADLE_REDUCTION_NONE)
-    return sequence.Do(ScaledSum{.x = losses, .out = Tensor(*args.loss)});
-  LossTotals totals = TotalsOf(args);
-  totals.losses = Floats(losses);
-  totals.total = static_cast<float*>(args.loss->data);
-  return sequence.Do(totals);
-}
-
-treadle_status Scale(Sequence& sequence, const treadle_tensor* raw,
-                     const Tensor& factor, const treadle_tensor* gradient) {
-  if (gradient == nullptr) return TREADLE_OK;
-  const Tensor weights = BroadcastTo(factor, *raw);
-  return sequence.Do(ScaledSum{
-      .x = Tensor(*raw), .out = Tensor(*gradient), .weights = &weights});
-}
-
-treadle_status BackwardSteps(Sequence& sequence,
-                             const LinearCrossEntropyBackwardArgs& args) {
-  LossTotals totals = TotalsOf(args);
-  const Tensor factor = sequence.Take(kF32, {}, totals.device);
-  totals.factor = Floats(factor);
-  totals.upstream = static_cast<float*>(args.grad_loss->data);
-  totals.upstream_count = ElementCount(*args.grad_loss);
-  Wanted wanted{.raw_grad_hidden = args.raw_grad_hidden,
-                .raw_grad_weight = args.raw_grad_weight,
-                .raw_grad_bias = args.raw_grad_bias};
-  if (totals.upstream_count > 1) {
-    const Tensor copy = sequence.TakeLike(*args.grad_loss, kF32);
-    TREADLE_RETURN_IF_ERROR(
-        sequence.Do(ScaledSum{.x = Tensor(*args.grad_loss), .out = copy}));
-    wanted.row_weights = totals.upstream = Floats(copy);
+    return sequence.Do(step);
   }
-  TREADLE_RETURN_IF_ERROR(sequence.Do(totals));
 
-  Tensor raw_hidden;
-  Tensor raw_weight;
-  Tensor raw_bias;
-  if ((args.grad_hidden != nullptr && args.raw_grad_hidden == nullptr) ||
-      (args.grad_weight != nullptr && args.raw_grad_weight == nullptr) ||
-      (args.grad_bias != nullptr && args.raw_grad_bias == nullptr)) {
-    const auto take = [&](const treadle_tensor* gradient,
-                          Tensor* raw) -> const treadle_tensor* {
-      if (gradient == nullptr) return nullptr;
-      *raw = sequence.TakeLike(*gradient, kF32);
-      return raw;
-    };
-    wanted.raw_grad_hidden = take(args.grad_hidden, &raw_hidden);
-    wanted.raw_grad_weight = take(args.grad_weight, &raw_weight);
-    wanted.raw_grad_bias = take(args.grad_bias, &raw_bias);
-    TREADLE_RETURN_IF_ERROR(PassOverLogits(sequence, args, wanted));
+  static treadle_status Finish(Sequence& /*sequence*/,
+                               const Tensor& /*grad_hidden*/) {
+    return TREADLE_OK;
   }
-  TREADLE_RETURN_IF_ERROR(
-      Scale(sequence, wanted.raw_grad_hidden, factor, args.grad_hidden));
-  TREADLE_RETURN_IF_ERROR(
-      Scale(sequence, wanted.raw_grad_bias, factor, args.grad_bias));
-  return Scale(sequence, wanted.raw_grad_weight, factor, args.grad_weight);
-}
 
-const CompositeRegistration<LinearCrossEntropyArgs, ForwardSteps> kForward;
-const CompositeRegistration<LinearCrossEntropyBackwardArgs, BackwardSteps>
+ private:
+  Head head_ = {};
+  Tensor bias_;
+};
+
+const CompositeRegistration<LinearCrossEntropyArgs, ForwardSteps<StoredLogits>>
+    kForward;
+const CompositeRegistration<LinearCrossEntropyBackwardArgs,
+                            BackwardSteps<StoredLogits>>
     kBackward;
 
 }  // namespace
-}  // namespace treadle
+}  // namespace treadle::loss

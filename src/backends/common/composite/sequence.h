@@ -31,6 +31,15 @@ class Sequence {
 
   bool planning() const { return planning_; }
 
+  // Fails a plan, with lasting text.
+  treadle_status Refuse(const char* reason) {
+    refusal_ = reason;
+    return TREADLE_UNSUPPORTED;
+  }
+  // A plan goes on, but its provider will answer that it is slow.
+  void CallSlow(const char* reason) { slowness_ = reason; }
+  const char* slowness() const { return slowness_; }
+
   // Gives back all that has been taken. The workspace's size stays.
   void ReleaseAll() { used_ = 0; }
 
@@ -110,6 +119,7 @@ class Sequence {
   size_t used_ = 0;
   size_t peak_ = 0;
   const char* refusal_ = nullptr;
+  const char* slowness_ = nullptr;
   std::vector<std::vector<int64_t>> planned_indices_;
 };
 
@@ -120,7 +130,9 @@ struct Composite : Identity {
   static Answer Accepts(const Context& context, const Args& args) {
     Sequence plan(context, true);
     if (kSteps(plan, args) != TREADLE_OK) return Refuse(plan.refusal());
-    return Tuned(plan.workspace_size());
+    return plan.slowness() != nullptr
+               ? Slow(plan.slowness(), plan.workspace_size())
+               : Tuned(plan.workspace_size());
   }
   static treadle_status Run(const Context& context, const Args& args) {
     Sequence sequence(context, false);

@@ -20,7 +20,7 @@ double ScaledDot(const Fp8ProductProblem& p, int64_t i, const double* x,
     const int64_t end = std::min(first + kScaleBlock, p.k);
     sum += std::inner_product(x + first, x + end, weight + first, 0.0) *
            At(p.x.scales, i, block) *
-           At(p.weight.scales, j / p.weight_scale_rows, block);
+           At(p.weight.scales, p.weight.ScaleRowOf(j), block);
   }
   return sum;
 }

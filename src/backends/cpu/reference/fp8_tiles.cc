@@ -17,16 +17,16 @@ float Amax(const TileRow& row, float amax) {
 
 // `down` and `across` count tiles.
 void StoreTile(const Tile& tile, const ScaledMatrix& to, int64_t down,
-               int64_t across, bool is_one_block) {
+               int64_t across) {
   if (!to.values) return;
   float least = kSmallestAmax;
-  if (is_one_block) {
+  if (to.has_square_blocks) {
     for (const TileRow& row : tile) least = Amax(row, least);
   }
   for (int i = 0; i < kScaleBlock; ++i) {
     const int64_t row = down * kScaleBlock + i;
     const float scale = Amax(tile[i], least) / kFloat8Max;
-    Set(RowOf(to.scales, is_one_block ? down : row), across, scale);
+    Set(RowOf(to.scales, to.ScaleRowOf(row)), across, scale);
     const Vector values = RowOf(to.values, row);
     for (int j = 0; j < kScaleBlock; ++j)
       Set(values, across * kScaleBlock + j, tile[i][j] / scale);
@@ -39,10 +39,10 @@ struct Tiles : Provider {
     return Plain(2 * sizeof(Tile) / sizeof(double));
   }
 
-  // y(row, column) gives the values of one part.
+  // y(row, column) gives each value once, and a tile's in order.
   template <typename Values>
   static treadle_status Store(const Context& context, const TiledProblem& p,
-                              const Values& y, int part = 0) {
+                              const TileOutputs& to, const Values& y) {
     Tile& tile = static_cast<Tile*>(context.workspace)[0];
     Tile& transposed = static_cast<Tile*>(context.workspace)[1];
     for (int64_t index = 0; index < p.tiles_down * p.tiles_across; ++index) {
@@ -56,27 +56,31 @@ struct Tiles : Provider {
               row < p.rows && column < p.width ? y(row, column) : 0;
         }
       }
-      const int64_t place = part * p.tiles_across + across;
-      StoreTile(tile, p.out, down, place, p.has_square_blocks);
-      StoreTile(transposed, p.transposed, place, down, p.has_square_blocks);
+      StoreTile(tile, to.out, down, across);
+      StoreTile(transposed, to.transposed, across, down);
     }
     return TREADLE_OK;
   }
 };
 
+treadle_status StoreCast(const Context& context, const CastTilesProblem& p) {
+  return Tiles::Store(context, p, p.y,
+                      [&](int64_t i, int64_t j) { return At(p.x, i, j); });
+}
+
 struct CastTiles : Tiles {
-  static treadle_status Run(const Context& context, const CastTilesProblem& p) {
-    return Store(context, p,
-                 [&](int64_t i, int64_t j) { return At(p.x, i, j); });
+  static treadle_status Run(const Context& context, const CastFp8TilesArgs& a) {
+    return ForEachCast(
+        a, [&](const CastTilesProblem& p) { return StoreCast(context, p); });
   }
 };
 
 struct NormTiles : Tiles {
   static treadle_status Run(const Context& context, const NormTilesProblem& p) {
-    for (int64_t i = 0; i < p.rows; ++i) {
+    for (int64_t i = 0; i < p.rows && !p.has_rstd; ++i) {
       Set(RowOf(p.rstd, i), 0, RstdOf(RowOf(p.x, i), p.width, p.eps));
     }
-    return Store(context, p, [&](int64_t i, int64_t j) {
+    return Store(context, p, p.y, [&](int64_t i, int64_t j) {
       return At(p.x, i, j) * At(p.rstd, i, 0) *
              Gain(p.weight, p.weight_offset, j);
     });
@@ -87,12 +91,17 @@ Activated GateAt(const GatedTilesProblem& p, int64_t row, int64_t column) {
   return Activate(p.activation, At(p.gate, row, column));
 }
 
+treadle_status StoreHidden(const Context& context, const GatedTilesProblem& p,
+                           const TileOutputs& to) {
+  return Tiles::Store(context, p, to, [&](int64_t i, int64_t j) {
+    return GateAt(p, i, j).value * At(p.up, i, j);
+  });
+}
+
 struct GatedTiles : Tiles {
   static treadle_status Run(const Context& context,
                             const GatedTilesProblem& p) {
-    return Store(context, p, [&](int64_t i, int64_t j) {
-      return GateAt(p, i, j).value * At(p.up, i, j);
-    });
+    return StoreHidden(context, p, p.y);
   }
 };
 
@@ -105,11 +114,62 @@ struct GatedGradientTiles : Tiles {
     const auto of_up = [&](int64_t i, int64_t j) {
       return At(p.grad_out, i, j) * GateAt(p, i, j).value;
     };
-    TREADLE_RETURN_IF_ERROR(Store(context, p, of_gate));
-    return Store(context, p, of_up, 1);
+    TREADLE_RETURN_IF_ERROR(Store(context, p, p.y, of_gate));
+    TREADLE_RETURN_IF_ERROR(Store(context, p, p.grad_up, of_up));
+    return p.hidden.transposed.values ? StoreHidden(context, p, p.hidden)
+                                      : TREADLE_OK;
   }
 };
 
+// The gradient of the head that begins at this column. It adds to the weight's.
+TileRow HeadGradient(const HeadTilesProblem& p, int64_t row, int64_t first,
+                     double* grad_weight) {
+  const int half = p.head_size / 2;
+  TileRow grad = {};
+  for (int j = 0; j < half; ++j) {
+    const float cos = At(p.cos, row % p.table_rows, j);
+    const float sin = At(p.sin, row % p.table_rows, j);
+    const float low = At(p.grad, row, first + j);
+    const float high = At(p.grad, row, first + half + j);
+    grad[j] = low * cos + high * sin;
+    grad[half + j] = high * cos - low * sin;
+  }
+  if (!p.x) return grad;
+  TileRow normed = {};
+  for (int j = 0; j < p.head_size; ++j) normed[j] = At(p.x, row, first + j);
+  const float rstd =
+      RstdOf({normed.data(), DataType::kFloat32, 1}, p.head_size, p.eps);
+  double dot = 0;
+  for (int j = 0; j < p.head_size; ++j) {
+    normed[j] *= rstd;
+    grad_weight[j] += grad[j] * normed[j];
+    grad[j] *= Gain(p.weight, 0, j);
+    dot += grad[j] * normed[j];
+  }
+  const auto mean = static_cast<float>(dot / p.head_size);
+  for (int j = 0; j < p.head_size; ++j)
+    grad[j] = rstd * (grad[j] - mean * normed[j]);
+  return grad;
+}
+
+struct RotaryGradientTiles : Tiles {
+  static treadle_status Run(const Context& context,
+                            const RotaryGradientTilesProblem& all) {
+    for (const HeadTilesProblem& p : all.sides) {
+      std::array<double, kScaleBlock> sums = {};
+      TileRow head = {};
+      TREADLE_RETURN_IF_ERROR(Store(context, p, p.y, [&](int64_t i, int64_t j) {
+        if (j % p.head_size == 0) head = HeadGradient(p, i, j, sums.data());
+        return head[j % p.head_size];
+      }));
+      if (p.grad_weight) SetAll(p.grad_weight, sums.data(), p.head_size);
+    }
+    return StoreCast(context, all.values);
+  }
+};
+
+const Registration<RotaryGradientTiles, OpList<RotaryGradientsFp8TilesArgs>>
+    kRotaryGradientTiles;
 const Registration<CastTiles, OpList<CastFp8TilesArgs>> kCastTiles;
 const Registration<NormTiles, OpList<RmsNormFp8TilesArgs>> kNormTiles;
 const Registration<GatedTiles, OpList<GatedFp8TilesArgs>> kGatedTiles;

@@ -57,7 +57,7 @@ const char* Describe(const Fp8ProductProblem& p, Matmul& matmul) {
   matmul.has_bias = static_cast<bool>(p.bias);
   matmul.a.transposed = true;
   matmul.a.scaling =
-      p.weight_scale_rows == 1 ? Scaling::kRowBlocks : Scaling::kSquareBlocks;
+      p.weight.has_square_blocks ? Scaling::kSquareBlocks : Scaling::kRowBlocks;
   matmul.b.scaling = Scaling::kRowBlocks;
   const int64_t blocks = CeilDiv(p.k, kScaleBlock);
   if (!HasAssumedStrides(p.weight.scales, matmul.a.scaling, p.n, blocks) ||

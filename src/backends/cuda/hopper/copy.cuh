@@ -51,6 +51,41 @@ TREADLE_DEVICE void PrefetchTile(const HeadMap& map, HeadPlace place,
       "r"(TokenCoordinate(place, token)), "r"(place.end_unit), "r"(kTokenAxis));
 }
 
+// Loads a box of a matrix, into both blocks of a pair if kIsShared. The barrier
+// must have been told of its bytes.
+template <bool kIsShared = false>
+TREADLE_DEVICE void StartBoxLoad(uint32_t to, const CUtensorMap& map,
+                                 int column, int row, Barrier& barrier) {
+#define TREADLE_LOAD(multicast, blocks)                                       \
+  asm volatile(                                                               \
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx"  \
+      "::bytes" multicast " [%0], [%1, {%2, %3}], [%4]" blocks ";" ::"r"(to), \
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.address()),               \
+      "h"(uint16_t{3})                                                        \
+      : "memory")
+  if constexpr (kIsShared) {
+    TREADLE_LOAD(".multicast::cluster", ", %5");
+  } else {
+    TREADLE_LOAD("", "");
+  }
+#undef TREADLE_LOAD
+}
+
+// Both are multiples of 16.
+TREADLE_DEVICE void PrefetchBytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from),
+               "r"(bytes));
+}
+
+TREADLE_DEVICE void StartBoxStore(uint32_t from, const CUtensorMap& map,
+                                  int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], "
+      "[%3];" ::"l"(&map),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
+}
+
 // A ring of tiles, which one thread loads and some warps read.
 template <typename Tile, int kStages>
 TREADLE_DEVICE void LoadWhenEmpty(Tile (&tiles)[kStages], Ring<kStages>& ring,
@@ -74,6 +109,23 @@ TREADLE_DEVICE void WaitUntilStoresHaveEnded() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
+// Stores a warp's 16 rows through a staging tile of its own. One lane calls
+// start(panel) for each panel.
+template <int kColumns, typename Staging, typename Start>
+TREADLE_DEVICE void StoreThrough(const Fragments<kColumns>& rows,
+                                 Staging& staging, Start start) {
+  WaitUntilStoresHaveRead();
+  __syncwarp();
+  rows.Store(staging, 0);
+  FenceSharedStores();
+  __syncwarp();
+  if (Lane() == 0) {
+    TREADLE_UNROLLED (panel, kColumns / kPanelColumns) start(panel);
+    CommitStores();
+  }
+  __syncwarp();
+}
+
 // Stores a warp's 16 rows of sums, each times its factor, through a staging
 // tile of the warp's own. The map moves 16 rows of one panel.
 template <DataType kDtype, int kColumns, typename Staging>
@@ -87,26 +139,17 @@ TREADLE_DEVICE void StoreRows(const Sums<kColumns>& sums,
       scaled[i] = sums[part * scaled.kCount + i] * factors[sums.RowOf(i)];
     Fragments<kAtOnce> narrow;
     narrow.template Narrow<kDtype>(scaled);
-    WaitUntilStoresHaveRead();
-    __syncwarp();
-    narrow.Store(staging, 0);
-    FenceSharedStores();
-    __syncwarp();
-    if (Lane() == 0) {
-      TREADLE_UNROLLED (panel, kAtOnce / kPanelColumns) {
-        asm volatile(
-            "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_"
-            "hint "
-            "[%0, {0, %1, %2, %3, %4}], [%5], %6;" ::"l"(&map.map),
-            "r"(TokenCoordinate(place, token)),
-            "r"(part * kAtOnce / kPanelColumns + panel), "r"(place.end_unit),
-            "r"(kTokenAxis), "r"(staging.Address(0, panel * kPanelColumns)),
-            "l"(static_cast<uint64_t>(Reuse::kLikely))
-            : "memory");
-      }
-      CommitStores();
-    }
-    __syncwarp();
+    StoreThrough(narrow, staging, [&](int panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_"
+          "hint "
+          "[%0, {0, %1, %2, %3, %4}], [%5], %6;" ::"l"(&map.map),
+          "r"(TokenCoordinate(place, token)),
+          "r"(part * kAtOnce / kPanelColumns + panel), "r"(place.end_unit),
+          "r"(kTokenAxis), "r"(staging.Address(0, panel * kPanelColumns)),
+          "l"(static_cast<uint64_t>(Reuse::kLikely))
+          : "memory");
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 // The providers of the fused products on Hopper.
 #include "ops/fused_product.h"
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -44,10 +45,58 @@ struct LinearSum : HopperProvider {
   }
 
   static treadle_status Run(const Context& context, const LinearSumArgs& a) {
-    return RunLinear(context, TermsOf(a));
+    const TermList terms = TermsOf(a);
+    return RunLinear(context, terms, PlanLinear(terms));
   }
 };
 const Registration<LinearSum, OpList<LinearSumArgs>> kLinearSum;
+
+struct LinearList : HopperProvider {
+  static TermList MembersOf(const LinearListArgs& a) {
+    TermList members;
+    for (int64_t i = 0; i < a.count; ++i) {
+      members.Add(LinearProblem(a.inputs[i], a.weights[i], a.outs[i],
+                                a.biases != nullptr ? a.biases[i] : nullptr));
+    }
+    return members;
+  }
+
+  static bool AllHaveOne(Terms members, int64_t GemmProblem::* extent) {
+    return std::ranges::count(members, members[0].*extent, extent) ==
+           std::ssize(members);
+  }
+
+  static ProductPlan PlanOf(Terms members) {
+    ProductPlan plan(members.first(1), kTileColumns);
+    for (const GemmProblem& p : members.subspan(1))
+      plan.Append(p, AllHaveOne(members, &GemmProblem::m));
+    plan.SplitLastWave();
+    return plan;
+  }
+
+  static Answer Accepts(const Context& /*context*/, const LinearListArgs& a) {
+    if (a.count == 0 || a.count > kMostTerms)
+      return Refuse("it takes one to four products");
+    const TermList members = MembersOf(a);
+    if (const char* reason = WhyNotMultiplied(members)) return Refuse(reason);
+    if (!AllHaveOne(members, &GemmProblem::k) ||
+        !(AllHaveOne(members, &GemmProblem::m) ||
+          AllHaveOne(members, &GemmProblem::n))) {
+      return Refuse(
+          "it needs products of one depth, with the same rows or columns");
+    }
+    // Each further launch would have a ragged end of its own.
+    Gain gain = kGainOfPlainProduct;
+    gain.lost_at_end -= 6 * static_cast<double>(a.count - 1);
+    return AnswerOf(PlanOf(members), gain);
+  }
+
+  static treadle_status Run(const Context& context, const LinearListArgs& a) {
+    const TermList members = MembersOf(a);
+    return RunLinear(context, members, PlanOf(members));
+  }
+};
+const Registration<LinearList, OpList<LinearListArgs>> kLinearList;
 
 // `others` repeat the first term, each with another tensor as its result.
 const char* WhyNotGated(Terms terms, Terms others, Activation activation,

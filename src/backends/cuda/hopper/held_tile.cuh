@@ -2,7 +2,8 @@
 //
 // The main loop calls an epilogue's Begin() before each item, and once more
 // after the last. Among the item's steps it calls DoChore() with each number
-// below kChores, and after them Hold().
+// below kChores, and after them Hold(). Only an epilogue that is linear takes
+// split tiles and lists.
 #ifndef TREADLE_BACKENDS_CUDA_HOPPER_HELD_TILE_CUH_
 #define TREADLE_BACKENDS_CUDA_HOPPER_HELD_TILE_CUH_
 
@@ -23,14 +24,14 @@ constexpr TREADLE_DEVICE int UnitColumn(int unit) {
 // Where a thread's units lie in a result. By default it has none.
 struct UnitPlaces {
   UnitPlaces() = default;
-  TREADLE_DEVICE UnitPlaces(const ProductPlan& plan, const ProductItem& item,
+  TREADLE_DEVICE UnitPlaces(const ListMember& result, const ProductItem& item,
                             int warp, int tile_columns = kTileColumns)
       : row(item.first_row + warp * kWarpRows + FirstRowOfLane()),
         column(item.column * tile_columns + Lane() % 4 * kUnitElements) {
     if (item.steps() == 0) return;
-    const int units = min(max((plan.columns - column + 31) >> 5, 0), 8);
-    has = (row < plan.rows ? units : 0) | (row + 8 < plan.rows ? units : 0)
-                                              << 8;
+    const int units = min(max((result.columns - column + 31) >> 5, 0), 8);
+    has = (row < result.rows ? units : 0) | (row + 8 < result.rows ? units : 0)
+                                                << 8;
   }
 
   TREADLE_DEVICE bool Has(const DenseRows& x, int unit) const {
@@ -62,6 +63,21 @@ TREADLE_DEVICE void CommitInputs() {
 TREADLE_DEVICE void WaitForOldestInputs() {
   asm volatile("cp.async.wait_group %0;" ::"n"(InputQueue::kDepth - 1)
                : "memory");
+}
+
+template <DataType kDtype>
+TREADLE_DEVICE Floats WidenUnit(uint4 unit) {
+  return Access<kDtype, Layout::kPacks>::Widen(
+      {{unit.x, unit.y, unit.z, unit.w}}, {});
+}
+
+// Rounds value_of(i) for each of a unit's columns.
+template <DataType kDtype, typename ValueOf>
+TREADLE_DEVICE uint4 NarrowUnit(ValueOf value_of) {
+  Floats values;
+  TREADLE_UNROLLED (i, kPack) values[i] = value_of(i);
+  const auto raw = Access<kDtype, Layout::kPacks>::Narrow(values, {});
+  return {raw.word[0], raw.word[1], raw.word[2], raw.word[3]};
 }
 
 // A finished tile in 16 bits, and where it and the next one belong.

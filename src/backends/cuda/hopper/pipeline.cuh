@@ -92,6 +92,13 @@ class Barrier {
         : "memory");
   }
 
+  // Arrives once this thread's cp.async copies so far have ended.
+  TREADLE_DEVICE void ArriveAfterCopies() {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+        : "memory");
+  }
+
   TREADLE_DEVICE void ArriveExpecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
                      address()),

@@ -48,6 +48,19 @@ struct ProductItem {
 
   TREADLE_DEVICE int steps() const { return end_step - first_step; }
 
+  // Returns the member of a list that it belongs to, and from then on counts
+  // within that one's result.
+  TREADLE_DEVICE int EnterMember(const ProductPlan& plan) {
+    int member = 0;
+    TREADLE_UNROLLED (i, kMostTerms - 1) {
+      const ListMember& later = plan.members[i + 1];
+      member += first_row >= later.first_row && column >= later.first_column;
+    }
+    first_row -= plan.members[member].first_row;
+    column -= plan.members[member].first_column;
+    return member;
+  }
+
   int first_row = 0;  // Of this block.
   int column = 0;     // In tiles.
   int first_step = 0, end_step = 0;
@@ -76,21 +89,9 @@ struct FactorTile
                                 int outer, int inner, Barrier& barrier) {
     TREADLE_UNROLLED (box, 2) {
       const int own = outer + box * kPanelColumns;
-#define TREADLE_LOAD(multicast, blocks)                                        \
-  asm volatile(                                                                \
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::" \
-      "bytes" multicast " [%0], [%1, {%2, %3}], [%4]" blocks                   \
-      ";" ::"r"(this->Address() + (first_box + box) * kBoxBytes),              \
-      "l"(&map), "r"(kIsInnerDense ? inner : own),                             \
-      "r"(kIsInnerDense ? own : inner), "r"(barrier.address()),                \
-      "h"(uint16_t{3})                                                         \
-      : "memory")
-      if constexpr (kIsShared) {
-        TREADLE_LOAD(".multicast::cluster", ", %5");
-      } else {
-        TREADLE_LOAD("", "");
-      }
-#undef TREADLE_LOAD
+      StartBoxLoad<kIsShared>(this->Address() + (first_box + box) * kBoxBytes,
+                              map, kIsInnerDense ? inner : own,
+                              kIsInnerDense ? own : inner, barrier);
     }
   }
 };
@@ -127,7 +128,8 @@ TREADLE_DEVICE void LoadFactors(const Product& p, Memory& m) {
   const int rank = blockIdx.y;
   uint32_t use = 0;
   for (int index = blockIdx.x; index < p.plan.items(); index += gridDim.x) {
-    const ProductItem item(p.plan, index);
+    ProductItem item(p.plan, index);
+    const int member = Epilogue::kIsLinear ? item.EnterMember(p.plan) : 0;
     // A tile of two weights has the same columns of each.
     const int column = Epilogue::kHasTwoWeights
                            ? item.column * kHalf
@@ -142,7 +144,7 @@ TREADLE_DEVICE void LoadFactors(const Product& p, Memory& m) {
       m.ring.WaitUntilEmpty(use);
       full.ArriveExpecting(sizeof(stage));
       const Term& own =
-          p.terms[Epilogue::kHasTwoWeights ? 2 * term + rank : term];
+          p.terms[Epilogue::kHasTwoWeights ? 2 * term + rank : term + member];
       stage.right.template StartLoad<true>(2 * rank, own.right, column, inner,
                                            full);
       stage.left.template StartLoad<false>(0, own.left, item.first_row, inner,
@@ -188,7 +190,7 @@ class ProductGroup {
       WaitForProducts<0>(sums_);
       if (steps == 0) return;
       ReleaseLastStage();
-      if (Epilogue::kSplits && index >= plan_.whole_tiles) {
+      if (Epilogue::kIsLinear && index >= plan_.whole_tiles) {
         sums_.StoreTo(
             PartOf(plan_, index - plan_.whole_tiles, blockIdx.y, warp_));
       }
@@ -257,16 +259,19 @@ __global__ void __launch_bounds__((kProductGroups + 1) * kGroupThreads, 1)
   SyncCluster();
 }
 
+inline Grid ResidentPairs(const ProductPlan& plan, size_t shared_bytes) {
+  return {std::min(plan.pairs, plan.items()),
+          (kProductGroups + 1) * kGroupThreads, shared_bytes, kPairBlocks};
+}
+
 template <DataType kDtype, DenseAxes kAxes, typename Epilogue>
 treadle_status LaunchProduct(const Context& context, const Product& product,
                              const typename Epilogue::Results& results) {
   using Memory = ProductMemory<kAxes>;
-  return Launch(
-      ProductKernel<kDtype, Memory, Epilogue>,
-      {std::min(product.plan.pairs, product.plan.items()),
-       (kProductGroups + 1) * kGroupThreads, sizeof(Memory), kPairBlocks},
-      context, product.device,
-      ProductParams<typename Epilogue::Results>{product, results});
+  return Launch(ProductKernel<kDtype, Memory, Epilogue>,
+                ResidentPairs(product.plan, sizeof(Memory)), context,
+                product.device,
+                ProductParams<typename Epilogue::Results>{product, results});
 }
 
 }  // namespace treadle::cuda::hopper

@@ -5,27 +5,13 @@
 namespace treadle::cuda::hopper {
 namespace {
 
-template <DataType kDtype>
-TREADLE_DEVICE Floats WidenUnit(uint4 unit) {
-  return Access<kDtype, Layout::kPacks>::Widen(
-      {{unit.x, unit.y, unit.z, unit.w}}, {});
-}
-
-// Rounds value_of(i) for each of a unit's columns.
-template <DataType kDtype, typename ValueOf>
-TREADLE_DEVICE uint4 NarrowUnit(ValueOf value_of) {
-  Floats values;
-  TREADLE_UNROLLED (i, kPack) values[i] = value_of(i);
-  const auto raw = Access<kDtype, Layout::kPacks>::Narrow(values, {});
-  return {raw.word[0], raw.word[1], raw.word[2], raw.word[3]};
-}
-
 // A tile is 128 columns of gate, and the same of up. hidden = act(gate) * up.
 template <DataType kDtype, Activation kActivation>
 class GatedEpilogue : public HeldTile<kDtype> {
  public:
   using Results = GatedResults;
-  static constexpr bool kHasTwoWeights = true, kSplits = false, kIsHeavy = true;
+  static constexpr bool kHasTwoWeights = true, kIsLinear = false,
+                        kIsHeavy = true;
   static constexpr int kChores = kTileUnits / 2;
 
   TREADLE_DEVICE GatedEpilogue(const Results& p, InputQueue& /*inputs*/)
@@ -33,7 +19,7 @@ class GatedEpilogue : public HeldTile<kDtype> {
 
   TREADLE_DEVICE void Begin(const ProductPlan& plan, const ProductItem& item,
                             int warp) {
-    this->next_ = UnitPlaces(plan, item, warp, kTileColumns / 2);
+    this->next_ = UnitPlaces(plan.members[0], item, warp, kTileColumns / 2);
   }
 
   TREADLE_DEVICE void DoChore(int unit) {
@@ -57,7 +43,7 @@ template <DataType kDtype, Activation kActivation>
 class GatedGradientEpilogue : public HeldTile<kDtype> {
  public:
   using Results = GatedGradientResults;
-  static constexpr bool kHasTwoWeights = false, kSplits = false,
+  static constexpr bool kHasTwoWeights = false, kIsLinear = false,
                         kIsHeavy = true;
   static constexpr int kChores = kTileUnits;
 
@@ -66,7 +52,7 @@ class GatedGradientEpilogue : public HeldTile<kDtype> {
 
   TREADLE_DEVICE void Begin(const ProductPlan& plan, const ProductItem& item,
                             int warp) {
-    this->next_ = UnitPlaces(plan, item, warp);
+    this->next_ = UnitPlaces(plan.members[0], item, warp);
   }
 
   TREADLE_DEVICE void DoChore(int unit) {

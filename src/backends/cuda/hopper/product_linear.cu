@@ -32,8 +32,8 @@ TREADLE_DEVICE void AddBias(const LinearResults& p, int column, int columns,
 template <DataType kDtype>
 class LinearEpilogue : HeldTile<kDtype> {
  public:
-  using Results = LinearResults;
-  static constexpr bool kHasTwoWeights = false, kSplits = true,
+  using Results = ListResults;
+  static constexpr bool kHasTwoWeights = false, kIsLinear = true,
                         kIsHeavy = false;
   static constexpr int kStores = kTileUnits / 2;
   static constexpr int kChores = kStores + InputQueue::kDepth;
@@ -41,19 +41,21 @@ class LinearEpilogue : HeldTile<kDtype> {
   TREADLE_DEVICE LinearEpilogue(const Results& p, InputQueue& inputs)
       : p_(p), inputs_(inputs) {}
 
-  TREADLE_DEVICE void Begin(const ProductPlan& plan, const ProductItem& item,
+  TREADLE_DEVICE void Begin(const ProductPlan& plan, ProductItem item,
                             int warp) {
-    this->next_ = UnitPlaces(plan, item, warp);
+    held_member_ = member_;
+    member_ = item.EnterMember(plan);
+    this->next_ = UnitPlaces(plan.members[member_], item, warp);
     if (item.part >= 0) this->next_.has = 0;
-    columns_ = plan.columns;
-    adds_ = item.steps() > 0 && p_.addend.data != nullptr;
+    columns_ = plan.members[member_].columns;
+    adds_ = item.steps() > 0 && p_.of[member_].addend.data != nullptr;
   }
 
   TREADLE_DEVICE void DoChore(int chore) {
     if (chore < kStores) {
       const uint4 units[] = {this->Unit(2 * chore), this->Unit(2 * chore + 1)};
       TREADLE_UNROLLED (i, 2)
-        this->held_.Store(p_.out, 2 * chore + i, units[i]);
+        this->held_.Store(p_.of[held_member_].out, 2 * chore + i, units[i]);
     }
     if (!adds_) return;
     auto& slot = inputs_.units[chore % InputQueue::kDepth];
@@ -62,33 +64,34 @@ class LinearEpilogue : HeldTile<kDtype> {
       const int unit = 2 * chore + i, arrived = unit - 2 * InputQueue::kDepth;
       if (arrived >= 0) this->words_[arrived] = TradeUnits(slot[i][Lane()]);
       if (chore < kStores)
-        this->next_.StartLoad(p_.addend, unit, slot[i][Lane()]);
+        this->next_.StartLoad(p_.of[member_].addend, unit, slot[i][Lane()]);
     }
     CommitInputs();
   }
 
   TREADLE_DEVICE void Hold(Sums<kTileColumns>& sums) {
-    if (!adds_ && p_.alpha == 1) return HeldTile<kDtype>::Hold(sums);
-    const bool has_bias = p_.bias.data != nullptr;
-    if (has_bias) AddBias<kDtype>(p_, this->next_.column, columns_, sums);
-    const float alpha = has_bias ? 1 : p_.alpha;
+    const LinearResults& p = p_.of[member_];
+    if (!adds_ && p.alpha == 1) return HeldTile<kDtype>::Hold(sums);
+    const bool has_bias = p.bias.data != nullptr;
+    if (has_bias) AddBias<kDtype>(p, this->next_.column, columns_, sums);
+    const float alpha = has_bias ? 1 : p.alpha;
     const uint32_t mask = adds_ ? ~0U : 0;
     this->HoldPairs([&](int i, uint32_t addends) {
-      return Total<kDtype>(sums[i], sums[i + 1], alpha, p_.beta,
-                           addends & mask);
+      return Total<kDtype>(sums[i], sums[i + 1], alpha, p.beta, addends & mask);
     });
   }
 
  private:
   const Results& p_;
   InputQueue& inputs_;
+  int member_ = 0, held_member_ = 0;
   int columns_ = 0;
   bool adds_ = false;
 };
 
 struct PartsParams {
   ProductPlan plan;
-  LinearResults results;
+  ListResults results;
 };
 
 // Adds the parts of the split tiles in order, and finishes them. A block stands
@@ -99,9 +102,10 @@ __global__ void __launch_bounds__(kTileColumns)
   const int span = threadIdx.x / kWarp, warp = blockIdx.x % kProductWarps;
   const int rank = blockIdx.x / kProductWarps % kPairBlocks;
   const int split_tile = blockIdx.x / (kProductWarps * kPairBlocks);
-  const UnitPlaces places(
-      p.plan, ProductItem(p.plan, p.plan.whole_tiles + split_tile, rank), warp);
-  const LinearResults& results = p.results;
+  ProductItem item(p.plan, p.plan.whole_tiles + split_tile, rank);
+  const int member = item.EnterMember(p.plan);
+  const UnitPlaces places(p.plan.members[member], item, warp);
+  const LinearResults& results = p.results.of[member];
   const int unit = span / 2 * 4 + span % 2;  // The other row's is 2 later.
   WaitAndLaunchNext(overlap);
   const uint4 addends[] = {places.Load(results.addend, unit),
@@ -114,8 +118,10 @@ __global__ void __launch_bounds__(kTileColumns)
     sums.AddFrom(own + 4 * span * kWarp);
   }
   const bool has_bias = results.bias.data != nullptr;
-  if (has_bias)
-    AddBias<kDtype>(results, places.column + 32 * span, p.plan.columns, sums);
+  if (has_bias) {
+    AddBias<kDtype>(results, places.column + 32 * span,
+                    p.plan.members[member].columns, sums);
+  }
   TREADLE_UNROLLED (row, 2) {
     const uint4 addend = TradeUnits(addends[row]);
     const auto word = [&](int block, uint32_t pair) {
@@ -131,7 +137,7 @@ __global__ void __launch_bounds__(kTileColumns)
 
 template <DataType kDtype>
 treadle_status LaunchOf(const Context& context, const Product& product,
-                        const LinearResults& results) {
+                        const ListResults& results) {
   using enum DenseAxes;
   using Epilogue = LinearEpilogue<kDtype>;
   const auto launch = product.axes == kInnerInner
@@ -140,16 +146,22 @@ treadle_status LaunchOf(const Context& context, const Product& product,
                           ? LaunchProduct<kDtype, kInnerOuter, Epilogue>
                           : LaunchProduct<kDtype, kOuterOuter, Epilogue>;
   TREADLE_RETURN_IF_ERROR(launch(context, product, results));
-  return Launch(
-      FinishPartsKernel<kDtype>,
-      {product.plan.split_tiles * kPairBlocks * kProductWarps, kTileColumns},
-      context, product.device, PartsParams{product.plan, results});
+  return FinishParts(context, product, results);
 }
 
 }  // namespace
 
+treadle_status FinishParts(const Context& context, const Product& product,
+                           const ListResults& results) {
+  return Launch(
+      product.dtype == kBF16 ? FinishPartsKernel<kBF16>
+                             : FinishPartsKernel<kF16>,
+      {product.plan.split_tiles * kPairBlocks * kProductWarps, kTileColumns},
+      context, product.device, PartsParams{product.plan, results});
+}
+
 treadle_status LaunchLinear(const Context& context, const Product& product,
-                            const LinearResults& results) {
+                            const ListResults& results) {
   return product.dtype == kBF16 ? LaunchOf<kBF16>(context, product, results)
                                 : LaunchOf<kF16>(context, product, results);
 }

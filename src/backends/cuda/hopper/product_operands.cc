@@ -30,11 +30,11 @@ struct Lines {
            IsAligned(matrix, MapStride());
   }
 
-  treadle_status Map(CUtensorMap* map) const {
+  treadle_status Map(CUtensorMap* map, int box_lines = kStepDepth) const {
     const MapAxis axes[] = {
         {static_cast<cuuint64_t>(length), 2, kPanelColumns},
         {static_cast<cuuint64_t>(count),
-         static_cast<cuuint64_t>(2 * MapStride()), kStepDepth}};
+         static_cast<cuuint64_t>(2 * MapStride()), box_lines}};
     return EncodeMap(matrix.data, axes, map);
   }
 
@@ -99,7 +99,7 @@ const char* WhyNotMultiplied(Terms problems) {
 }
 
 treadle_status MapProduct(Terms terms, const ProductPlan& plan,
-                          Product* product) {
+                          Product* product, int left_box_rows) {
   product->plan = plan;
   product->device = terms[0].device;
   product->dtype = terms[0].out.dtype;
@@ -111,10 +111,16 @@ treadle_status MapProduct(Terms terms, const ProductPlan& plan,
     Lines left = LeftOf(terms[i]), right = RightOf(terms[i]);
     if (axes == DenseAxes::kOuterOuter) left = left.Across();
     if (axes != DenseAxes::kInnerInner) right = right.Across();
-    TREADLE_RETURN_IF_ERROR(left.Map(&product->terms[i].left));
+    TREADLE_RETURN_IF_ERROR(left.Map(&product->terms[i].left, left_box_rows));
     TREADLE_RETURN_IF_ERROR(right.Map(&product->terms[i].right));
   }
   return TREADLE_OK;
+}
+
+treadle_status MapResult(const GemmProblem& p, CUtensorMap* map) {
+  const DeviceGuard guard(p.device.index);
+  TREADLE_RETURN_IF_ERROR(guard.status());
+  return Lines{p.out, p.n, p.m, 1, p.out.row_stride}.Map(map, kWarpRows);
 }
 
 ProductPlan PlanLinear(Terms terms) {
@@ -123,18 +129,22 @@ ProductPlan PlanLinear(Terms terms) {
   return plan;
 }
 
-treadle_status RunLinear(const Context& context, Terms terms) {
-  Product product;
-  TREADLE_RETURN_IF_ERROR(MapProduct(terms, PlanLinear(terms), &product));
-  product.plan.part_sums = static_cast<float*>(context.workspace);
-  const GemmProblem& p = terms[0];
+LinearResults ResultsOf(const GemmProblem& p) {
   const DenseRows bias{static_cast<uint16_t*>(p.bias.data)};
   // An addend is loaded while the products run, so a bias goes there if it can.
-  return LaunchLinear(
-      context, product,
-      p.c ? LinearResults{DenseRowsOf(p.out), DenseRowsOf(p.c), bias, p.alpha,
-                          p.beta}
-          : LinearResults{DenseRowsOf(p.out), bias, {}, p.alpha, 1});
+  if (!p.c) return {DenseRowsOf(p.out), bias, {}, p.alpha, 1};
+  return {DenseRowsOf(p.out), DenseRowsOf(p.c), bias, p.alpha, p.beta};
+}
+
+treadle_status RunLinear(const Context& context, Terms terms,
+                         const ProductPlan& plan) {
+  Product product;
+  TREADLE_RETURN_IF_ERROR(MapProduct(terms, plan, &product));
+  product.plan.part_sums = static_cast<float*>(context.workspace);
+  ListResults results;
+  for (int i = 0; i < plan.member_count; ++i)
+    results.of[i] = ResultsOf(terms[i]);
+  return LaunchLinear(context, product, results);
 }
 
 }  // namespace treadle::cuda::hopper

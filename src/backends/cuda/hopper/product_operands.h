@@ -21,7 +21,9 @@ inline DenseRows DenseRowsOf(const Matrices& x) {
 
 // For terms of which WhyNotMultiplied() gives null.
 treadle_status MapProduct(Terms terms, const ProductPlan& plan,
-                          Product* product);
+                          Product* product, int left_box_rows = kStepDepth);
+// In boxes of a warp's rows of one panel.
+treadle_status MapResult(const GemmProblem& p, CUtensorMap* map);
 
 inline Answer AnswerOf(const ProductPlan& plan, Gain gain) {
   if (plan.Pays(gain)) return Tuned(plan.WorkspaceSize());
@@ -29,9 +31,12 @@ inline Answer AnswerOf(const ProductPlan& plan, Gain gain) {
               plan.WorkspaceSize());
 }
 
-// These are for the sum of the terms, with the first one's addends.
+LinearResults ResultsOf(const GemmProblem& p);
+
+// For the sum of the terms, with the first one's addends.
 ProductPlan PlanLinear(Terms terms);
-treadle_status RunLinear(const Context& context, Terms terms);
+treadle_status RunLinear(const Context& context, Terms terms,
+                         const ProductPlan& plan);
 
 }  // namespace treadle::cuda::hopper
 

@@ -17,6 +17,22 @@ ProductPlan::ProductPlan(Terms terms, int columns_of_tile)
     term_ends[i] = steps;
   }
   last_wave_steps = steps;
+  members[0] = {0, 0, rows, columns};
+}
+
+void ProductPlan::Append(const GemmProblem& p, bool is_beside) {
+  ListMember& member = members[member_count++];
+  member = {0, 0, static_cast<int>(p.m), static_cast<int>(p.n)};
+  if (is_beside) {
+    member.first_column = tiles_across;
+    columns += member.columns;
+    tiles_across += static_cast<int>(CeilDiv(p.n, tile_columns));
+  } else {
+    member.first_row = tiles_down * kTileRows;
+    rows += member.rows;
+    tiles_down += static_cast<int>(CeilDiv(p.m, kTileRows));
+  }
+  whole_tiles = tiles_down * tiles_across;
 }
 
 void ProductPlan::SplitLastWave() {
@@ -47,7 +63,8 @@ bool ProductPlan::Pays(Gain gain) const {
   const double waves =
       static_cast<double>(rows) / kTileRows * columns / tile_columns / pairs;
   return steps >= kLeastSteps &&
-         ours + gain.lost_at_end <= waves * (1.03 * steps + gain.on_each_tile);
+         ours + gain.lost_at_end <=
+             waves * ((1 + gain.on_each_step) * steps + gain.on_each_tile);
 }
 
 }  // namespace treadle::cuda::hopper

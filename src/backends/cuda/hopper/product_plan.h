@@ -30,14 +30,24 @@ using Terms = std::span<const GemmProblem>;
 struct Gain {
   double on_each_tile;
   double lost_at_end;  // Nothing hides the last tile's epilogue.
+  double on_each_step = 0.03;
 };
 inline constexpr Gain kGainOfPlainProduct{1.5, 3};
+
+// One of several products in a launch. Their results lie side by side or one
+// above the other, each from a whole tile. An unused one begins nowhere.
+struct ListMember {
+  int first_row = INT32_MAX, first_column = INT32_MAX;  // The latter in tiles.
+  int rows = 0, columns = 0;
+};
 
 struct ProductPlan {
   ProductPlan() = default;
   // The terms have the same result.
   ProductPlan(Terms terms, int columns_of_tile);
 
+  // Adds a product of the same depth, with the same rows or the same columns.
+  void Append(const GemmProblem& p, bool is_beside);
   void SplitLastWave();
 
   TREADLE_HOST_DEVICE int items() const {
@@ -52,6 +62,8 @@ struct ProductPlan {
   int rows = 0, columns = 0;
   int tiles_down = 0, tiles_across = 0;
   int term_ends[kMostTerms] = {};  // In steps.
+  ListMember members[kMostTerms];
+  int member_count = 1;
   int steps = 0;
   int pairs = 0;
   int tile_columns = 0;
@@ -60,7 +72,8 @@ struct ProductPlan {
   float* part_sums = nullptr;
 };
 
-// A result is the sum of one or more terms, each a product of two factors.
+// A product of two factors. Several are the terms of one sum, or else the
+// members of a list.
 struct Term {
   CUtensorMap left, right;
 };
@@ -89,6 +102,10 @@ struct LinearResults {
   float alpha = 1, beta = 0;
 };
 
+struct ListResults {
+  LinearResults of[kMostTerms];  // For each member.
+};
+
 struct GatedResults {
   DenseRows gate = {}, up = {}, hidden = {};
 };
@@ -98,7 +115,10 @@ struct GatedGradientResults : GatedResults {
 };
 
 treadle_status LaunchLinear(const Context& context, const Product& product,
-                            const LinearResults& results);
+                            const ListResults& results);
+// Adds the parts of split tiles. LaunchLinear() does this itself.
+treadle_status FinishParts(const Context& context, const Product& product,
+                           const ListResults& results);
 // The product's terms are pairs, of gate and then of up, and its plan is that
 // of gate. Its axes are kInnerInner.
 treadle_status LaunchGated(const Context& context, const Product& product,

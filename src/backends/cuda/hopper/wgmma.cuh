@@ -6,7 +6,7 @@
 
 #include "backends/cuda/hopper/pipeline.cuh"
 #include "backends/cuda/hopper/tensor_map.h"
-#include "backends/cuda/native/access.cuh"
+#include "backends/cuda/native/float8.cuh"
 
 namespace treadle::cuda::hopper {
 
@@ -202,21 +202,22 @@ TREADLE_DEVICE SharedOperand<Tile, true> ColumnsOf(const Tile& tile,
   "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "    \
   "%125, %126, %127"
 // `flag` names the first input, and `sides` the others, which follow it.
-#define TREADLE_WGMMA_OF(type, n, flag, sides, ...)                       \
+#define TREADLE_WGMMA_OF(k, type, n, flag, sides, ...)                    \
   asm volatile(                                                           \
       "{ .reg .pred adds; setp.ne.b32 adds, " flag ", 0;\n"               \
-      "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type     \
+      "wgmma.mma_async.sync.aligned.m64n" #n k ".f32." type "." type      \
       " {" TREADLE_NAMES_N##n "}, " sides "; }"                           \
       : TREADLE_SUMS_N##n(sums) : "r"(adds ? 1 : 0), __VA_ARGS__)
 #define TREADLE_WGMMA(...)                                                \
   if constexpr (kDtype == kBF16) {                                        \
-    TREADLE_WGMMA_OF("bf16", __VA_ARGS__);                                \
+    TREADLE_WGMMA_OF("k16", "bf16", __VA_ARGS__);                         \
   } else {                                                                \
-    TREADLE_WGMMA_OF("f16", __VA_ARGS__);                                 \
+    TREADLE_WGMMA_OF("k16", "f16", __VA_ARGS__);                          \
   }
 // clang-format on
 
-// One instruction, for 16 inner indices and kColumns columns from `column`.
+// One instruction, for 16 inner indices and kColumns columns from `column`. In
+// FP8 an inner index stands for two values, and nothing is transposed.
 template <DataType kDtype, int kColumns, typename Tile, bool kTransposed,
           typename Right>
 TREADLE_DEVICE void MultiplyStep(float* sums,
@@ -225,7 +226,11 @@ TREADLE_DEVICE void MultiplyStep(float* sums,
                                  bool adds) {
   const uint64_t a = left.Descriptor(inner, 0);
   const uint64_t b = right.Descriptor(inner, column);
-  if constexpr (kColumns == 64) {
+  if constexpr (kDtype == kFloat8) {
+    static_assert(kColumns == 128);
+    TREADLE_WGMMA_OF("k32", "e4m3", 128, "%64", "%65, %66, adds, 1, 1", "l"(a),
+                     "l"(b));
+  } else if constexpr (kColumns == 64) {
     TREADLE_WGMMA(64, "%32", "%33, %34, adds, 1, 1, %35, %36", "l"(a), "l"(b),
                   "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
   } else if constexpr (kColumns == 128) {

@@ -30,7 +30,7 @@ __global__ void Fp8ProductKernel(const __grid_constant__ Fp8ProductProblem p,
     for (int64_t inner = block * kScaleBlock; inner < end; ++inner)
       sum = fmaf(StoredAt(p.x, i, inner), StoredAt(p.weight, j, inner), sum);
     total = fmaf(sum * ScaleAt(p.x, i, block),
-                 ScaleAt(p.weight, j / p.weight_scale_rows, block), total);
+                 ScaleAt(p.weight, p.weight.ScaleRowOf(j), block), total);
   }
   if (p.bias) total += LoadFloat(p.bias, j * p.bias.step);
   if (p.addend) total += LoadFloat(p.addend, OffsetAt(p.addend, i, j));

@@ -1,7 +1,8 @@
-// The operators that write float8 tiles: what each computes for TileKernel.
+// The operators that write float8 tiles.
 #include "backends/cuda/native/activation.cuh"
 #include "backends/cuda/native/fp8_tiles.cuh"
 #include "backends/cuda/native/normalize.cuh"
+#include "backends/cuda/native/shared_tile.cuh"
 
 namespace treadle::cuda {
 namespace {
@@ -12,159 +13,239 @@ TREADLE_DEVICE Floats Times(Floats a, const Floats& b) {
 }
 
 template <typename A>
-struct CastSource {
-  using Index = typename A::Index;
-
-  TREADLE_DEVICE CastSource(const CastTilesProblem& problem, Index own_pack,
-                            unsigned /*part*/)
-      : p(problem), pack(own_pack) {}
-
-  TREADLE_DEVICE typename A::Raw Load(int64_t row, Index width) const {
-    return LoadNeighbours<A>(p.x, row, pack, width);
-  }
-
-  TREADLE_DEVICE Floats Compute(const typename A::Raw& x) const {
-    return A::Widen(x, p.x);
-  }
-
-  const CastTilesProblem& p;
-  Index pack;
-};
+__global__ void __launch_bounds__(kTileThreads, 2)
+    CastTilesKernel(const __grid_constant__ CastTilesProblem p,
+                    Overlap overlap) {
+  const Tile<A> tile(p);
+  BeginKernelOfCall(overlap, p.follows);
+  tile.Write(
+      p.y, [&](int i) { return tile.Load(p.x, i); },
+      [&](int, const auto& x) { return A::Widen(x, p.x); });
+  EndKernelOfCall(p.follows);
+}
 
 template <typename A>
-struct NormSource {
-  using Index = typename A::Index;
-  struct Loaded {
-    typename A::Raw x;
-    float rstd;
+TREADLE_DEVICE Floats NormOf(const NormTilesProblem& p,
+                             const typename A::Raw& x,
+                             const typename A::Raw& weight, float rstd) {
+  return Normalized<A>(A::Widen(x, p.x), rstd,
+                       A::Scale(weight, p.weight, p.weight_offset), false, p.x);
+}
+
+TREADLE_DEVICE float& RstdAt(const NormTilesProblem& p, int64_t row) {
+  return static_cast<float*>(p.rstd.data)[OffsetAt(p.rstd, row)];
+}
+
+// Sixteen lanes hold four blocks. Lane i gets the largest value of block i % 4.
+TREADLE_DEVICE float AmaxOfOneBlock(const float (&amax)[4]) {
+  const auto merge = [](float low, float high, unsigned bit) {
+    const bool is_high = (threadIdx.x & bit) != 0;
+    return fmaxf(is_high ? high : low,
+                 __shfl_xor_sync(kAllLanes, is_high ? low : high, bit));
   };
+  float own = merge(merge(amax[0], amax[1], 1), merge(amax[2], amax[3], 1), 2);
+  own = merge(own, own, 4);
+  return merge(own, own, 8);
+}
 
-  TREADLE_DEVICE NormSource(const NormTilesProblem& problem, Index own_pack,
-                            unsigned /*part*/)
-      : p(problem),
-        pack(own_pack),
-        weight(LoadNeighbours<A>(p.weight, 0, pack,
-                                 static_cast<Index>(p.weight ? p.width : 0))) {}
-
-  TREADLE_DEVICE Loaded Load(int64_t row, Index width) const {
-    const auto* rstd = static_cast<const float*>(p.rstd.data);
-    return {LoadNeighbours<A>(p.x, row, pack, width),
-            width > 0 ? rstd[OffsetAt(p.rstd, row)] : 0};
-  }
-
-  TREADLE_DEVICE Floats Compute(const Loaded& loaded) const {
-    return Normalized<A>(A::Widen(loaded.x, p.x), loaded.rstd,
-                         A::Scale(weight, p.weight, p.weight_offset), false,
-                         p.x);
-  }
-
-  const NormTilesProblem& p;
-  Index pack;
-  typename A::Raw weight;
-};
-
-template <typename A>
-struct GatedSource {
-  using Index = typename A::Index;
-  struct Loaded {
-    typename A::Raw gate, up;
-  };
-
-  TREADLE_DEVICE GatedSource(const GatedTilesProblem& problem, Index own_pack,
-                             unsigned /*part*/)
-      : p(problem), pack(own_pack) {}
-
-  TREADLE_DEVICE Loaded Load(int64_t row, Index width) const {
-    return {LoadNeighbours<A>(p.gate, row, pack, width),
-            LoadNeighbours<A>(p.up, row, pack, width)};
-  }
-
-  TREADLE_DEVICE Floats Compute(const Loaded& loaded) const {
-    return Times(
-        Activate<A::kHalf>(A::Widen(loaded.gate, p.gate), p.activation),
-        A::Widen(loaded.up, p.up));
-  }
-
-  const GatedTilesProblem& p;
-  Index pack;
-};
-
-template <typename A>
-struct GatedGradientSource {
-  using Index = typename A::Index;
-  struct Loaded {
-    typename A::Raw grad_out, gate, up;
-  };
-
-  TREADLE_DEVICE GatedGradientSource(const GatedGradientTilesProblem& problem,
-                                     Index own_pack, unsigned part)
-      : p(problem), pack(own_pack), is_of_gate(part == 0) {}
-
-  TREADLE_DEVICE Loaded Load(int64_t row, Index width) const {
-    return {LoadNeighbours<A>(p.grad_out, row, pack, width),
-            LoadNeighbours<A>(p.gate, row, pack, width),
-            LoadNeighbours<A>(p.up, row, pack, is_of_gate ? width : 0)};
-  }
-
-  TREADLE_DEVICE Floats Compute(const Loaded& loaded) const {
-    const Floats grad_out = A::Widen(loaded.grad_out, p.grad_out);
-    Floats gate = A::Widen(loaded.gate, p.gate);
-    if (!is_of_gate)
-      return Times(grad_out, Activate<A::kHalf>(gate, p.activation));
-    // As a constant, SiLU skips the steps that it shares with GELU.
-    const Floats slope =
-        p.activation == Activation::kSilu
-            ? ActivateWithSlope<A::kHalf>(gate, Activation::kSilu)
-            : ActivateWithSlope<A::kHalf>(gate, p.activation);
-    return Times(Times(grad_out, A::Widen(loaded.up, p.up)), slope);
-  }
-
-  const GatedGradientTilesProblem& p;
-  Index pack;
-  bool is_of_gate;
-};
-
-// A tile sees too little of a row to find its rstd, so a warp does that first.
+// A tile sees too little of a row to find its rstd. So a warp does that, and
+// writes the row of `out`, for which it reads x again from the cache.
 template <typename A>
 __global__ void __launch_bounds__(kTileThreads)
-    RstdKernel(const __grid_constant__ NormTilesProblem p, Overlap overlap) {
+    NormRowsKernel(const __grid_constant__ NormTilesProblem p,
+                   Overlap overlap) {
   using Index = typename A::Index;
+  using Raw = typename A::Raw;
   constexpr int kAtOnce = 4;
   const int64_t row = GlobalThread() / kWarp;
   const Index width = row < p.rows ? static_cast<Index>(p.width) : 0;
   const unsigned lane = threadIdx.x % kWarp;
   WaitAndLaunchNext(overlap);
   float squares = 0;
-  for (Index pack = lane; pack * kPack < width; pack += kAtOnce * kWarp) {
-    typename A::Raw raw[kAtOnce];
+  for (Index pack = lane; pack * kPack < width && !p.has_rstd;
+       pack += kAtOnce * kWarp) {
+    Raw x[kAtOnce];
     TREADLE_UNROLLED (k, kAtOnce)
-      raw[k] = LoadNeighbours<A>(p.x, row, pack + k * kWarp, width);
-    TREADLE_UNROLLED (k, kAtOnce)
-      squares += SumOfSquares(A::Widen(raw[k], p.x));
+      x[k] = LoadNeighbours<A>(p.x, row, pack + k * kWarp, width);
+    TREADLE_UNROLLED (k, kAtOnce) squares += SumOfSquares(A::Widen(x[k], p.x));
   }
-  squares = Sum::OverWarp(squares);
-  if (lane == 0 && row < p.rows) {
-    static_cast<float*>(p.rstd.data)[OffsetAt(p.rstd, row)] =
-        Rstd(squares, InverseWidth(p.width), p.eps);
+  float rstd = Rstd(Sum::OverWarp(squares), InverseWidth(p.width), p.eps);
+  if (row < p.rows && p.has_rstd) rstd = RstdAt(p, row);
+  if (row < p.rows && !p.has_rstd && lane == 0) RstdAt(p, row) = rstd;
+
+  const ScaledMatrix& out = p.y.out;
+  const auto packs =
+      static_cast<Index>(out.values ? p.tiles_across * kTilePacks : 0);
+  for (Index first = 0; first < packs; first += kAtOnce * kWarp) {
+    Raw x[kAtOnce], weight[kAtOnce];
+    TREADLE_UNROLLED (k, kAtOnce) {
+      const Index pack = first + k * kWarp + lane;
+      x[k] = LoadNeighbours<A>(p.x, row, pack, width);
+      weight[k] = LoadNeighbours<A>(p.weight, 0, pack, p.weight ? width : 0);
+    }
+    Floats y[kAtOnce];
+    float amax[kAtOnce];
+    TREADLE_UNROLLED (k, kAtOnce) {
+      const Index pack = first + k * kWarp + lane;
+      y[k] = NormOf<A>(p, x[k], weight[k], rstd);
+      TREADLE_UNROLLED (j, kPack) {
+        if (pack * kPack + (A::kPacked ? 0 : j) >= width) y[k][j] = 0;
+      }
+      amax[k] = AmaxOf(y[k]);
+    }
+    // The divisions are costly, so each lane does those of one of the packs.
+    const float scale = ScaleOfBlock(AmaxOfOneBlock(amax)), gain = 1 / scale;
+    const Index own = first + lane % kAtOnce * kWarp + lane;
+    if (lane % kTilePacks < kAtOnce && own < packs)
+      static_cast<float*>(
+          out.scales.data)[OffsetAt(out.scales, row, own / kTilePacks)] = scale;
+    const int64_t step = A::kPacked ? 1 : out.values.step;
+    uint8_t* const to =
+        ByteAt(out.values, row, 0) + (first + lane) * kPack * step;
+    TREADLE_UNROLLED (k, kAtOnce) {
+      const float of_pack = __shfl_sync(kAllLanes, gain, k, kAtOnce);
+      if (first + k * kWarp + lane < packs)
+        StoreNeighbours<A>(out.values, to + k * kWarp * kPack * step, y[k],
+                           of_pack);
+    }
+  }
+}
+
+template <typename A>
+__global__ void __launch_bounds__(kTileThreads, 2)
+    NormTilesKernel(const __grid_constant__ NormTilesProblem p,
+                    Overlap overlap) {
+  struct Loaded {
+    typename A::Raw x;
+    float rstd;
+  };
+  const Tile<A> tile(p);
+  WaitAndLaunchNext(overlap);
+  const auto weight =
+      LoadNeighbours<A>(p.weight, 0, tile.pack(),
+                        static_cast<typename A::Index>(p.weight ? p.width : 0));
+  tile.Write(
+      p.y,
+      [&](int i) {
+        return Loaded{tile.Load(p.x, i),
+                      tile.WidthAt(i) > 0 ? RstdAt(p, tile.RowAt(i)) : 0};
+      },
+      [&](int, const Loaded& in) {
+        return NormOf<A>(p, in.x, weight, in.rstd);
+      });
+}
+
+// SiLU has kernels of its own. With the other activations between its steps,
+// the code would not fit in the instruction cache.
+template <bool kIsSilu>
+TREADLE_DEVICE Activation ActivationIn(const GatedTilesProblem& p) {
+  return kIsSilu ? Activation::kSilu : p.activation;
+}
+
+template <typename A, bool kIsSilu>
+__global__ void __launch_bounds__(kTileThreads, 2)
+    GatedTilesKernel(const __grid_constant__ GatedTilesProblem p,
+                     Overlap overlap) {
+  struct Loaded {
+    typename A::Raw gate, up;
+  };
+  const Tile<A> tile(p);
+  WaitAndLaunchNext(overlap);
+  tile.Write(
+      p.y,
+      [&](int i) { return Loaded{tile.Load(p.gate, i), tile.Load(p.up, i)}; },
+      [&](int, const Loaded& in) {
+        return Times(Activate<A::kHalf>(A::Widen(in.gate, p.gate),
+                                        ActivationIn<kIsSilu>(p)),
+                     A::Widen(in.up, p.up));
+      });
+}
+
+// A tile in f32, each thread's rows for itself.
+struct KeptTile {
+  TREADLE_DEVICE void Keep(int i, const Floats& x) {
+    quads[i][0][threadIdx.x] = {x[0], x[1], x[2], x[3]};
+    quads[i][1][threadIdx.x] = {x[4], x[5], x[6], x[7]};
+  }
+  TREADLE_DEVICE Floats operator[](int i) const {
+    const float4 low = quads[i][0][threadIdx.x],
+                 high = quads[i][1][threadIdx.x];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+  float4 quads[kPack][2][kTileThreads];
+};
+
+// The activation stays in shared memory, and the caches serve the second reads
+// of grad_out and up. L1 is then too small for all the first reads, so in 16
+// bits gate and up are copied to where their activation will be.
+template <typename A, bool kIsSilu>
+__global__ void __launch_bounds__(kTileThreads, 2) GatedGradientTilesKernel(
+    const __grid_constant__ GatedGradientTilesProblem p, Overlap overlap) {
+  auto& active = SharedMemory<KeptTile>();
+  const Tile<A> tile(p);
+  WaitAndLaunchNext(overlap);
+  if constexpr (A::kHalf) {
+    TREADLE_UNROLLED (i, kPack) {
+      StartCopy<sizeof(uint4)>(SharedAddress(&active.quads[i][0][threadIdx.x]),
+                               tile.PackAt(p.gate, i), true);
+      StartCopy<sizeof(uint4)>(SharedAddress(&active.quads[i][1][threadIdx.x]),
+                               tile.PackAt(p.up, i), true);
+    }
+  }
+  const auto read = [&](const Operand& matrix, int i, int slot) {
+    if constexpr (A::kHalf) {
+      if (i == 0 && slot == 0) WaitForCopies();
+      const float4 bits = active.quads[i][slot][threadIdx.x];
+      return A::Widen({{__float_as_uint(bits.x), __float_as_uint(bits.y),
+                        __float_as_uint(bits.z), __float_as_uint(bits.w)}},
+                      matrix);
+    } else {
+      return A::Widen(tile.Load(matrix, i), matrix);
+    }
+  };
+  tile.Write(
+      p.y, [&](int i) { return tile.Load(p.grad_out, i); },
+      [&](int i, const auto& grad_out) {
+        Floats gate = read(p.gate, i, 0);
+        const Floats up = read(p.up, i, 1);
+        const Floats slope =
+            ActivateWithSlope<A::kHalf>(gate, ActivationIn<kIsSilu>(p));
+        active.Keep(i, gate);
+        return Times(Times(A::Widen(grad_out, p.grad_out), up), slope);
+      });
+#pragma unroll 1
+  for (int part = 0; part < (p.hidden.transposed.values ? 2 : 1); ++part) {
+    const Operand& factor = part == 0 ? p.grad_out : p.up;
+    tile.Write(
+        part == 0 ? p.grad_up : p.hidden,
+        [&](int i) { return tile.Load(factor, i); },
+        [&](int i, const auto& x) {
+          return Times(active[i], A::Widen(x, factor));
+        });
   }
 }
 
 struct CastTiles : AlwaysTuned {
-  static treadle_status Run(const Context& context, const CastTilesProblem& p) {
-    return WithTileAccess(p, {&p.x}, [&]<typename A>(A) {
-      return LaunchTiles<A, CastSource>(context, p);
-    });
+  static treadle_status Run(const Context& context, const CastFp8TilesArgs& a) {
+    return ForEachCast(
+        a, [&](const CastTilesProblem& p) { return RunCastTiles(context, p); });
   }
 };
 const Registration<CastTiles, OpList<CastFp8TilesArgs>> kCastTiles;
 
 struct NormTiles : AlwaysTuned {
-  static treadle_status Run(const Context& context, const NormTilesProblem& p) {
+  static treadle_status Run(const Context& context, NormTilesProblem p) {
     return WithTileAccess(p, {&p.x, &p.weight}, [&]<typename A>(A) {
-      TREADLE_RETURN_IF_ERROR(Launch(
-          RstdKernel<A>, {CeilDiv(p.rows, kTileThreads / kWarp), kTileThreads},
-          context, p.device, p));
-      return LaunchTiles<A, NormSource>(context, p);
+      if (p.y.out.values || !p.has_rstd) {
+        TREADLE_RETURN_IF_ERROR(Launch(
+            NormRowsKernel<A>,
+            {p.tiles_down * kScaleBlock / (kTileThreads / kWarp), kTileThreads},
+            context, p.device, p));
+      }
+      p.y.out = {};
+      return p.y.transposed.values ? LaunchTiles(NormTilesKernel<A>, context, p)
+                                   : TREADLE_OK;
     });
   }
 };
@@ -174,7 +255,10 @@ struct GatedTiles : AlwaysTuned {
   static treadle_status Run(const Context& context,
                             const GatedTilesProblem& p) {
     return WithTileAccess(p, {&p.gate, &p.up}, [&]<typename A>(A) {
-      return LaunchTiles<A, GatedSource>(context, p);
+      return LaunchTiles(p.activation == Activation::kSilu
+                             ? GatedTilesKernel<A, A::kHalf>
+                             : GatedTilesKernel<A, false>,
+                         context, p);
     });
   }
 };
@@ -183,13 +267,25 @@ const Registration<GatedTiles, OpList<GatedFp8TilesArgs>> kGatedTiles;
 struct GatedGradientTiles : AlwaysTuned {
   static treadle_status Run(const Context& context,
                             const GatedGradientTilesProblem& p) {
-    return WithTileAccess(p, {&p.grad_out, &p.gate, &p.up}, [&]<typename A>(A) {
-      return LaunchTiles<A, GatedGradientSource>(context, p);
-    });
+    const auto launch = [&]<typename A>(A) {
+      return LaunchTiles(p.activation == Activation::kSilu
+                             ? GatedGradientTilesKernel<A, A::kHalf>
+                             : GatedGradientTilesKernel<A, false>,
+                         context, p, sizeof(KeptTile));
+    };
+    return WithTileAccess(p, {&p.grad_out, &p.gate, &p.up}, launch,
+                          p.hidden.transposed.values);
   }
 };
 const Registration<GatedGradientTiles, OpList<GatedGradientsFp8TilesArgs>>
     kGatedGradientTiles;
 
 }  // namespace
+
+treadle_status RunCastTiles(const Context& context, const CastTilesProblem& p) {
+  return WithTileAccess(p, {&p.x}, [&]<typename A>(A) {
+    return LaunchTiles(CastTilesKernel<A>, context, p);
+  });
+}
+
 }  // namespace treadle::cuda

@@ -1,12 +1,12 @@
 // Writes a matrix in float8, and its transpose, from one read.
 //
 // A block takes a tile of 128 by 128, and a thread holds 8 by 8 of it in f32.
-// A warp is 8 threads across and 4 down, so its stores fill whole sectors of
-// both matrices and no value passes through shared memory.
+// Sixteen lanes have a row, so they store a whole line of the matrix.
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_FP8_TILES_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_FP8_TILES_CUH_
 
 #include <cstdint>
+#include <cstdlib>
 
 #include "backends/cuda/native/float8.cuh"
 #include "backends/cuda/native/profile.cuh"
@@ -17,6 +17,17 @@ namespace treadle::cuda {
 
 inline constexpr int kTilePacks = kScaleBlock / kPack;  // Along each axis.
 inline constexpr int kTileThreads = kTilePacks * kTilePacks;
+
+TREADLE_DEVICE float ScaleOfBlock(float amax) {
+  return fmaxf(amax, kSmallestAmax) / kFloat8Max;
+}
+
+// A NaN does not count, but is stored as one.
+TREADLE_DEVICE float AmaxOf(const Floats& x) {
+  float amax = 0;
+  TREADLE_UNROLLED (j, kPack) amax = fmaxf(amax, fabsf(x[j]));
+  return amax;
+}
 
 // Eight neighbours in any layout, which A::Widen takes. Columns from `width` on
 // read as 0.
@@ -39,19 +50,23 @@ TREADLE_DEVICE typename A::Raw LoadNeighbours(const Operand& matrix,
   }
 }
 
+TREADLE_DEVICE uint8_t* ByteAt(const Operand& matrix, int64_t row,
+                               int64_t column) {
+  return static_cast<uint8_t*>(matrix.data) + OffsetAt(matrix, row, column);
+}
+
+// From `to` on, in a row of the matrix.
 template <typename A>
-TREADLE_DEVICE void StoreNeighbours(const Operand& matrix, int64_t row,
-                                    int64_t column, Floats values, float gain) {
+TREADLE_DEVICE void StoreNeighbours(const Operand& matrix, uint8_t* to,
+                                    Floats values, float gain) {
   TREADLE_UNROLLED (j, kPack) values[j] *= gain;
-  uint8_t* const to =
-      static_cast<uint8_t*>(matrix.data) + OffsetAt(matrix, row);
   if constexpr (A::kPacked) {
-    WriteFloat8<A>({to + column}, 0, kPack, values);
+    WriteFloat8<A>({to}, 0, kPack, values);
   } else {
     uint2 words;
     WriteFloat8<MixedAccess>({&words}, 0, kPack, values);
     TREADLE_UNROLLED (j, kPack)
-      to[(column + j) * matrix.step] = (j < 4 ? words.x : words.y) >> j % 4 * 8;
+      to[j * matrix.step] = (j < 4 ? words.x : words.y) >> j % 4 * 8;
   }
 }
 
@@ -81,162 +96,242 @@ struct Square {
     return result;
   }
 
-  // Of each row. A NaN does not count, but is stored as one.
+  // Of each row.
   TREADLE_DEVICE Floats Amax() const {
-    Floats amax = {};
-    TREADLE_UNROLLED (i, kPack) {
-      TREADLE_UNROLLED (j, kPack) amax[i] = fmaxf(amax[i], fabsf(rows[i][j]));
-    }
+    Floats amax;
+    TREADLE_UNROLLED (i, kPack) amax[i] = AmaxOf(rows[i]);
     return amax;
   }
 
   Floats rows[kPack];
 };
 
-// Finds the scales of a tile's rows, in the matrix (side 0) and in its
-// transpose (side 1). Each has a thread, which stores it and leaves its inverse
-// here.
-class TileGains {
+// Scales and stores a tile, in the matrix (side 0) and in its transpose
+// (side 1). A thread finds the scale of one row of one side.
+class TileWriter {
  public:
-  TREADLE_DEVICE void Find(const TiledProblem& p, const TilePlace& place,
-                           const Square& y) {
-    const unsigned side = threadIdx.x / kScaleBlock;
-    const unsigned row = threadIdx.x % kScaleBlock;
-    const float amax =
-        p.has_square_blocks ? AmaxOfTile(y) : AmaxOfRow(place, y, side, row);
-    const float scale = fmaxf(amax, kSmallestAmax) / kFloat8Max;
-    gains_[side][row] = 1 / scale;
-
-    const Operand& scales = side == 0 ? p.out.scales : p.transposed.scales;
-    const TilePlace own = side == 0 ? place : place.Transposed();
-    if (scales && (row == 0 || !p.has_square_blocks)) {
-      const int64_t scale_row = p.has_square_blocks
-                                    ? own.down
-                                    : int64_t{own.down} * kScaleBlock + row;
-      static_cast<float*>(
-          scales.data)[OffsetAt(scales, scale_row, own.across)] = scale;
-    }
+  template <typename A>
+  TREADLE_DEVICE void Write(const TileOutputs& to, const TilePlace& place,
+                            const Square& y) {
+    const Square transposed = y.Transposed();
+    if (to.out.values) PostAmax(0, to.out, place, y);
+    if (to.transposed.values)
+      PostAmax(1, to.transposed, place.Transposed(), transposed);
     __syncthreads();
+    const bool is_transposed = threadIdx.x >= kScaleBlock;
+    FindScale(is_transposed, is_transposed ? to.transposed : to.out,
+              is_transposed ? place.Transposed() : place);
+    __syncthreads();
+    Store<A>(0, to.out.values, place, y);
+    if constexpr (A::kHalf) {
+      StoreInLines(to.transposed.values, place.Transposed(), transposed);
+    } else {
+      Store<A>(1, to.transposed.values, place.Transposed(), transposed);
+    }
+  }
+
+ private:
+  static constexpr int kWarps = kTileThreads / kWarp;
+
+  TREADLE_DEVICE void PostAmax(int side, const ScaledMatrix& to,
+                               const TilePlace& place, const Square& y) {
+    const Floats of_rows = y.Amax();
+    if (to.has_square_blocks) {
+      const float amax = Max::OverWarp(AmaxOf(of_rows));
+      if (threadIdx.x % kWarp == 0)
+        partial_[side][threadIdx.x / kWarp][0] = amax;
+      return;
+    }
+    TREADLE_UNROLLED (i, kPack)
+      partial_[side][place.pack_across][place.pack_down * kPack + i] =
+          of_rows[i];
+  }
+
+  TREADLE_DEVICE void FindScale(int side, const ScaledMatrix& to,
+                                const TilePlace& place) {
+    if (!to.values) return;
+    const unsigned own = threadIdx.x % kScaleBlock;
+    const unsigned row = to.has_square_blocks ? 0 : own;
+    float amax = 0;
+    TREADLE_UNROLLED (i, kTilePacks) {
+      if (i < kWarps || !to.has_square_blocks)
+        amax = fmaxf(amax, partial_[side][i][row]);
+    }
+    const float scale = ScaleOfBlock(amax);
+    gains_[side][own] = 1 / scale;
+    if (row != own) return;
+    const int64_t scale_row =
+        to.ScaleRowOf(int64_t{place.down} * kScaleBlock + row);
+    static_cast<float*>(
+        to.scales.data)[OffsetAt(to.scales, scale_row, place.across)] = scale;
   }
 
   template <typename A>
   TREADLE_DEVICE void Store(int side, const Operand& to, const TilePlace& place,
                             const Square& y) const {
     if (!to) return;
+    uint8_t* at = ByteAt(to, place.first_row(), place.first_column());
     TREADLE_UNROLLED (i, kPack) {
-      StoreNeighbours<A>(to, place.first_row() + i, place.first_column(),
-                         y.rows[i], gains_[side][place.pack_down * kPack + i]);
+      StoreNeighbours<A>(to, at, y.rows[i],
+                         gains_[side][place.pack_down * kPack + i]);
+      at += to.strides[0];
     }
   }
 
- private:
-  TREADLE_DEVICE float AmaxOfRow(const TilePlace& place, const Square& y,
-                                 unsigned side, unsigned row) {
-    const Floats of_rows = y.Amax(), of_columns = y.Transposed().Amax();
+  // Of the transpose. A warp's own values would fill an eighth of each line.
+  TREADLE_DEVICE void StoreInLines(const Operand& to, const TilePlace& place,
+                                   const Square& y) {
+    if (!to) return;
+    constexpr unsigned kUnits = kScaleBlock / sizeof(uint4);  // Of a row.
+    constexpr unsigned kRowsAtOnce = kTileThreads / kUnits;
+    const auto unit_at = [&](unsigned row, unsigned unit) -> uint4& {
+      return lines_[row][unit ^ row / kPack % kUnits];
+    };
     TREADLE_UNROLLED (i, kPack) {
-      partial_[0][place.pack_across][place.pack_down * kPack + i] = of_rows[i];
-      partial_[1][place.pack_down][place.pack_across * kPack + i] =
-          of_columns[i];
+      const unsigned row = place.pack_down * kPack + i;
+      auto* const unit =
+          reinterpret_cast<uint8_t*>(&unit_at(row, place.pack_across / 2));
+      StoreNeighbours<Access<kBF16, Layout::kPacks>>(
+          to, unit + place.pack_across % 2 * kPack, y.rows[i], gains_[1][row]);
     }
     __syncthreads();
-    float amax = 0;
-    TREADLE_UNROLLED (pack, kTilePacks)
-      amax = fmaxf(amax, partial_[side][pack][row]);
-    return amax;
+    const unsigned row = threadIdx.x / kUnits, unit = threadIdx.x % kUnits;
+    uint8_t* at =
+        ByteAt(to, int64_t{place.down} * kScaleBlock + row,
+               int64_t{place.across} * kScaleBlock + unit * sizeof(uint4));
+    TREADLE_UNROLLED (i, kScaleBlock / kRowsAtOnce) {
+      *reinterpret_cast<uint4*>(at) = unit_at(row + i * kRowsAtOnce, unit);
+      at += kRowsAtOnce * to.strides[0];
+    }
   }
 
-  TREADLE_DEVICE float AmaxOfTile(const Square& y) {
-    const Floats of_rows = y.Amax();
-    float amax = 0;
-    TREADLE_UNROLLED (i, kPack) amax = fmaxf(amax, of_rows[i]);
-    amax = Max::OverWarp(amax);
-    float* const of_warps = partial_[0][0];
-    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = amax;
-    __syncthreads();
-    TREADLE_UNROLLED (warp, kTileThreads / kWarp)
-      amax = fmaxf(amax, of_warps[warp]);
-    return amax;
-  }
-
-  // The padding keeps a warp's stores on different banks.
-  alignas(16) float partial_[2][kTilePacks][kScaleBlock + 4];
+  // A barrier lies between their uses. Loads in flight need L1, which has what
+  // shared memory leaves.
+  union {
+    // The padding keeps a warp's stores on different banks.
+    alignas(16) float partial_[2][kTilePacks][kScaleBlock + 4];
+    uint4 lines_[kScaleBlock][kScaleBlock / sizeof(uint4)];
+  };
   alignas(16) float gains_[2][kScaleBlock];
 };
 
-// A Source<A> computes y for one thread. It is made from the problem, the
-// thread's pack of columns and the part. `Load(row, width)` starts the reads of
-// a row, and `Compute` turns what that returned into y's values.
-template <typename A, template <typename> typename Source, typename Problem>
-__global__ void __launch_bounds__(kTileThreads, 2)
-    TileKernel(const __grid_constant__ Problem p, Overlap overlap) {
+// One thread's part in a block's tile.
+template <typename A>
+class Tile {
+ public:
   using Index = typename A::Index;
-  __shared__ TileGains gains;
-  // A tile's parts run together, so that L2 serves all their reads but one.
-  const unsigned part = blockIdx.x % Problem::kParts;
-  const unsigned tile = blockIdx.x / Problem::kParts;
-  const auto tiles_across = static_cast<unsigned>(p.tiles_across);
-  const unsigned warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  TilePlace place{tile / tiles_across, tile % tiles_across,
-                  warp / 2 * 4 + lane / 8, warp % 2 * 8 + lane % 8};
-  const int64_t first_row = place.first_row();
-  const auto first_column = static_cast<Index>(place.first_column());
-  const auto width_at = [&](int i) {
-    return first_row + i < p.rows ? static_cast<Index>(p.width) : 0;
-  };
-  WaitAndLaunchNext(overlap);
 
-  const Source<A> source(p, first_column / kPack, part);
-  using Loaded = decltype(source.Load(0, 0));
-  // As many loads are in flight as the registers beside y can hold.
-  constexpr int kAtOnce = sizeof(Loaded) <= 36   ? 8
-                          : sizeof(Loaded) <= 64 ? 4
-                                                 : 2;
-  Square y;
-  TREADLE_UNROLLED (batch, kPack / kAtOnce) {
-    const int first = batch * kAtOnce;
-    Loaded loaded[kAtOnce];
-    TREADLE_UNROLLED (i, kAtOnce)
-      loaded[i] = source.Load(first_row + first + i, width_at(first + i));
-    TREADLE_UNROLLED (i, kAtOnce) y.rows[first + i] = source.Compute(loaded[i]);
+  TREADLE_DEVICE explicit Tile(const TiledProblem& p) : p_(p) {
+    const auto across = static_cast<unsigned>(p.tiles_across);
+    place_ = {blockIdx.x / across, blockIdx.x % across,
+              threadIdx.x / kTilePacks, threadIdx.x % kTilePacks};
   }
-  // A NaN in a row's or a column's factor must not reach the padding.
-  if (first_column + kPack > width_at(kPack - 1)) {
-    TREADLE_UNROLLED (i, kPack) {
-      TREADLE_UNROLLED (j, kPack) {
-        if (first_column + j >= width_at(i)) y.rows[i][j] = 0;
-      }
+
+  TREADLE_DEVICE Index pack() const {
+    return static_cast<Index>(place_.first_column() / kPack);
+  }
+  TREADLE_DEVICE const TilePlace& place() const { return place_; }
+  TREADLE_DEVICE int64_t RowAt(int i) const { return place_.first_row() + i; }
+  // 0 for a row of the padding.
+  TREADLE_DEVICE Index WidthAt(int i) const {
+    return RowAt(i) < p_.rows ? static_cast<Index>(p_.width) : 0;
+  }
+
+  // The pack of the thread's row i, in 16 bits. Beyond the matrix it is the
+  // last row's or the last pack, which takes fewer instructions than to leave
+  // it out.
+  TREADLE_DEVICE uint4* PackAt(const Operand& matrix, int i) const {
+    const int64_t first = min(place_.first_row(), p_.rows - 1);
+    const auto last =
+        static_cast<int>(min(p_.rows - 1 - first, int64_t{kPack}));
+    auto* const packs =
+        static_cast<uint4*>(A::At(matrix, OffsetAt(matrix, first)).data) +
+        min(pack(), static_cast<Index>(p_.width) / kPack - 1);
+    return packs + min(i, last) * (static_cast<int>(matrix.strides[0]) / kPack);
+  }
+
+  // Of the thread's row i. A::Widen takes it. Beyond the matrix it is anything.
+  TREADLE_DEVICE typename A::Raw Load(const Operand& matrix, int i) const {
+    if constexpr (A::kHalf) {
+      return A::Load({PackAt(matrix, i)}, 0, kPack);
+    } else {
+      return LoadNeighbours<A>(matrix, RowAt(i), pack(), WidthAt(i));
     }
   }
 
-  place.across += part * tiles_across;
-  gains.Find(p, place, y);
-  gains.Store<A>(0, p.out.values, place, y);
-  gains.Store<A>(1, p.transposed.values, place.Transposed(), y.Transposed());
-}
+  // load(i) starts the reads of the thread's row i, and compute(i, loaded)
+  // turns what that returned into the values to write. The whole block calls
+  // this.
+  template <typename Load, typename Compute>
+  TREADLE_DEVICE void Write(const TileOutputs& to, Load load,
+                            Compute compute) const {
+    using Loaded = decltype(load(0));
+    // As many loads are in flight as the registers beside y can hold.
+    constexpr int kAtOnce = sizeof(Loaded) <= 36   ? 8
+                            : sizeof(Loaded) <= 64 ? 4
+                                                   : 2;
+    Square y;
+    TREADLE_UNROLLED (batch, kPack / kAtOnce) {
+      const int first = batch * kAtOnce;
+      Loaded loaded[kAtOnce];
+      TREADLE_UNROLLED (i, kAtOnce) loaded[i] = load(first + i);
+      // No block exits here. The barrier keeps the loads above it, and the
+      // branch their uses below, or ptxas would wait for some before it starts
+      // others.
+      if (__syncthreads_or(p_.tiles_down == 0) != 0) asm volatile("exit;");
+      TREADLE_UNROLLED (i, kAtOnce)
+        y.rows[first + i] = compute(first + i, loaded[i]);
+    }
+    const Index first_column = pack() * kPack;
+    if (first_column + kPack > WidthAt(kPack - 1)) {
+      TREADLE_UNROLLED (i, kPack) {
+        TREADLE_UNROLLED (j, kPack) {
+          if (first_column + j >= WidthAt(i)) y.rows[i][j] = 0;
+        }
+      }
+    }
+    Writer().template Write<A>(to, place_, y);
+  }
 
-// Calls body(access) with the fastest that serves these inputs and the outputs.
+ private:
+  static TREADLE_DEVICE TileWriter& Writer() {
+    __shared__ TileWriter writer;
+    return writer;
+  }
+
+  const TiledProblem& p_;
+  TilePlace place_;
+};
+
+// Calls body(access) with the fastest that serves these inputs and outputs.
 template <typename Body>
 treadle_status WithTileAccess(const TiledProblem& p,
                               std::initializer_list<const Operand*> inputs,
-                              Body body) {
+                              Body body, const Operand& further_output = {}) {
   Profile profile(p.width);
   profile.Add(RowShape{}, inputs);
-  for (const Operand* out : {&p.out.values, &p.transposed.values}) {
-    profile.RequireDense(out->step == 1)
+  for (const Operand* input : inputs)
+    profile.RequireForPacks(std::abs(input->strides[0]) < INT32_MAX);
+  for (const Operand* out :
+       {&p.y.out.values, &p.y.transposed.values, &further_output}) {
+    profile.RequireDense(!*out || out->step == 1)
         .RequireForPacks(
             (reinterpret_cast<uintptr_t>(out->data) | out->strides[0]) %
-                kPack ==
+                sizeof(uint4) ==
             0);
   }
   return profile.Choose<kNoExtras>(body);
 }
 
-template <typename A, template <typename> typename Source, typename Problem>
-treadle_status LaunchTiles(const Context& context, const Problem& p) {
-  return Launch(TileKernel<A, Source, Problem>,
-                {p.tiles_down * p.tiles_across * Problem::kParts, kTileThreads},
+template <typename Problem>
+treadle_status LaunchTiles(Kernel<Problem> kernel, const Context& context,
+                           const Problem& p, size_t shared_bytes = 0) {
+  return Launch(kernel,
+                {p.tiles_down * p.tiles_across, kTileThreads, shared_bytes},
                 context, p.device, p);
 }
+
+treadle_status RunCastTiles(const Context& context, const CastTilesProblem& p);
 
 }  // namespace treadle::cuda
 

@@ -1,0 +1,98 @@
+"""Llama's rotation of the heads, with Qwen3's norms or without, inside an autograd function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from treadle._native import Operator, empty_like
+from treadle._patch.norms import fusable_settings
+from treadle._torch.functional import Context
+from treadle._torch.operators import OPERATORS
+
+_APPLY_ROTARY, _QK_NORM_ROTARY = Operator("apply_rotary"), Operator("qk_norm_rotary")
+apply_rotary_backward = OPERATORS["apply_rotary"].backward
+qk_norm_rotary_backward = OPERATORS["qk_norm_rotary"].backward
+
+# The order in memory of [B, heads, S, D], where a token's heads lie together.
+_TOKEN_MAJOR = (0, 2, 1, 3)
+_NO_NORM = (None, None)
+
+
+class Rotation(NamedTuple):
+    """The weights and eps are None without norms."""
+
+    q_weight: Any
+    k_weight: Any
+    cos: Tensor
+    sin: Tensor
+    eps: float | None
+    head_size: int
+
+
+def llama_norm(norm: Module, dtype: torch.dtype) -> tuple[Tensor, float] | None:
+    """Its weight and eps, if it need not be called and rounds as Llama's does."""
+    settings = fusable_settings(norm)
+    if settings is None:
+        return None
+    weight, eps, offset, rounds_first = settings
+    is_llamas = rounds_first and not offset and weight is not None and weight.dtype == dtype
+    return (weight, eps) if is_llamas and weight is not None else None
+
+
+def llama_rotation(
+    attention: Any, steps: Any, form: Any, x: Tensor, tables: Any
+) -> Rotation | None:
+    """What the attention does to its projections of x, if no module need be called for it."""
+    tables = tables or (None, None)
+    cos, sin = tables
+    batch, length, _ = x.shape
+    if not steps.rotates_as_llama(attention, cos, sin, batch, length) or cos.dtype != x.dtype:
+        return None
+    of_query: Any = _NO_NORM
+    of_key: Any = _NO_NORM
+    if form.qk_norm_head_axis is not None:
+        of_query = llama_norm(attention._modules["q_norm"], x.dtype)
+        of_key = llama_norm(attention._modules["k_norm"], x.dtype)
+    if of_query is None or of_key is None or of_query[1] != of_key[1]:
+        return None
+    return Rotation(of_query[0], of_key[0], cos, sin, of_query[1], attention.head_dim)
+
+
+def rotate(
+    ctx: Context, query: Tensor, key: Tensor, rotation: Sequence[Any]
+) -> tuple[tuple[Tensor, Tensor], tuple[Any, ...]]:
+    """Of a `Rotation`'s fields. Returns the results, and the tensors that the backward needs."""
+    q_weight, k_weight, cos, sin, eps, _ = rotation
+    if ctx is not None:
+        ctx.head_eps = eps
+    rotated = empty_like(query), empty_like(key)
+    if eps is None:
+        _APPLY_ROTARY(query, key, cos, sin, *rotated)
+        return rotated, (cos, sin)
+    kept = (query, key, q_weight, k_weight, cos, sin)
+    _QK_NORM_ROTARY(*kept, *rotated, eps, round_before_weight=True)
+    return rotated, kept
+
+
+def by_token(heads: Tensor) -> Tensor:
+    """[B, heads, S, D] as [B, S, heads * D]."""
+    return heads.transpose(1, 2).flatten(2)
+
+
+def rotation_gradients(
+    ctx: Context, given: Sequence[Tensor], kept: Sequence[Tensor], for_weights: Sequence[bool]
+) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+    """From those of the three heads: those of their projections, and of the norms' weights."""
+    grads: tuple[Any, ...]
+    if ctx.head_eps is None:
+        layouts = (_TOKEN_MAJOR, given[0].dtype) * 2
+        grads = (*apply_rotary_backward.after(ctx, *given[:2], *kept, *layouts), None, None)
+    else:
+        options = (ctx.head_eps, 0.0, *for_weights)
+        grads = qk_norm_rotary_backward.after(ctx, *given[:2], *kept, *options)
+    return [by_token(grad) for grad in (*grads[:2], given[2])], grads[2:]

@@ -1,0 +1,145 @@
+// The gradients of the rotation, and of the heads' norms, in float8 tiles. A
+// head lies within a tile's row, and so among 16 lanes.
+#include <type_traits>
+
+#include "backends/cuda/native/fp8_tiles.cuh"
+#include "backends/cuda/native/normalize.cuh"
+#include "backends/cuda/native/partials.cuh"
+
+namespace treadle::cuda {
+namespace {
+
+struct Params : HeadTilesProblem {
+  // Each tile's sums of the weight's gradient, in its own columns of a row for
+  // each 128 tokens.
+  float* partials;
+  int64_t partial_stride;
+  float inverse_size;  // Of a head.
+  bool follows;
+};
+
+// Adds the sums of a tile's threads, column by column, and stores them.
+TREADLE_DEVICE void WritePartial(const Params& p, const TilePlace& place,
+                                 const Floats& sums) {
+  __shared__ alignas(16) float of_rows[kTilePacks][kScaleBlock];
+  TREADLE_UNROLLED (j, kPack)
+    of_rows[place.pack_down][place.pack_across * kPack + j] = sums[j];
+  __syncthreads();
+  if (threadIdx.x >= kScaleBlock) return;
+  float total = 0;
+  TREADLE_UNROLLED (i, kTilePacks) total += of_rows[i][threadIdx.x];
+  p.partials[place.down * p.partial_stride +
+             int64_t{place.across} * kScaleBlock + threadIdx.x] = total;
+}
+
+template <typename A, bool kNorms>
+__global__ void __launch_bounds__(kTileThreads, 2)
+    HeadTilesKernel(const __grid_constant__ Params p, Overlap overlap) {
+  using Index = typename A::Index;
+  using Raw = typename A::Raw;
+  struct Rotated {
+    Raw grad, cos, sin;
+  };
+  struct Normed : Rotated {
+    Raw x;
+  };
+  using Loaded = std::conditional_t<kNorms, Normed, Rotated>;
+  const Tile<A> tile(p);
+  const auto head_size = static_cast<Index>(p.head_size);
+  const unsigned lanes = p.head_size / kPack % unsigned{kWarp};  // Of a head.
+  const Index pack = threadIdx.x & (lanes - 1), pair = pack & (lanes / 2 - 1);
+  const float sign = pack == pair ? 1 : -1;
+  int64_t position = tile.RowAt(0) % p.table_rows;
+  BeginKernelOfCall(overlap, p.follows);
+
+  const Raw weight =
+      LoadNeighbours<A>(p.weight, 0, pack, kNorms ? head_size : 0);
+  Floats sums = {};
+  const auto load = [&](int i) {
+    Loaded in;
+    in.grad = tile.Load(p.grad, i);
+    if constexpr (kNorms) in.x = tile.Load(p.x, i);
+    in.cos = LoadNeighbours<A>(p.cos, position, pair, head_size);
+    in.sin = LoadNeighbours<A>(p.sin, position, pair, head_size);
+    if (++position == p.table_rows) position = 0;
+    return in;
+  };
+  tile.Write(p.y, load, [&](int i, const Loaded& in) {
+    Floats grad = A::Widen(in.grad, p.grad);
+    const Floats cos = A::Widen(in.cos, p.cos), sin = A::Widen(in.sin, p.sin);
+    TREADLE_UNROLLED (j, kPack) {
+      const float other = __shfl_xor_sync(kAllLanes, grad[j], lanes / 2);
+      grad[j] = fmaf(sign * other, sin[j], grad[j] * cos[j]);
+    }
+    if constexpr (kNorms) {
+      Floats x = A::Widen(in.x, p.x);
+      const Floats scale = A::Widen(weight, p.weight);
+      const float rstd =
+          Rstd(ReduceLanes<Sum>(SumOfSquares(x), lanes), p.inverse_size, p.eps);
+      const bool exists = tile.pack() * kPack < tile.WidthAt(i);
+      float dot = 0;
+      TREADLE_UNROLLED (j, kPack) {
+        x[j] *= rstd;
+        if (exists) sums[j] = fmaf(grad[j], x[j], sums[j]);
+        grad[j] *= scale[j];
+        dot = fmaf(grad[j], x[j], dot);
+      }
+      const float mean = ReduceLanes<Sum>(dot, lanes) * p.inverse_size;
+      TREADLE_UNROLLED (j, kPack) grad[j] = rstd * fmaf(-mean, x[j], grad[j]);
+    }
+    return grad;
+  });
+  if constexpr (kNorms) WritePartial(p, tile.place(), sums);
+  EndKernelOfCall(p.follows);
+}
+
+struct RotaryGradientTiles : NativeProvider {
+  static int64_t PartialWidth(const RotaryGradientTilesProblem& p) {
+    return (p.sides[0].tiles_across + p.sides[1].tiles_across) * kScaleBlock;
+  }
+
+  // The workspace has the partial sums, and a row for their totals.
+  static Answer Accepts(const Context& /*context*/,
+                        const RotaryGradientTilesProblem& p) {
+    const int64_t rows = p.sides[0].weight ? p.values.tiles_down + 1 : 0;
+    return Tuned(sizeof(float) * rows * PartialWidth(p));
+  }
+
+  static treadle_status Run(const Context& context,
+                            RotaryGradientTilesProblem p) {
+    auto* const partials = static_cast<float*>(context.workspace);
+    const int64_t width = PartialWidth(p), rows = p.values.tiles_down;
+    int64_t first = 0;
+    for (const HeadTilesProblem& side : p.sides) {
+      const Params params{side, side.weight ? partials + first : nullptr, width,
+                          InverseWidth(side.head_size), first > 0};
+      TREADLE_RETURN_IF_ERROR(WithTileAccess(
+          side, {&side.grad, &side.x, &side.weight, &side.cos, &side.sin},
+          [&]<typename A>(A) {
+            return LaunchTiles(side.weight ? HeadTilesKernel<A, true>
+                                           : HeadTilesKernel<A, false>,
+                               context, params);
+          }));
+      first += side.tiles_across * kScaleBlock;
+    }
+    p.values.follows = first > 0;
+    TREADLE_RETURN_IF_ERROR(RunCastTiles(context, p.values));
+    const auto& [query, key] = p.sides;
+    if (!query.weight) return TREADLE_OK;
+
+    // First over the tokens, and then over the heads.
+    float* const totals = partials + rows * width;
+    TREADLE_RETURN_IF_ERROR(AddPartials(context, query.device, width,
+                                        {partials, rows, {totals, kF32, 1}}));
+    return AddPartials(
+        context, query.device, query.head_size,
+        {totals, query.width / query.head_size, query.grad_weight},
+        {totals + query.tiles_across * kScaleBlock, key.width / key.head_size,
+         key.grad_weight});
+  }
+};
+const Registration<RotaryGradientTiles, OpList<RotaryGradientsFp8TilesArgs>>
+    kRotaryGradientTiles;
+
+}  // namespace
+}  // namespace treadle::cuda
