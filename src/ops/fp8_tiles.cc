@@ -63,7 +63,9 @@ bool CheckOutputs(Checker& c, const Args& a, Tiles tiles,
 bool CheckCastTiles(Checker& c, const CastFp8TilesArgs& a) {
   Tiles all;
   if (!CountTiles(c, {"x", a.x}, &all)) return false;
-  for (int64_t i = 0; a.others != nullptr && i < a.count; ++i) {
+  if (a.count > 0 && a.others == nullptr)
+    return c.Fail("count is %" PRId64 ", but others is not given", a.count);
+  for (int64_t i = 0; i < a.count; ++i) {
     const NamedTensor other{"an entry of others", a.others[i]};
     Tiles own;
     if (!CountTiles(c, other, &own)) return false;
@@ -109,7 +111,7 @@ bool CheckRotaryGradientTiles(Checker& c,
                               const RotaryGradientsFp8TilesArgs& a) {
   if (!c.Rank("cos", a.cos, 2, 2)) return false;
   const int64_t head_size = a.cos->shape[1];
-  if (a.cos->shape[0] == 0 || head_size < 16 || kScaleBlock % head_size != 0) {
+  if (head_size < 16 || kScaleBlock % head_size != 0) {
     return c.Fail("cos has shape %s, expected rows of 16, 32, 64 or 128",
                   ShapeText(*a.cos).c_str());
   }
@@ -124,6 +126,8 @@ bool CheckRotaryGradientTiles(Checker& c,
       return false;
     all = {own.down, all.across + own.across};
   }
+  if (all.down > 0 && a.cos->shape[0] == 0)
+    return c.Fail("cos has no rows, expected at least one");
   if ((a.grad_query->shape[1] | a.grad_key->shape[1]) % head_size != 0) {
     return c.Fail(
         "grad_query and grad_key have shapes %s and %s, expected whole heads "

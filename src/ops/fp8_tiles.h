@@ -43,7 +43,8 @@ struct TiledProblem {
 
 struct CastTilesProblem : TiledProblem {
   Operand x;
-  bool follows = false;  // Another matrix of the same call.
+  // Whether the call has started another kernel, whose result it does not read.
+  bool follows = false;
 };
 
 struct NormTilesProblem : TiledProblem {
@@ -103,8 +104,7 @@ GatedTilesProblem GatedTilesOf(const Args& a) {
 template <typename Run>
 treadle_status ForEachCast(const CastFp8TilesArgs& a, Run run) {
   int64_t down = 0, across = 0;
-  const int64_t count = a.others != nullptr ? a.count : 0;
-  for (int64_t i = 0; i <= count; ++i) {
+  for (int64_t i = 0; i <= a.count; ++i) {
     const treadle_tensor* const x = i == 0 ? a.x : a.others[i - 1];
     CastTilesProblem p{fp8_tiles_internal::TilesOf(a, *x), MatrixOf(x),
                        down + across > 0};

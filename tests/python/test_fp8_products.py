@@ -199,7 +199,7 @@ _CALLS = {
         ("gated_gradients_fp8_tiles", {"hidden_transposed": None}, "without hidden_transposed"),
         ("gated_gradients_fp8_tiles", {"hidden_transposed_scale": (2, 1)}, "scale has shape"),
         ("rotary_gradients_fp8_tiles", {"cos": (5, 48), "sin": (5, 48)}, "rows of 16, 32, 64"),
-        ("rotary_gradients_fp8_tiles", {"cos": (0, 16), "sin": (0, 16)}, "cos has shape"),
+        ("rotary_gradients_fp8_tiles", {"cos": (0, 16), "sin": (0, 16)}, "cos has no rows"),
         ("rotary_gradients_fp8_tiles", {"grad_key": (5, 24), "key": (5, 24)}, "whole heads of 16"),
         ("rotary_gradients_fp8_tiles", {"grad_value": (4, 32)}, "grad_value has shape"),
         ("rotary_gradients_fp8_tiles", {"grad_k_weight": None}, "without grad_k_weight"),

@@ -172,19 +172,26 @@ def test_selective_checkpointing_and_other_modes_see_the_products(place):
     assert counts["linear_fp8"] == 7 * LAYERS
 
 
+@pytest.mark.gpu
+def test_a_policy_may_prefer_hopper():
+    with allow_fp8("cuda"), treadle.policy(prefer="hopper"):
+        stock = make_model("Qwen3", "cuda", BF16, **WHOLE)
+        assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids("cuda", length=64))
+
+
 def test_offloading_keeps_the_strides_that_cublas_needs(place, monkeypatch):
-    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place, length=70)
+    model, ids = in_fp8(make_model("Qwen3", place, head_dim=64)), make_ids(place, length=70)
     expected, multiply, strides = gradients(model, ids), fp8.multiply, []
 
     def watch(x, weight, *rest):
-        has_rows = len(weight.scales) == len(weight.values)
-        strides.extend(each.scales.stride(0) for each in (x, weight)[: 1 + has_rows])
+        of_squares = weight.scales.stride(0) % 4 if len(weight.scales) > 1 else 0
+        strides.append((x.scales.stride(0), of_squares))
         return multiply(x, weight, *rest)
 
     monkeypatch.setattr(fp8, "multiply", watch)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
         actual = gradients(model, ids)
-    assert set(strides) == {1}
+    assert set(strides) == {(1, 0)}
     for name, gradient in expected.items():
         assert_near(actual[name], gradient, 1e-2)
 

@@ -129,13 +129,17 @@ class _AfterAttention(torch.autograd.Function):
         eps, activation, few_rows = options
         is_fusing = not few_rows and fuses(residual)
         multiply = _our_linear if few_rows or is_fusing else linear
-        normed, rstd = empty_like(residual), None if ctx is None else empty_per_row(residual)
-        if is_fusing and linears[0] is not None and _product_can_add(residual):
+        addend = None
+        if linears[0] is None:
+            addend, total = attended, empty_like(attended)
+        elif is_fusing and _product_can_add(residual):
             total = _add_linear(residual, attended, *linears[:2])
+        else:
+            addend = total = multiply(attended, *linears[:2])
+        normed, rstd = empty_like(total), None if ctx is None else empty_per_row(total)
+        if addend is None:
             _RMS_NORM(total, weight, normed, rstd, eps, round_before_weight=True)
         else:
-            addend = attended if linears[0] is None else multiply(attended, *linears[:2])
-            total = empty_like(attended) if linears[0] is None else addend
             tensors = addend, residual, weight, normed, total, rstd
             _ADD_RMS_NORM(*tensors, eps, round_before_weight=True)
         gate_weight, gate_bias, up_weight, up_bias = linears[2:6]

@@ -200,7 +200,8 @@ def _why_no_fp8(device: torch.device, policies: object) -> str:
     with _disable_current_modes():
         like = torch.empty(0, device=device)
         x, weight = (empty(like, TILE, TILE, each) for each in (False, True))
-        explanation = explain(multiply, x, weight, torch.bfloat16)
+        # Every model needs cuBLAS for some products, and only it has results in f32.
+        explanation = explain(multiply, x, weight, torch.float32)
     fit = fit_of(explanation)
     if not (fit.is_tuned or (fit.is_named_by_policy and device.type == "cpu")):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"

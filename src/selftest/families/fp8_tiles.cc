@@ -202,8 +202,7 @@ void DescribeRotaryGradientTiles(Builder& b) {
   UnevenMatrix(b, "grad_query", query, 2);
   UnevenMatrix(b, "grad_key", key, 2);
   UnevenMatrix(b, "grad_value", b.shape(), 2);
-  const Shape table = {b.Has("shared_tables") ? 5 : std::max<int64_t>(rows, 1),
-                       size};
+  const Shape table = {b.Has("shared_tables") ? 5 : rows, size};
   for (const char* field : {"cos", "sin"})
     b.Input(field, table, b.Dtype(), b.Uniform(-1, 1));
   DescribeTiles(b, Padded(rows),

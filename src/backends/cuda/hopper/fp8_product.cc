@@ -8,7 +8,7 @@
 namespace treadle::cuda::hopper {
 namespace {
 
-// Over a long inner axis, both sides are bound by the card's power.
+// The gain is on each tile, so it fades as the inner axis grows.
 constexpr Gain kGain{
     .on_each_tile = 1.9, .lost_at_end = 2, .on_each_step = 0.01};
 

@@ -11,12 +11,12 @@ namespace {
 constexpr int kHalves = 2, kHalfColumns = kTileColumns / kHalves;
 static_assert(kHalfColumns == kScaleBlock);
 
-// A step's scales are a pair for the two rows of each four lanes, and then that
-// of the weight's halves.
+// A step has 64 pairs of scales for x, each for rows r and r + 8, and then one
+// pair for the weight's two halves.
 constexpr int kRowPairs = kBlockRows / 2, kScalePairs = kRowPairs + 1;
 
-// The threads that load scales also find each tile, which would take the others
-// about half a step.
+// A tile's place. It comes with the scales, since computing it takes about half
+// a step.
 struct alignas(16) Item {
   int index, first_row, first_column, steps;
 };

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "backends/cuda/hopper/product_operands.h"
+#include "backends/cuda/hopper/product_short.h"
 #include "backends/cuda/hopper/provider.h"
 
 namespace treadle::cuda::hopper {
@@ -85,6 +86,10 @@ struct LinearList : HopperProvider {
       return Refuse(
           "it needs products of one depth, with the same rows or columns");
     }
+    if (std::ranges::max(Terms(members), {}, &GemmProblem::m).m <=
+        kMostShortRows)
+      return Slow("few rows have faster kernels",
+                  PlanOf(members).WorkspaceSize());
     // Each further launch would have a ragged end of its own.
     Gain gain = kGainOfPlainProduct;
     gain.lost_at_end -= 6 * static_cast<double>(a.count - 1);

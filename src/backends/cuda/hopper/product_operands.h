@@ -33,8 +33,9 @@ inline Answer AnswerOf(const ProductPlan& plan, Gain gain) {
 
 LinearResults ResultsOf(const GemmProblem& p);
 
-// For the sum of the terms, with the first one's addends.
+// For the sum of the terms.
 ProductPlan PlanLinear(Terms terms);
+// A sum has its first term's addends, and each member of a list its own.
 treadle_status RunLinear(const Context& context, Terms terms,
                          const ProductPlan& plan);
 

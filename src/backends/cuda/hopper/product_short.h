@@ -32,7 +32,7 @@ struct ShortPlan {
     return static_cast<int>(slots * SlotThreads() * 4 * sizeof(float));
   }
 
-  // Of a tile. Rows that the copy engine fills with zeros would be slow.
+  // Exact, and not 64, since the copy engine is slow to fill rows with zeros.
   int tile_rows = 0;
   int row_tiles = 0;
   int parts = 1;  // Of the inner axis.

@@ -205,8 +205,8 @@ class TileWriter {
     }
   }
 
-  // A barrier lies between their uses. Loads in flight need L1, which has what
-  // shared memory leaves.
+  // A barrier lies between their uses. Sharing memory leaves more of it to L1,
+  // which loads in flight need.
   union {
     // The padding keeps a warp's stores on different banks.
     alignas(16) float partial_[2][kTilePacks][kScaleBlock + 4];
@@ -275,9 +275,9 @@ class Tile {
       const int first = batch * kAtOnce;
       Loaded loaded[kAtOnce];
       TREADLE_UNROLLED (i, kAtOnce) loaded[i] = load(first + i);
-      // No block exits here. The barrier keeps the loads above it, and the
-      // branch their uses below, or ptxas would wait for some before it starts
-      // others.
+      // The barrier frees the writer's memory from its last use. It also keeps
+      // the loads above it, as the branch keeps their uses below: ptxas would
+      // wait for some before it starts others. No block exits here.
       if (__syncthreads_or(p_.tiles_down == 0) != 0) asm volatile("exit;");
       TREADLE_UNROLLED (i, kAtOnce)
         y.rows[first + i] = compute(first + i, loaded[i]);
