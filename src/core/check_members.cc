@@ -169,6 +169,7 @@ bool Checker::CheckLists(const void* args, std::span<const Argument> members) {
                 op_.list_length.info.name, count, kLongestList);
   }
   has_output_ = true;
+  if (count == 0) return true;
   std::vector<Argument> all(members.begin(), members.end());
   all.reserve(members.size() + count * op_.lists.size());
   for (int64_t i = 0; i < count; ++i) {

@@ -349,3 +349,22 @@ def test_more_elements_than_32_bits_count():
     assert [bound.item() for bound in param.detach().aminmax()] == [0.8984375] * 2
     del param
     torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_a_parameter_gets_the_same_bits_in_a_large_call():
+    """There a block takes several chunks."""
+    sizes = [5 * 2048 + 43, 2**25]
+    start, grad = ([torch.randn(n, device="cuda").bfloat16() for n in sizes] for _ in range(2))
+    results = []
+    for count in (1, 2):
+        parameters = [each.clone().requires_grad_() for each in start[:count]]
+        optimizer = treadle.optim.AdamW(parameters, 0.1, state_dtype=torch.bfloat16)
+        for parameter, own in zip(parameters, grad, strict=False):
+            parameter.grad = own
+        for _ in range(2):
+            optimizer.step()
+        results.append(parameters)
+    assert torch.equal(results[0][0], results[1][0])
+    expected = start[1].float() * (1 - 0.1 * 0.01) ** 2 - 0.2 * grad[1].sign()
+    assert ((results[1][1] - expected).abs() > 0.08).float().mean() < 1e-5

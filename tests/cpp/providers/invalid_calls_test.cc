@@ -122,7 +122,11 @@ TEST_P(InvalidCallTest, MalformedTensor) {
   ForEachVictim([](Victim& v) {
     const bool any_dtype = v.call().op() == "stream_probe";
     for (size_t i = 0; i < v.call().arrays().size(); ++i) {
-      if (v.call().arrays()[i]->is_null) continue;
+      // An empty tensor may have any address.
+      if (v.call().arrays()[i]->is_null ||
+          (v.call().arrays()[i]->field == "others" &&
+           v.call().arrays()[i]->count() == 0))
+        continue;
       for (const TensorFault& fault : kTensorFaults) {
         if (any_dtype && fault.status == TREADLE_INVALID_TYPE) continue;
         // A lone tensor has no other to disagree with.
@@ -144,9 +148,11 @@ TEST_P(InvalidCallTest, ShapesThatDisagree) {
     for (size_t i = 0;
          v.call().arrays().size() > 1 && i < v.call().arrays().size(); ++i) {
       const Array& array = *v.call().arrays()[i];
-      // A table may have any number of columns.
-      if (array.is_null || array.count() == 0 || array.field == "block_table")
+      // A table, or a matrix to be padded, may have other numbers of columns.
+      if (array.is_null || array.count() == 0 || array.field == "block_table" ||
+          array.field == "others") {
         continue;
+      }
       // Nothing else counts the sequences, and a device's offsets are not read.
       if (array.field == "query_starts" &&
           v.call().op().starts_with("attention") &&

@@ -12,6 +12,11 @@ namespace treadle::selftest {
 namespace {
 
 // The operators whose cases' shapes are plain rows.
+// Those of FP8 tiles take matrices.
+bool RotatesHeads(const std::string& op) {
+  return op.find("rotary") != std::string::npos && !op.ends_with("_tiles");
+}
+
 std::vector<std::string> RowOperators() {
   std::vector<std::string> ops;
   for (const std::string& op : AllOperators()) {
@@ -185,7 +190,7 @@ TEST_P(LayoutTest, StoresStopAtTheEndOfAnOddRow) {
 
 TEST_P(LayoutTest, SlicesOfAFusedQkv) {
   for (const std::string& op : Implemented()) {
-    if (op.find("rotary") == std::string::npos) continue;
+    if (!RotatesHeads(op)) continue;
     ExpectRight({op, {1, 2, 2, 1, 8}, kBF16, Layout::kDense, "fused in_place"});
   }
   // Strides (32, 8, 1): the heads of two tokens do not flatten into rows.
@@ -219,8 +224,7 @@ TEST_P(LayoutTest, StrideOfAnAxisOfOneEntryMeansNothing) {
                              {"write_cache", {1, 1, 64, 64, 1}},
                              {"paged_attention", {1, 1, 1, 1, 1, 64, 64, 1}}};
   for (const std::string& op : AllOperators()) {
-    if (op.find("rotary") != std::string::npos)
-      cases.push_back({op, {1, 1, 1, 1, 64}});
+    if (RotatesHeads(op)) cases.push_back({op, {1, 1, 1, 1, 64}});
   }
   for (const std::string& op : RowOperators())
     cases.push_back({op, {2, 1, 128}});
@@ -259,7 +263,7 @@ TEST_P(LayoutTest, RowsBitsDoNotDependOnTheBatch) {
     cases.push_back({op, {kBatch, 1, 40}, kF32});
   }
   for (const std::string& op : Implemented()) {
-    if (op.find("rotary") == std::string::npos) continue;
+    if (!RotatesHeads(op)) continue;
     cases.push_back({op, {kBatch, 1, 2, 1, 128}, kF32});
   }
   for (const Case& c : cases) {

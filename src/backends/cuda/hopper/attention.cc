@@ -14,13 +14,13 @@ namespace {
 // The kernels count tokens and items in 32 bits.
 constexpr int64_t kMostTokens = 1 << 28, kMostItems = 1 << 29;
 
-struct Operand {
+struct HeadsOfWidth {
   const Heads& heads;
   HeadShape shape;
 };
 
 const char* WhyNotMapped(DataType dtype,
-                         std::initializer_list<Operand> operands) {
+                         std::initializer_list<HeadsOfWidth> operands) {
   for (const auto& [heads, shape] : operands) {
     if (heads.dtype != dtype) return "it needs one dtype for all heads";
     if (const char* reason = WhyUnmappable(heads, shape)) return reason;

@@ -9,7 +9,7 @@ namespace treadle::cuda::hopper {
 namespace {
 
 // The gain is on each tile, so it fades as the inner axis grows.
-constexpr Gain kGain{
+constexpr Gain kGainInFp8{
     .on_each_tile = 1.9, .lost_at_end = 2, .on_each_step = 0.01};
 
 // With two values of a factor as one of the result's dtype.
@@ -32,7 +32,7 @@ struct Fp8Product : HopperProvider {
     if (p.bias || p.addend) return Refuse("it takes no bias or addend");
     if (!p.weight.has_square_blocks)
       return Refuse("it needs a weight with scales of squares");
-    for (const Operand* factor : {&p.x.values, &p.weight.values}) {
+    for (const auto* factor : {&p.x.values, &p.weight.values}) {
       if (factor->step != 1 || (factor->strides[0] | p.k) % kUnitBytes != 0)
         return Refuse("it needs dense rows, in pieces of 16 bytes");
     }
@@ -41,7 +41,7 @@ struct Fp8Product : HopperProvider {
       return Refuse(reason);
     if (DenseAxesOf(pairs) != DenseAxes::kInnerInner)
       return Refuse("it needs rows that do not overlap");
-    return AnswerOf(PlanLinear({&pairs, 1}), kGain);
+    return AnswerOf(PlanLinear({&pairs, 1}), kGainInFp8);
   }
 
   static treadle_status Run(const Context& context,

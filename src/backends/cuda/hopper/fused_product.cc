@@ -87,9 +87,10 @@ struct LinearList : HopperProvider {
           "it needs products of one depth, with the same rows or columns");
     }
     if (std::ranges::max(Terms(members), {}, &GemmProblem::m).m <=
-        kMostShortRows)
+        kMostShortRows) {
       return Slow("few rows have faster kernels",
                   PlanOf(members).WorkspaceSize());
+    }
     // Each further launch would have a ragged end of its own.
     Gain gain = kGainOfPlainProduct;
     gain.lost_at_end -= 6 * static_cast<double>(a.count - 1);

@@ -11,7 +11,7 @@ namespace treadle::cuda::hopper {
 namespace {
 
 // A pass over a tile's logits would take about six steps.
-constexpr Gain kGain{.on_each_tile = 7.5, .lost_at_end = 20};
+constexpr Gain kGainOfLoss{.on_each_tile = 7.5, .lost_at_end = 20};
 
 class Exponentials {
  public:
@@ -25,7 +25,8 @@ class Exponentials {
         head.hidden.strides[0] % kUnitElements != 0)
       return sequence.Refuse("it needs dense rows, in pieces of 16 bytes");
     const ProductPlan plan({&p, 1}, kTileColumns);
-    if (const Answer answer = AnswerOf(plan, kGain); answer.reason != nullptr)
+    if (const Answer answer = AnswerOf(plan, kGainOfLoss);
+        answer.reason != nullptr)
       sequence.CallSlow(answer.reason);
 
     const auto take = [&](int64_t rows, int64_t floats) {
@@ -96,11 +97,11 @@ struct Loss : Composite<Args, kSteps, HopperProvider> {
 const Registration<
     Loss<LinearCrossEntropyArgs, loss::ForwardSteps<Exponentials>>,
     OpList<LinearCrossEntropyArgs>>
-    kForward;
+    kLoss;
 const Registration<
     Loss<LinearCrossEntropyBackwardArgs, loss::BackwardSteps<Exponentials>>,
     OpList<LinearCrossEntropyBackwardArgs>>
-    kBackward;
+    kLossBackward;
 
 }  // namespace
 }  // namespace treadle::cuda::hopper

@@ -79,10 +79,11 @@ class ShortBlock {
       const int begin = first_step_ * kStepDepth;
       const int units =
           min(steps_ * kStepDepth, p_.depth - begin) / kUnitElements;
-      if (units > 0)
+      if (units > 0) {
         PrefetchBytes(
             p_.weight.data + int64_t{column} * p_.weight.stride + begin,
             units * kUnitBytes);
+      }
     }
     __syncthreads();
     if (plan_.parts > 1) SyncCluster();

@@ -10,7 +10,11 @@ namespace treadle::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kChunk = kThreads * kPack;  // Elements to a block.
+constexpr int kChunk = kThreads * kPack;  // A pack for each thread of a block.
+// A block's set-up costs over half as much as its chunk. So in a large call it
+// takes several, in bf16 only: other dtypes would need too many registers.
+constexpr int kManyElements = 1 << 25;
+constexpr int kChunksOfMany = 4;
 constexpr int kSpans = 320;  // To a launch; parameters may take 32 KB.
 
 struct Settings {
@@ -153,6 +157,7 @@ struct Span {
 
 struct SpanParams {
   Settings settings;
+  int chunk = 0;  // Elements to a block.
   int count = 0;
   int first_block[kSpans + 1] = {};
   Span spans[kSpans];
@@ -168,8 +173,9 @@ __global__ void __launch_bounds__(kThreads)
     (p.first_block[middle] <= block ? index : end) = middle;
   }
   const Span& span = p.spans[index];
-  const int64_t first = int64_t{block - p.first_block[index]} * kChunk;
-  const int width = static_cast<int>(min(span.size - first, int64_t{kChunk}));
+  const int chunk = A::kHalf ? p.chunk : kChunk;
+  const int64_t first = int64_t{block - p.first_block[index]} * chunk;
+  const int width = static_cast<int>(min(span.size - first, int64_t{chunk}));
   const auto row = [&](int i) {
     return A::At({span.data[i], static_cast<DataType>(span.dtypes[i])}, first);
   };
@@ -183,7 +189,13 @@ __global__ void __launch_bounds__(kThreads)
   WaitAndLaunchNext(overlap);
   if (p.settings.Skips()) return;
   const Step step(p.settings, span.steps_taken);
-  step.Update<A>(rows, static_cast<int>(threadIdx.x), width);
+  if constexpr (A::kHalf) {
+#pragma unroll 1
+    for (int pack = threadIdx.x; pack < A::PackCount(width); pack += kThreads)
+      step.Update<A>(rows, pack, width);
+  } else {
+    step.Update<A>(rows, static_cast<int>(threadIdx.x), width);
+  }
 }
 
 struct StridedParams {
@@ -232,16 +244,16 @@ __global__ void CountStepKernel(const __grid_constant__ CountParams p,
 class Batch {
  public:
   Batch(Kernel<SpanParams> kernel, const Context& context, Device device,
-        const Settings& settings)
+        const Settings& settings, int chunk)
       : kernel_(kernel),
         context_(context),
         device_(device),
-        params_{settings, 0, {}, {}} {}
+        params_{settings, chunk, 0, {}, {}} {}
 
   treadle_status Add(const AdamSlot& slot, AdamRounding rounding, int64_t first,
                      int64_t size) {
     if (size == 0) return TREADLE_OK;
-    const int64_t blocks = CeilDiv(size, kChunk);
+    const int64_t blocks = CeilDiv(size, params_.chunk);
     if (params_.count == kSpans ||
         params_.first_block[params_.count] + blocks > INT32_MAX)
       TREADLE_RETURN_IF_ERROR(Flush());
@@ -302,10 +314,15 @@ struct Adam : AlwaysTuned {
     if (a.count == 0) return TREADLE_OK;
     const Device device = DeviceOf(*a.params[0]);
     const Settings settings(a);
+    int64_t elements = 0;
+    for (int64_t i = 0; i < a.count && elements < kManyElements; ++i)
+      elements += ElementCount(*a.params[i]);
+    const int chunk = kChunk * (elements < kManyElements ? 1 : kChunksOfMany);
     Batch all_bf16(AdamKernel<Access<kBF16, Layout::kPacks>>, context, device,
-                   settings);
-    Batch mixed(AdamKernel<QuadAccess>, context, device, settings);
-    Batch unaligned(AdamKernel<GeneralAccess>, context, device, settings);
+                   settings, chunk);
+    Batch mixed(AdamKernel<QuadAccess>, context, device, settings, kChunk);
+    Batch unaligned(AdamKernel<GeneralAccess>, context, device, settings,
+                    kChunk);
     for (int64_t i = 0; i < a.count; ++i) {
       const AdamSlot slot = SlotOf(a, i);
       if (slot.rows.count == 0 || slot.width == 0) continue;

@@ -96,17 +96,19 @@ __global__ void __launch_bounds__(kTileThreads)
     // The divisions are costly, so each lane does those of one of the packs.
     const float scale = ScaleOfBlock(AmaxOfOneBlock(amax)), gain = 1 / scale;
     const Index own = first + lane % kAtOnce * kWarp + lane;
-    if (lane % kTilePacks < kAtOnce && own < packs)
+    if (lane % kTilePacks < kAtOnce && own < packs) {
       static_cast<float*>(
           out.scales.data)[OffsetAt(out.scales, row, own / kTilePacks)] = scale;
+    }
     const int64_t step = A::kPacked ? 1 : out.values.step;
     uint8_t* const to =
         ByteAt(out.values, row, 0) + (first + lane) * kPack * step;
     TREADLE_UNROLLED (k, kAtOnce) {
       const float of_pack = __shfl_sync(kAllLanes, gain, k, kAtOnce);
-      if (first + k * kWarp + lane < packs)
+      if (first + k * kWarp + lane < packs) {
         StoreNeighbours<A>(out.values, to + k * kWarp * kPack * step, y[k],
                            of_pack);
+      }
     }
   }
 }
