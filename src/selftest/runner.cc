@@ -74,8 +74,9 @@ bool HasElements(const Call& call) {
 // CANN's product with a bias may sum in any order, unless the whole process has
 // asked CANN for determinism.
 bool PromisesSameBits(const Call& call, const std::string& provider) {
-  return !call.has_races &&
-         (provider != "aclnn" || call.Find("bias") == nullptr);
+  const bool has_bias =
+      call.Find("bias") != nullptr || call.Find("biases") != nullptr;
+  return !call.has_races && (provider != "aclnn" || !has_bias);
 }
 
 bool SameBytes(const std::vector<std::byte>& a,

@@ -93,7 +93,7 @@ struct LinearList : HopperProvider {
     }
     // Each further launch would have a ragged end of its own.
     Gain gain = kGainOfPlainProduct;
-    gain.lost_at_end -= 6 * static_cast<double>(a.count - 1);
+    gain.lost_at_end -= gain.lost_at_end * static_cast<double>(a.count - 1);
     return AnswerOf(PlanOf(members), gain);
   }
 
