@@ -4,7 +4,14 @@ import copy
 
 import pytest
 import torch
-from tiny_models import LAYERS, fuse_at_any_size, make_ids, make_model, relative_error
+from tiny_models import (
+    LAYERS,
+    fuse_at_any_size,
+    make_ids,
+    make_model,
+    relative_error,
+    skip_without_hopper,
+)
 
 import treadle
 from treadle._native import Operator
@@ -14,11 +21,6 @@ from treadle.bench import formulas
 
 BF16, F16 = torch.bfloat16, torch.float16
 FUSED = ("gated_linear", "gate_up_gradients", "linear_sum")
-
-
-def skip_without_hopper():
-    if "hopper" not in treadle.providers("linear", "cuda"):
-        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import relative_error
+from tiny_models import relative_error, skip_without_hopper
 
 import treadle
 
@@ -13,8 +13,7 @@ BF16 = torch.bfloat16
 
 @pytest.fixture(autouse=True)
 def needs_hopper():
-    if "hopper" not in treadle.providers("linear_cross_entropy", "cuda"):
-        pytest.skip("needs a Hopper GPU")
+    skip_without_hopper("linear_cross_entropy")
 
 
 def head(spread=1.0, offset=0.0, rows=2600, width=520, vocabulary=20008):

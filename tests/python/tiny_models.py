@@ -6,6 +6,7 @@ import copy
 import importlib
 import inspect
 
+import pytest
 import torch
 import transformers
 
@@ -153,3 +154,8 @@ def fuse_at_any_size(monkeypatch):
     ):
         monkeypatch.setattr(importlib.import_module(f"treadle.{module}"), "fuses", lambda *_: True)
     monkeypatch.setattr("treadle._patch.halves._product_can_add", lambda _: True)
+
+
+def skip_without_hopper(op="linear"):
+    if "hopper" not in treadle.providers(op, "cuda"):
+        pytest.skip("needs a Hopper GPU")

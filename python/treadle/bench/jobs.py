@@ -130,9 +130,9 @@ def _side_table(rows: Sequence[JobRow]) -> report.Table:
 def _best_peer_table(rows: Sequence[JobRow]) -> report.Table:
     table = [["job", "treadle, ms", "best peer", "its ms", "speed", "treadle, GiB", "its GiB"]]
     left_out = _disagreeing(rows)
+    in_16_bits = [side for side in SIDES if side not in (OURS, *FP8_SIDES)]
     for job in JOBS:
         timed = {r.side: r.timing for r in rows if r.job == job and r.timing and r not in left_out}
-        in_16_bits = [side for side in SIDES if side not in (OURS, *FP8_SIDES)]
         for name, own, peers in ((job, OURS, in_16_bits), (f"{job} in fp8", OURS_FP8, [FP8])):
             times = {side: timing.ms for side, timing in timed.items() if side in peers}
             if own not in timed or not times:

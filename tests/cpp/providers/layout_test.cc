@@ -11,12 +11,12 @@
 namespace treadle::selftest {
 namespace {
 
-// The operators whose cases' shapes are plain rows.
-// Those of FP8 tiles take matrices.
+// A rotation that writes FP8 tiles takes matrices.
 bool RotatesHeads(const std::string& op) {
   return op.find("rotary") != std::string::npos && !op.ends_with("_tiles");
 }
 
+// The operators whose cases' shapes are plain rows.
 std::vector<std::string> RowOperators() {
   std::vector<std::string> ops;
   for (const std::string& op : AllOperators()) {

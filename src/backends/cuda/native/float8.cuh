@@ -12,6 +12,13 @@ namespace treadle::cuda {
 
 inline constexpr DataType kFloat8 = DataType::kFloat8E4M3FN;
 
+// The largest magnitude, and at least `most`. A NaN does not count.
+TREADLE_DEVICE float Amax(const Floats& y, int first = 0, int count = kPack,
+                          float most = 0) {
+  TREADLE_UNROLLED (j, count) most = fmaxf(most, fabsf(y[first + j]));
+  return most;
+}
+
 // The two values in the low or the high half of a word, as f16, which is exact.
 TREADLE_DEVICE uint32_t Float8PairToF16(uint32_t word, bool high) {
   uint32_t pair;

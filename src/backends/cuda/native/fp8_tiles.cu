@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kTileThreads)
       TREADLE_UNROLLED (j, kPack) {
         if (pack * kPack + (A::kPacked ? 0 : j) >= width) y[k][j] = 0;
       }
-      amax[k] = AmaxOf(y[k]);
+      amax[k] = Amax(y[k]);
     }
     // The divisions are costly, so each lane does those of one of the packs.
     const float scale = ScaleOfBlock(AmaxOfOneBlock(amax)), gain = 1 / scale;

@@ -22,13 +22,6 @@ TREADLE_DEVICE float ScaleOfBlock(float amax) {
   return fmaxf(amax, kSmallestAmax) / kFloat8Max;
 }
 
-// A NaN does not count, but is stored as one.
-TREADLE_DEVICE float AmaxOf(const Floats& x) {
-  float amax = 0;
-  TREADLE_UNROLLED (j, kPack) amax = fmaxf(amax, fabsf(x[j]));
-  return amax;
-}
-
 // Eight neighbours in any layout, which A::Widen takes. Columns from `width` on
 // read as 0.
 template <typename A, typename I>
@@ -96,10 +89,9 @@ struct Square {
     return result;
   }
 
-  // Of each row.
-  TREADLE_DEVICE Floats Amax() const {
+  TREADLE_DEVICE Floats AmaxOfRows() const {
     Floats amax;
-    TREADLE_UNROLLED (i, kPack) amax[i] = AmaxOf(rows[i]);
+    TREADLE_UNROLLED (i, kPack) amax[i] = Amax(rows[i]);
     return amax;
   }
 
@@ -135,9 +127,9 @@ class TileWriter {
 
   TREADLE_DEVICE void PostAmax(int side, const ScaledMatrix& to,
                                const TilePlace& place, const Square& y) {
-    const Floats of_rows = y.Amax();
+    const Floats of_rows = y.AmaxOfRows();
     if (to.has_square_blocks) {
-      const float amax = Max::OverWarp(AmaxOf(of_rows));
+      const float amax = Max::OverWarp(Amax(of_rows));
       if (threadIdx.x % kWarp == 0)
         partial_[side][threadIdx.x / kWarp][0] = amax;
       return;

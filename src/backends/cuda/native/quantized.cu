@@ -16,12 +16,6 @@ struct NormParams : NormFp8Problem {
 
 constexpr int kBlockLanes = kScaleBlock / kPack;
 
-TREADLE_DEVICE float Amax(const Floats& y, int first, int count,
-                          float most = 0) {
-  TREADLE_UNROLLED (j, count) most = fmaxf(most, fabsf(y[first + j]));
-  return most;
-}
-
 // Scales and stores a team's row.
 template <typename A>
 class Quantizer {
