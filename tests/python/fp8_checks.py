@@ -1,10 +1,16 @@
 """FP8 training as plain PyTorch, and what lets the tests run it on each device."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny_models import relative_error
 
 import treadle
+
+# A model of whole tiles, whose products also add the residual. The others are all padding.
+WHOLE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 
 
 def allow_fp8(device):
@@ -57,3 +63,31 @@ def emulate(model):
         if name.endswith(("_proj", ".base_layer")) and type(module) is torch.nn.Linear:
             module.__class__ = _EmulatedLinear
     return model
+
+
+def in_fp8(model):
+    return treadle.patch(model, fp8=True)
+
+
+def gradients(model, ids, scale=1.0):
+    model.zero_grad()
+    (model.train()(ids, labels=ids, use_cache=False).loss * scale).backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def assert_as_near_as_emulated(model, stock, ids, run=gradients):
+    """Roundings to FP8 cascade, so only the size of the error can be compared."""
+    exact = gradients(copy.deepcopy(stock).float(), ids)
+    actual, emulated = run(model, ids), gradients(emulate(copy.deepcopy(stock).float()), ids)
+    assert actual.keys() == exact.keys()
+    for name, gradient in exact.items():
+        # A key's bias has no effect but through the rotation, so its gradient is mostly noise.
+        if not name.endswith("k_proj.bias"):
+            allowed = 2 * relative_error(emulated[name], gradient)
+            assert relative_error(actual[name], gradient) <= allowed < 1, name
+        assert actual[name].dtype == model.get_parameter(name).dtype
+
+
+def assert_equal(actual, expected):
+    assert expected and actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []

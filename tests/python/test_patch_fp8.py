@@ -8,7 +8,15 @@ import peft
 import pytest
 import torch
 import transformers
-from fp8_checks import allow_fp8, emulate
+from fp8_checks import (
+    WHOLE,
+    allow_fp8,
+    assert_as_near_as_emulated,
+    assert_equal,
+    emulate,
+    gradients,
+    in_fp8,
+)
 from tiny_models import (
     FAMILIES,
     LAYERS,
@@ -27,42 +35,12 @@ import treadle
 from treadle._torch import fp8
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-# A model of whole tiles, whose products also add the residual. The others are all padding.
-WHOLE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 
 
 @pytest.fixture
 def place(device):
     with allow_fp8(device):
         yield device
-
-
-def in_fp8(model):
-    return treadle.patch(model, fp8=True)
-
-
-def gradients(model, ids, scale=1.0):
-    model.zero_grad()
-    (model.train()(ids, labels=ids, use_cache=False).loss * scale).backward()
-    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-
-
-def assert_as_near_as_emulated(model, stock, ids, run=gradients):
-    """Roundings to FP8 cascade, so only the size of the error can be compared."""
-    exact = gradients(copy.deepcopy(stock).float(), ids)
-    actual, emulated = run(model, ids), gradients(emulate(copy.deepcopy(stock).float()), ids)
-    assert actual.keys() == exact.keys()
-    for name, gradient in exact.items():
-        # A key's bias has no effect but through the rotation, so its gradient is mostly noise.
-        if not name.endswith("k_proj.bias"):
-            allowed = 2 * relative_error(emulated[name], gradient)
-            assert relative_error(actual[name], gradient) <= allowed < 1, name
-        assert actual[name].dtype == model.get_parameter(name).dtype
-
-
-def assert_equal(actual, expected):
-    assert expected and actual.keys() == expected.keys()
-    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -245,21 +223,6 @@ def test_a_result_may_be_overwritten(place):
     for module in (mlp, mlp.up_proj):
         (expected,) = torch.autograd.grad((module(x) * 2).sum(), x)
         assert torch.equal(torch.autograd.grad(module(x).mul_(2).sum(), x)[0], expected)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("patched_first", [False, True])
-def test_lora_stays_in_16_bits_on_a_base_in_fp8(place, patched_first):
-    def adapt(model):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-        return peft.inject_adapter_in_model(config, model)
-
-    model = make_model("Qwen3", place)
-    model = adapt(in_fp8(model)) if patched_first else in_fp8(adapt(model))
-    assert row_of(model, "Fp8Linear").count == 7 * LAYERS
-    stock = adapt(make_model("Qwen3", place))
-    assert_as_near_as_emulated(model, stock, make_ids(place, length=33))
 
 
 @pytest.mark.parametrize(("family", "count"), [("Phi3", 4), ("GPTNeoX", 4), ("Mixtral", 4)])

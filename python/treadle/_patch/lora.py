@@ -6,9 +6,10 @@ import functools
 from typing import Any
 
 import torch
-from torch.nn import Dropout, Identity, Module
+from torch.nn import Dropout, Identity, Linear, Module
 
 from treadle._patch.bypass import as_in_forward, linear_parameters, need_not_call
+from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.recognition import Known, UnknownFormError, recognize_lora
 from treadle._patch.shared_input import Projection
 from treadle._torch.plain import can_bypass
@@ -17,6 +18,11 @@ from treadle._torch.plain import can_bypass
 def has_lora(module: Any) -> bool:
     """Whether it is one of PEFT's LoRA layers, of any kind."""
     return "lora_A" in getattr(module, "_modules", ())
+
+
+def is_in_fp8(layer: Any) -> bool:
+    """Whether it, or the layer that it adapts, runs in FP8."""
+    return type(layer._modules["base_layer"] if has_lora(layer) else layer) is Fp8Linear
 
 
 @functools.lru_cache(maxsize=32)
@@ -37,14 +43,14 @@ def _dropout_rate(dropout: Any) -> float:
     return rate
 
 
-def _read_lora(layer: Any) -> tuple[Projection, bool]:
+def _read_lora(layer: Any, base_class: type) -> tuple[Projection, bool]:
     known = _known(layer.__class__, layer.__class__.forward)
     if isinstance(known, str):
         raise UnknownFormError(known)
     if not as_in_forward(layer, can_bypass(layer) and known.holds(layer)):
         raise UnknownFormError("it has a hook, or its code has changed")
     children = layer._modules
-    base = linear_parameters(children["base_layer"])
+    base = linear_parameters(children["base_layer"], base_class)
     if base is None:
         raise UnknownFormError("its base layer has a hook, or is not a plain torch.nn.Linear")
     if layer.merged and layer.disable_adapters:
@@ -67,11 +73,12 @@ def _read_lora(layer: Any) -> tuple[Projection, bool]:
     return Projection(*base, a[0], b[0], scale, rate), layer.disable_adapters
 
 
-def read_projection(layer: Module) -> tuple[Projection, bool]:
+def read_projection(layer: Module, in_fp8: bool) -> tuple[Projection, bool]:
     """What a linear layer computes with any adapter enabled, and whether that is disabled."""
+    base_class = Fp8Linear if in_fp8 else Linear
     if has_lora(layer):
-        return _read_lora(layer)
-    parameters = linear_parameters(layer)
+        return _read_lora(layer, base_class)
+    parameters = linear_parameters(layer, base_class)
     if parameters is None:
         raise UnknownFormError("it has a hook, or is not a plain torch.nn.Linear")
     return Projection(*parameters), False

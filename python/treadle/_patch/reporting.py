@@ -13,7 +13,7 @@ from treadle._patch.forms import Attention, Mlp, Role
 from treadle._patch.fp8_linear import Fp8Linear, uses_fp8
 from treadle._patch.head import FUSED_LOSS_OPTION
 from treadle._patch.kernels import kernels_for
-from treadle._patch.lora import has_lora, multiplies_in, read_projection
+from treadle._patch.lora import has_lora, is_in_fp8, multiplies_in, read_projection
 from treadle._patch.mlps import first_layer_names
 from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import UnknownFormError
@@ -79,7 +79,7 @@ def _linear_groups(plan: Plan) -> list[list[Module]]:
 
 def _why_called(layer: Module) -> str:
     try:
-        projection, _ = read_projection(layer)
+        projection, _ = read_projection(layer, is_in_fp8(layer))
     except UnknownFormError as error:
         return str(error)
     kernels = kernels_for(projection.weight)
@@ -97,7 +97,9 @@ def _adapter_state(layer: Module, group: list[Module] | None) -> tuple[tuple[str
         return (), reason
     if any(map(_why_called, group)):
         return (), "a layer that shares its input must be called"
-    return ("linear_sum",), ""
+    if len(set(map(is_in_fp8, group))) > 1:
+        return (), "only some of the layers that share its input run in FP8"
+    return ("linear_fp8" if is_in_fp8(layer) else "linear_sum",), ""
 
 
 def report_on(model: Module) -> Report:

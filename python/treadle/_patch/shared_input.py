@@ -78,6 +78,9 @@ class SharedInput:
     Torch's products here all have an `out`, which keeps autocast away from them.
     """
 
+    # Whether `gated_linear` and `gate_up_gradients` can stand in for its products.
+    has_gated_products = True
+
     def __init__(self, projections: Sequence[Projection], *, fuses: bool, takes_over: bool) -> None:
         self._sums_are_ours, self._products_are_ours = fuses or takes_over, takes_over
         self._adapters: list[_Adapter] = []
@@ -120,12 +123,16 @@ class SharedInput:
             self._sum(own, leading, each.bias) for own, each in zip(terms, projections, strict=True)
         ]
 
-    def padded_lora_b(self, factors: Factors) -> Tensor:
-        """For layers of one shape: each one's B over the joined rank, with zeros for the others."""
-        padded = factors.x.new_zeros(len(factors.weights), len(factors.weights[0]), self._rank)
-        for place, ranks, _, _ in self._adapters:
-            padded[place, :, ranks] = factors.lora_b[place]
-        return padded
+    def padded_lora_b(self, factors: Factors, place: int) -> Tensor:
+        """A layer's B over the joined rank, with zeros for the other adapters."""
+        for each in self._adapters:
+            if each.place == place:
+                lora_b, margins = (
+                    factors.lora_b[place],
+                    (each.ranks.start, self._rank - each.ranks.stop),
+                )
+                return torch.nn.functional.pad(lora_b, margins) if any(margins) else lora_b
+        return factors.x.new_zeros(len(factors.weights[place]), self._rank)
 
     def needs_input(self, needs: Sequence[Projection]) -> bool:
         """Whether the parameters' gradients are made from the input itself."""
@@ -153,11 +160,12 @@ class SharedInput:
     def input_gradient(
         self, factors: Factors, grads: Sequence[Tensor], grad_reduced: Any, leading: Sequence[int]
     ) -> Tensor:
-        terms = [(grad, weight.t()) for grad, weight in zip(grads, factors.weights, strict=True)]
-        for ranks, dropout, _ in self._readers:
-            if not dropout:
-                terms.append((grad_reduced[:, ranks], factors.lora_a[ranks].t()))
-        grad_x = self._sum(terms, leading, None)
+        undropped = [each.ranks for each in self._readers if not each.dropout]
+        grad_x = self._sum_gradients(
+            [*grads, *(grad_reduced[:, ranks] for ranks in undropped)],
+            [*factors.weights, *(factors.lora_a[ranks] for ranks in undropped)],
+            leading,
+        )
         for ranks, dropout, place in self._readers:
             if dropout:
                 grad_dropped = torch.empty_like(as_rows(grad_x))
@@ -177,9 +185,7 @@ class SharedInput:
         """One for each field of each projection."""
         results = []
         for grad, weight, need in zip(grads, factors.weights, needs, strict=True):
-            grad_weight = None
-            if need.weight:
-                grad_weight = self._multiply(grad.t(), factors.x, weight.new_empty(weight.shape))
+            grad_weight = self._weight_gradient(grad, factors.x, weight) if need.weight else None
             results.append(Projection(grad_weight, grad.sum(0) if need.bias else None))
 
         dtype = torch.float32 if self._has_f32_adapter else grads[0].dtype
@@ -198,6 +204,16 @@ class SharedInput:
                 self._multiply(grads[place].t(), factors.reduced[:, ranks], grad_b, scale)
                 results[place] = results[place]._replace(lora_b=grad_b)
         return [gradient for each in results for gradient in each]
+
+    def _sum_gradients(
+        self, grads: Sequence[Tensor], weights: Sequence[Tensor], leading: Sequence[int]
+    ) -> Tensor:
+        """The sum of `grad @ weight`."""
+        terms = [(grad, weight.t()) for grad, weight in zip(grads, weights, strict=True)]
+        return self._sum(terms, leading, None)
+
+    def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return self._multiply(grad.t(), x, weight.new_empty(weight.shape))
 
     def _multiply(self, a: Tensor, b: Tensor, out: Tensor, alpha: float = 1.0) -> Tensor:
         # torch cannot give f32 sums of 16-bit factors on every device.

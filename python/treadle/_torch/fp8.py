@@ -91,6 +91,15 @@ def cast_gradients(grads: Sequence[Tensor], plain: bool, transposed: bool) -> tu
     return pair
 
 
+def cast_side_by_side(matrices: Sequence[Tensor], square_blocks: bool = False) -> Scaled:
+    """Each starts at a whole tile."""
+    first, *others = matrices
+    width = sum([padded(each.shape[1]) for each in matrices])
+    joined = empty(first, first.shape[0], width, square_blocks)
+    _CAST(first, *joined, None, None, square_blocks, others=others)
+    return joined
+
+
 def cast_weights(weights: Sequence[Tensor], transposed: bool = False) -> Scaled:
     """Weights of one input, one below the other, or the transpose of that.
 
@@ -150,9 +159,10 @@ def project(
     biases: Sequence[Any],
     dtype: torch.dtype,
     addend: Tensor | None = None,
+    cast_weight: Scaled | None = None,
 ) -> Sequence[Tensor]:
     """`linear(x, weight, bias)` for each weight, from one product. A single one may be added to."""
-    weight, bias = cast_weights(weights), None
+    weight, bias = cast_weight or cast_weights(weights), None
     if any(each is not None for each in biases):
         bias = _joined_bias(weights, biases, dtype)
     # What cuBLAS would refuse is added afterwards.
@@ -190,6 +200,11 @@ def weight_gradients(grad: Scaled, x: Scaled, weights: Sequence[Tensor]) -> list
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in weights))
     joined = multiply(grad, x, dtype)
     return [each.contiguous() for each in split(joined, 0, [w.shape for w in weights])]
+
+
+def weight_gradient(grad: Scaled, x: Tensor, weight: Tensor) -> Tensor:
+    """`grad` is transposed, and x has yet to be cast."""
+    return weight_gradients(grad, cast_input(x, plain=False, transposed=True)[1], [weight])[0]
 
 
 @functools.lru_cache(maxsize=64)

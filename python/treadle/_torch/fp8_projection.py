@@ -63,8 +63,7 @@ def _differentiate(
     if x_dtype is not None:
         grad_x = fp8.shaped(fp8.input_gradient(plain, len(rows), [weight], x_dtype), shape[:-1])
     if x is not None:
-        _, of_x = fp8.cast_input(as_rows(x), plain=False, transposed=True)
-        (grad_weight,) = fp8.weight_gradients(transposed, of_x, [weight])
+        grad_weight = fp8.weight_gradient(transposed, as_rows(x), weight)
     return grad_x, grad_weight
 
 
