@@ -55,6 +55,16 @@ BATCHES = {
     "large_few_keys": (24, 900, 333, (8, 8), (128, 128), F16, CAUSAL),
     "large_full": (3, 3000, 3000, (28, 4), (128, 128), BF16, {}),
     "large_long": (1, 8000, 8000, (14, 2), (64, 64), BF16, CAUSAL),
+    "long_window": (
+        4,
+        4200,
+        4200,
+        (4, 2),
+        (64, 64),
+        F16,
+        {"causal": True, "window": 500, "key_spans": True},
+    ),
+    "heads_of_96": (4, 900, 900, (16, 4), (96, 96), BF16, CAUSAL),
 }
 
 

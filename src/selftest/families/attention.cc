@@ -401,6 +401,12 @@ std::vector<Case> LongSequences() {
       Chosen({1, 130, 600, 1, 1, 16, 16}, kF32, "sharp left_padded"),
       // So many tiles that one block takes all the query heads of its keys.
       Chosen({100, 66, 130, 2, 2, 8, 8}, kBF16, "window"),
+      // So many that the forward on mma.sync takes its taller tiles.
+      Chosen({150, 66, 70, 2, 2, 8, 8}, kF16, "window"),
+      Chosen({50, 9, 70, 2, 2, 72, 72}, kBF16, "left_padded"),
+      Chosen({50, 9, 70, 2, 2, 104, 104}, kF16, "softcap"),
+      // So many queries that its backward takes longer steps.
+      Chosen({1, 4100, 140, 1, 1, 8, 8}, kF16, "softcap"),
       // Few enough elements for sanitizers and emulators.
       Chosen({1, 600, 600, 1, 2, 8, 8}, kBF16, "window sinks"),
       Chosen({2, 210, 270, 1, 3, 5, 7}, kF16, "key_starts causal margins"),

@@ -427,8 +427,9 @@ BackwardKernel BackwardKernelWithin(size_t shared_bytes) {
   // Every GPU has 99 KB, and the shortest steps need no more.
   if constexpr (kBytes > 99 << 10) {
     static_assert(kQueries > kBlockSide);
+    constexpr int kFewer = kQueries > 64 ? 64 : kBlockSide;
     if (kBytes > shared_bytes) {
-      return BackwardKernelWithin<kDtype, kKeyWidth, kValueWidth, kBlockSide>(
+      return BackwardKernelWithin<kDtype, kKeyWidth, kValueWidth, kFewer>(
           shared_bytes);
     }
   }
@@ -439,8 +440,14 @@ BackwardKernel BackwardKernelWithin(size_t shared_bytes) {
 template <DataType kDtype>
 BackwardKernel ChooseBackwardKernel(const AttentionProblem& p) {
   return ChooseWidths(p, [&]<int kKeyWidth, int kValueWidth>() {
-    return BackwardKernelWithin<kDtype, kKeyWidth, kValueWidth>(
-        InfoOf(p.device.index).shared_bytes);
+    const size_t bytes = InfoOf(p.device.index).shared_bytes;
+    // Longer steps have fewer barriers, but each tile lags further behind the
+    // one before it.
+    if constexpr (kKeyWidth == 64) {
+      if (p.query_tokens >= 4096 && !p.packed())
+        return BackwardKernelWithin<kDtype, 64, 64, 128>(bytes);
+    }
+    return BackwardKernelWithin<kDtype, kKeyWidth, kValueWidth>(bytes);
   });
 }
 

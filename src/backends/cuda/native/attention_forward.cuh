@@ -14,11 +14,13 @@
 
 namespace treadle::cuda {
 
-// The tiles fit in 99 KB, and a warp's sums and scores in 192 registers.
-template <int kKeyWidth, int kValueWidth>
+// The tiles fit in 99 KB, and a warp's sums and scores in 192 registers. Short
+// ones have half the queries and twice the keys, which makes more blocks.
+template <int kWidthOfKeys, int kWidthOfValues, bool kIsShort = false>
 struct ForwardTiles {
-  static constexpr int kQueries = kValueWidth <= 128 ? 128 : 64;
-  static constexpr int kKeys = 64;
+  static constexpr int kKeyWidth = kWidthOfKeys, kValueWidth = kWidthOfValues;
+  static constexpr int kQueries = kValueWidth <= 128 && !kIsShort ? 128 : 64;
+  static constexpr int kKeys = kIsShort ? 128 : 64;
   static constexpr int kResidentBlocks = kKeyWidth == 64 ? 3 : 2;
 
   SharedTile<kQueries, kKeyWidth> queries;
@@ -102,13 +104,11 @@ class RunningSoftmax {
 //   Advance(tokens) moves on;
 //   Start(tile, heads, width) starts to copy from there, and pads with zeros;
 //   Finish<dtype>(tile, heads) waits for this thread's part.
-template <typename Loader, DataType kDtype, int kKeyWidth, int kValueWidth>
-__global__ void __launch_bounds__(
-    kCopiers, ForwardTiles<kKeyWidth, kValueWidth>::kResidentBlocks)
+template <typename Loader, DataType kDtype, typename Tiles>
+__global__ void __launch_bounds__(kCopiers, Tiles::kResidentBlocks)
     TiledForwardKernel(
         const __grid_constant__ ForwardParams<typename Loader::Problem> p,
         Overlap overlap) {
-  using Tiles = ForwardTiles<kKeyWidth, kValueWidth>;
   constexpr int kWarpQueries = Tiles::kQueries * kWarp / kCopiers;
   Tiles& tiles = SharedMemory<Tiles>();
   WaitAndLaunchNext(overlap);
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(
         p.query.token_stride, queries.size(), p.key_width);
     loader.Start(tiles.keys, p.key, p.key_width);
   }
-  RunningSoftmax<kDtype, kWarpQueries, kValueWidth> softmax;
+  RunningSoftmax<kDtype, kWarpQueries, Tiles::kValueWidth> softmax;
 #pragma unroll 1
   for (int done = 0; done < key_count; done += Tiles::kKeys) {
     // The values arrive during the first product, and the next keys during the
@@ -163,19 +163,40 @@ __global__ void __launch_bounds__(
       });
 }
 
+template <typename Loader, typename Tiles>
+treadle_status LaunchForwardTiles(const Context& context,
+                                  const typename Loader::Problem& p) {
+  const ForwardParams<typename Loader::Problem> params(p, Tiles::kQueries);
+  return Launch(p.query.dtype == kBF16
+                    ? TiledForwardKernel<Loader, kBF16, Tiles>
+                    : TiledForwardKernel<Loader, kF16, Tiles>,
+                {params.order.blocks(), kCopiers, sizeof(Tiles)}, context,
+                p.device, params);
+}
+
+// Whether these tiles would leave much of the GPU idle. A causal mask's longest
+// tile takes twice the average, so it needs twice as many.
+template <typename Tiles, typename Problem>
+bool AreTooFew(const Problem& p) {
+  const int64_t tiles =
+      p.batch() * p.heads * CeilDiv(p.query_tokens, Tiles::kQueries);
+  const int64_t resident =
+      int64_t{Tiles::kResidentBlocks} * InfoOf(p.device.index).sm_count;
+  return tiles < resident * (p.scoring.causal ? 6 : 3) / 4;
+}
+
 // For a problem that ReasonAgainstTiles has nothing against.
 template <typename Loader>
 treadle_status LaunchTiledForward(const Context& context,
                                   const typename Loader::Problem& p) {
   const auto launch = [&]<int kKeyWidth, int kValueWidth>() {
     using Tiles = ForwardTiles<kKeyWidth, kValueWidth>;
-    const ForwardParams<typename Loader::Problem> params(p, Tiles::kQueries);
-    return Launch(
-        p.query.dtype == kBF16
-            ? TiledForwardKernel<Loader, kBF16, kKeyWidth, kValueWidth>
-            : TiledForwardKernel<Loader, kF16, kKeyWidth, kValueWidth>,
-        {params.order.blocks(), kCopiers, sizeof(Tiles)}, context, p.device,
-        params);
+    if constexpr (!Paged<typename Loader::Problem> && kKeyWidth <= 128) {
+      using ShortTiles = ForwardTiles<kKeyWidth, kValueWidth, true>;
+      if (AreTooFew<Tiles>(p))
+        return LaunchForwardTiles<Loader, ShortTiles>(context, p);
+    }
+    return LaunchForwardTiles<Loader, Tiles>(context, p);
   };
   // Models have heads of 80 and 96, which would lose too much to padding.
   const int64_t wider = std::max(p.key_width, p.value_width);
