@@ -263,6 +263,34 @@ def test_only_the_given_slots_are_written(provider, stored, index):
 
 
 @pytest.mark.gpu
+@in_16_and_8_bits
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_a_bad_page_spoils_only_its_own_among_many_short_sequences(stored, width):
+    """A block then has several, and loads the next one's keys before it ends the last."""
+    draw = random.Random(0)
+    lengths = [draw.choice([0, 1, 17, 64, 65, 200]) for _ in range(600)]
+    queries = [min(length, draw.choice([0, 1, 1, 3, 40])) for length in lengths]
+    query, *new, _ = random_heads(
+        "cuda", BF16, [sum(queries)], [sum(lengths)], (16, 8), (width, width)
+    )
+    key, value = (as_stored(each, stored, 1) for each in new)
+    cache = Cache.holding(key, value, lengths, stored=stored)
+    is_bad = torch.zeros(len(lengths), dtype=torch.bool, device="cuda")
+    for index in range(0, len(lengths), 7):
+        if lengths[index]:
+            cache.table[index, draw.choice([0, (lengths[index] - 1) // 16])] = -1
+            is_bad[index] = True
+    starts, paged = starts_of(queries, "cuda"), (cache.keys, cache.values, cache.table)
+    out = treadle.paged_attention(query, *paged, int32(lengths, "cuda"), query_starts=starts)
+    expected = treadle.attention(
+        query, key, value, causal=True, query_starts=starts, key_starts=starts_of(lengths, "cuda")
+    )
+    is_spoiled = is_bad.repeat_interleave(int32(queries, "cuda"))
+    assert out[is_spoiled].isnan().all()
+    assert_same_but_for_rounding([out[~is_spoiled]], [expected[~is_spoiled]])
+
+
+@pytest.mark.gpu
 def test_bad_indices_on_a_device_touch_no_other_memory():
     query, key, value, _ = random_heads("cuda", BF16, [3], [3], widths=(128, 128))
     # Each tensor lies between guards.

@@ -10,12 +10,8 @@
 namespace treadle::cuda {
 namespace {
 
-// A kernel gets 48 KB unless it asks for more. This leaves a third of that to
-// its static part.
-constexpr size_t kSharedBytesUnasked = size_t{32} << 10;
-
-// Raises the kernel's limit to that of the device, which is current. Threads
-// that race here set the same value.
+// A kernel gets 48 KB unless it asks for more. This raises its limit to that of
+// the device, which is current. Threads that race here set the same value.
 treadle_status AllowAllSharedMemory(const void* kernel, int device_index) {
   thread_local std::set<std::pair<const void*, int>> allowed;
   if (allowed.contains({kernel, device_index})) return TREADLE_OK;
@@ -64,7 +60,7 @@ treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
   }
   const DeviceGuard guard(device.index);
   TREADLE_RETURN_IF_ERROR(guard.status());
-  if (grid.shared_bytes > kSharedBytesUnasked)
+  if (grid.shared_bytes > 0)
     TREADLE_RETURN_IF_ERROR(AllowAllSharedMemory(kernel, device.index));
   Overlap overlap = OverlapOfEnvironment().mode;
   cudaLaunchAttribute attributes[2] = {};

@@ -82,7 +82,7 @@ __global__ void __maxnreg__(kMergeRegisters)
     const int r = thread >> (shift + quad_bits);
     const int column = 4 * ((thread >> shift) - (r << quad_bits));
     const QueryHead row = share.RowAt(p, r, cut.queries);
-    const ResultGain gain_of(p, row);
+    const ResultGain gain_of(p, row, ScaleOrOne(p.cache.value_scale));
     const int slices = row.exists ? cut.slices : 0;
     const int first =
         static_cast<int>(p.PartialOffset(0, false, r)) - turn * slice_stride;
@@ -142,9 +142,17 @@ struct PagedPlan {
     p.most_queries = p.query_starts ? static_cast<int>(block_rows / heads) : 1;
     p.sequence_cost = kSequenceCostInBytes / kernel.token_bytes;
 
+    // Blocks that start early fill the first multiprocessors that come free. So
+    // each asks for enough shared memory that no further one fits.
+    const DeviceInfo& info = InfoOf(p.device.index);
+    const int resident = std::clamp(info.shared_bytes / kernel.shared_bytes, 1,
+                                    kernel.blocks_per_sm);
+    shared_bytes =
+        std::max(kernel.shared_bytes, info.shared_bytes / (resident + 1));
+
     // One wave of blocks, unless even full tables would leave some idle.
     const int64_t blocks_of_slice = parts * p.cache.kv_heads;
-    const int64_t wave = InfoOf(p.device.index).sm_count * kernel.blocks_per_sm;
+    const int64_t wave = int64_t{info.sm_count} * resident;
     const int64_t longest =
         std::min<int64_t>(p.capacity(), INT32_MAX) + p.sequence_cost;
     const int64_t useful =
@@ -166,7 +174,7 @@ struct PagedPlan {
   PagedDecodeKernel kernel;
   int64_t blocks = 0;
   unsigned merge_threads = 0;
-  size_t workspace_size = 0;
+  size_t shared_bytes = 0, workspace_size = 0;
 };
 
 struct PagedAttentionKernels : NativeProvider {
@@ -193,9 +201,10 @@ struct PagedAttentionKernels : NativeProvider {
       p.cuts = static_cast<Cut*>(context.workspace);
       p.partials = reinterpret_cast<float*>(p.cuts + p.slices);
     }
-    TREADLE_RETURN_IF_ERROR(Launch(plan.kernel.function,
-                                   {plan.blocks, dim3(kWarp, kTileWarps)},
-                                   context, p.device, p));
+    TREADLE_RETURN_IF_ERROR(
+        Launch(plan.kernel.function,
+               {plan.blocks, dim3(kWarp, kTileWarps), plan.shared_bytes},
+               context, p.device, p));
     if (p.slices == 1) return TREADLE_OK;
     return Launch(MergeCutsKernel, {plan.blocks, dim3(plan.merge_threads)},
                   context, p.device, p);

@@ -1,6 +1,7 @@
 // paged_attention of sequences with few queries, over one slice of their keys.
 #include "backends/cuda/native/paged_decode.cuh"
 #include "backends/cuda/native/paged_loads.cuh"
+#include "backends/cuda/native/paged_queries.cuh"
 #include "backends/cuda/native/paged_slices.cuh"
 #include "backends/cuda/native/profile.cuh"
 
@@ -8,35 +9,6 @@ namespace treadle::cuda {
 namespace {
 
 using Params = PagedDecodeParams;
-
-// Turns a row of bf16, which four lanes hold, into f16. It is first scaled by a
-// power of two to fit, so only entries under 2^-31 of the largest are rounded.
-// Returns the factor that undoes the scaling.
-template <int kPacks>
-TREADLE_DEVICE float RescaleToF16(uint4 (&packs)[kPacks]) {
-  const auto for_words = [&](auto body) {
-    for (uint4& pack : packs) {
-      body(pack.x);
-      body(pack.y);
-      body(pack.z);
-      body(pack.w);
-    }
-  };
-  float most = 0;
-  for_words([&](uint32_t word) {
-    most = fmaxf(most, fmaxf(fabsf(WidenHalf(word, false, kBF16)),
-                             fabsf(WidenHalf(word, true, kBF16))));
-  });
-  // The biased exponent of the factor that takes 2^14 to about `most`.
-  const int exponent =
-      max((__float_as_int(ReduceLanes<Max>(most, 4)) >> 23) - 14, 1);
-  const float gain = __int_as_float((254 - exponent) << 23);
-  for_words([&](uint32_t& word) {
-    word = NarrowPair(WidenHalf(word, false, kBF16) * gain,
-                      WidenHalf(word, true, kBF16) * gain, kF16);
-  });
-  return __int_as_float(exponent << 23);
-}
 
 // A warp has one or two sets of eight rows.
 template <DataType kCache, int kKeyWidth, int kValueWidth, int kRowSets>
@@ -51,44 +23,41 @@ struct Decoder {
   static constexpr int kWidth = kValueWidth;
   static constexpr int kElementBytes = Key::kPackBytes / kPack;
   static constexpr int kTokenBytes = (kKeyWidth + kValueWidth) * kElementBytes;
-  // The tiles whose loads a warp has in flight.
+  // Of a warp's step.
   static constexpr int kTiles =
       kTokenBytes <= 256 && kSets * kWidth <= 128 ? 2 : 1;
   static constexpr int kResident = kSets == 1 && kTokenBytes == 128 ? 3 : 2;
   static constexpr int kRegisters = kResident == 2 ? 255 : 168;  // Of a thread.
-  // With one small tile in flight, a warp also prefetches its next. Elsewhere
-  // that overfills the queues, and some multiprocessors fall far behind.
-  static constexpr bool kPrefetches = kTokenBytes == 256 && kTiles == 1;
   static constexpr unsigned kEarlyTokens = (32 << 10) / kTokenBytes;
-  // At the top of a step, the compiler mixes the loads with the products, and
-  // waits for memory several times. Loading a step ahead takes registers.
-  static constexpr bool kLoadsAhead = kKeyWidth < 256;
+  // The next step can be copied during this one if the registers hold all of
+  // it.
+  static constexpr bool kRefillsFirst = kTokenBytes < 1024;
 
-  static TREADLE_DEVICE void Prefetch(const Params& p, const BlockShare& share,
-                                      const TokenPlace& place) {
-    place.Prefetch(p, p.cache.keys, share.kv_head, kElementBytes,
-                   p.cache.key_width, kKeyWidth);
-    place.Prefetch(p, p.cache.values, share.kv_head, kElementBytes,
-                   p.cache.value_width, kValueWidth);
-  }
+  using Loader = TileLoader<Key, Value, kTiles>;
+  using Queries = WarpQueries<Key, kSets>;
+
+  struct Memory {
+    typename Loader::Stage stages[kTileWarps];
+    WarpSums<kWidth> sums[kSets];
+  };
 
   // Brings the slice's first keys and values into L2.
   static TREADLE_DEVICE void PrefetchSlice(const Params& p,
                                            const BlockShare& share,
-                                           Slice slice) {
+                                           const Slice& slice) {
+    if (!slice.HasSequence(p)) return;
+    const Work work(p, slice.index);
+    const unsigned begin = work.KeyAt(-slice.start);
+    const unsigned end =
+        min(work.KeyAt(slice.size - slice.start), begin + kEarlyTokens);
 #pragma unroll 1
-    for (; slice.HasSequence(p); ++slice.index) {
-      const Work work(p, slice.index);
-      const unsigned begin = work.KeyAt(-slice.start);
-      const unsigned end =
-          min(work.KeyAt(slice.size - slice.start), begin + kEarlyTokens);
-      slice.start += work.cost(p);
-      if (work.queries == 0 || begin == end) continue;
-#pragma unroll 1
-      for (unsigned token = begin + ThreadInBlock(); token < end;
-           token += kSliceThreads)
-        Prefetch(p, share, TokenPlace(p, work.index, token));
-      return;
+    for (unsigned token = begin + ThreadInBlock(); token < end;
+         token += kSliceThreads) {
+      const TokenPlace place(p, work.index, token);
+      place.Prefetch(p, p.cache.keys, share.kv_head, kElementBytes,
+                     p.cache.key_width, kKeyWidth);
+      place.Prefetch(p, p.cache.values, share.kv_head, kElementBytes,
+                     p.cache.value_width, kValueWidth);
     }
   }
 
@@ -124,103 +93,38 @@ struct Decoder {
     }
   }
 
-  // Attends to the keys from `begin` up to `end`, and posts the warp's sums.
+  // Adds the warp's keys to `softmax`.
   static TREADLE_DEVICE void Attend(const Params& p, const BlockShare& share,
-                                    const Work& work, unsigned begin,
-                                    unsigned end,
-                                    WarpSums<kWidth> (&to)[kSets]) {
-    const int g = threadIdx.x / 4;
-    const int c = threadIdx.x % 4;
-    const auto key_width = static_cast<int>(p.cache.key_width);
-    const auto value_width = static_cast<int>(p.cache.value_width);
-    const unsigned team_size = kTileWarps >> work.shift;
-    const unsigned tile_step = team_size * kTileTokens;
-    const int team = (threadIdx.y << work.shift) / kTileWarps;
-    unsigned first = begin + (threadIdx.y & (team_size - 1)) * kTileTokens;
-    if (team * kTeamRows >= work.rows) first = end;
-
-    // Each lane finds where one token lies, a step before it is needed.
-    unsigned own_token = first +
-                         threadIdx.x / kTileTokens % kTiles * tile_step +
-                         threadIdx.x % kTileTokens;
-    const auto look_up = [&](unsigned token) {
-      return token < end ? TokenPlace(p, work.index, token) : TokenPlace();
-    };
-    TokenPlace place = look_up(own_token);
-    TokenPlace next_place;
-    if (kPrefetches) next_place = look_up(own_token + tile_step);
-
-    bool valid = work.valid;
-    Key keys[kTiles][2];
-    Value values[kTiles][4];
-    const auto load = [&] {
-      const bool wanted = own_token < end;
-      valid = valid && (place.IsInside(p) || !wanted);
-      const unsigned present =
-          __ballot_sync(kAllLanes, wanted && place.IsInside(p));
-      const auto load_head = [&](auto& head, uintptr_t at, unsigned token,
-                                 int lane, int width) {
-        head.Load(__shfl_sync(kAllLanes, at, token),
-                  (present & 1U << token) != 0, lane, width);
-      };
-      const uintptr_t key_at =
-          place.Address(p, p.cache.keys, share.kv_head, kElementBytes);
-      const uintptr_t value_at =
-          place.Address(p, p.cache.values, share.kv_head, kElementBytes);
-      TREADLE_UNROLLED (k, kTiles) {
-        TREADLE_UNROLLED (half, 2)
-          load_head(keys[k][half], key_at, k * kTileTokens + 8 * half + g, c,
-                    key_width);
-      }
-      TREADLE_UNROLLED (k, kTiles) {
-        TREADLE_UNROLLED (t, 4)
-          load_head(values[k][t], value_at, k * kTileTokens + TokenInTile(t), g,
-                    value_width);
-      }
-      own_token += kTiles * tile_step;
-      place = kPrefetches ? next_place : look_up(own_token);
-      if (kPrefetches) {
-        next_place = look_up(own_token + tile_step);
-        if (threadIdx.x < kTileTokens) Prefetch(p, share, place);
-      }
-    };
-
+                                    const Work& work, WarpKeys own,
+                                    Queries queries, float key_scale,
+                                    Loader& loader, Softmax (&softmax)[kSets]) {
     const float cap = p.scoring.softcap;
-    uint4 query[kSets][Key::kPacks] = {};
     float scale[kSets];
     unsigned first_seen[kSets];
     unsigned seen_count[kSets];
     TREADLE_UNROLLED (set, kSets) {
-      const QueryHead row =
-          share.RowAt(p, team * kTeamRows + set * kTileRows + g, work.queries);
-      const int64_t token = work.sequence.queries.begin + row.query;
-      const auto* packs = reinterpret_cast<const uint4*>(
-          static_cast<const uint16_t*>(p.query.data) +
-          p.query.Offset(0, token, row.head));
-      TREADLE_UNROLLED (i, Key::kPacks) {
-        if (row.exists && Key::PackOf(c, i) * kPack < key_width)
-          query[set][i] = packs[Key::PackOf(c, i)];
-      }
-      scale[set] = p.scoring.scale * ScaleOrOne(p.cache.key_scale);
+      const int64_t token = work.sequence.queries.begin +
+                            Queries::OwnRow(p, share, work, set).query;
       Span seen = work.sequence.KeysOf({token, token + 1}, p.scoring);
-      seen.end = min(seen.end, int64_t{end});
+      seen.end = min(seen.end, int64_t{own.end});
       first_seen[set] = static_cast<unsigned>(seen.begin);
       seen_count[set] = static_cast<unsigned>(seen.size());
-    }
-    if (kLoadsAhead) load();
-    TREADLE_UNROLLED (set, kSets) {
+      scale[set] = p.scoring.scale * key_scale;
       if (kCache == kFloat8 && p.query.dtype == kBF16)
-        scale[set] *= RescaleToF16(query[set]);
+        scale[set] *= RescaleToF16(queries.packs[set]);
       if (cap != 0) scale[set] /= cap;
     }
 
-    Softmax softmax[kSets];
+    bool valid = work.valid;
 #pragma unroll 1
-    while (first < end) {
-      if (!kLoadsAhead) load();
+    while (own.first < own.end) {
+      Key keys[kTiles][2];
+      Value values[kTiles][4];
+      valid &= loader.Read(keys, values);
+      if (kRefillsFirst) loader.Refill();
       float scores[kTiles][kSets][4];
       TREADLE_UNROLLED (k, kTiles) {
-        Multiply(query, keys[k], scores[k]);
+        Multiply(queries.packs, keys[k], scores[k]);
         TREADLE_UNROLLED (set, kSets) {
           for (float& score : scores[k][set])
             score = __fmul_rn(score, scale[set]);
@@ -236,22 +140,27 @@ struct Decoder {
       TREADLE_UNROLLED (k, kTiles) {
         TREADLE_UNROLLED (set, kSets) {
           TREADLE_UNROLLED (t, 4) {
-            if (first + TokenInTile(t) - first_seen[set] >= seen_count[set])
+            if (own.first + TokenInTile(t) - first_seen[set] >= seen_count[set])
               scores[k][set][t] = MinusInfinity();
           }
           softmax[set].Add(scores[k][set],
                            [&](int t, int i) { return values[k][t][i]; });
         }
-        first += tile_step;
+        own.first += own.step;
       }
-      if (kLoadsAhead && first < end) load();
+      if (!kRefillsFirst) loader.Refill();
     }
-    valid = __all_sync(kAllLanes, valid);
+    if (__all_sync(kAllLanes, valid)) return;
+    for (Softmax& each : softmax) each.Invalidate();
+  }
+
+  static TREADLE_DEVICE void Post(const Softmax (&softmax)[kSets],
+                                  WarpSums<kWidth> (&to)[kSets]) {
     // The other warps may still be reading the sums of the sequence before.
     __syncthreads();
     TREADLE_UNROLLED (set, kSets) {
-      if (!valid) softmax[set].Invalidate();
-      softmax[set].Post(to[set], [&](int i) { return Value::PackOf(g, i); });
+      softmax[set].Post(
+          to[set], [](int i) { return Value::PackOf(threadIdx.x / 4, i); });
     }
     __syncthreads();
   }
@@ -259,6 +168,7 @@ struct Decoder {
   // Merges the warps' sums into results, or else into the block's partial sums.
   static TREADLE_DEVICE void Finish(const Params& p, const BlockShare& share,
                                     const Work& work, bool begins, bool ends,
+                                    float value_scale,
                                     const WarpSums<kWidth> (&from)[kSets]) {
     constexpr float kInverseUnit = 1 / Softmax::kUnit;
     const int team_size = kTileWarps >> work.shift;
@@ -270,7 +180,7 @@ struct Decoder {
           r % kTileRows, r / kTeamRows * team_size, team_size);
       const float total = merged.total * kInverseUnit;
       if (begins && ends) {
-        const float gain = ResultGain(p, row)(total, merged.top);
+        const float gain = ResultGain(p, row, value_scale)(total, merged.top);
         const int64_t at =
             p.out.Offset(0, work.sequence.queries.begin + row.query, row.head);
         TREADLE_UNROLLED (i, kWidth / kWarp) {
@@ -294,29 +204,44 @@ struct Decoder {
 template <typename D>
 __global__ void __maxnreg__(D::kRegisters)
     PagedDecodeSliceKernel(const __grid_constant__ Params p, Overlap overlap) {
-  __shared__ WarpSums<D::kWidth> of_warps[D::kSets];
+  auto& memory = SharedMemory<typename D::Memory>();
   const BlockShare share(p);
   // An earlier kernel may still change the lengths and the table, though few
   // do. So what is read before the wait is only a guess.
   const int64_t guess = OwnCost(p);
   Slice slice = FindSlice(p, share.slice, guess);
-  D::PrefetchSlice(p, share, slice);
+  Slice guessed = slice;
+  guessed.SeekWork(p);
+  D::PrefetchSlice(p, share, guessed);
   WaitAndLaunchNext(overlap);
+  const float key_scale = ScaleOrOne(p.cache.key_scale);
+  const float value_scale = ScaleOrOne(p.cache.value_scale);
   if (const int64_t cost = OwnCost(p); __syncthreads_or(cost != guess))
     slice = FindSlice(p, share.slice, cost);
 
+  typename D::Loader loader(p, share.kv_head, slice,
+                            memory.stages[threadIdx.y]);
+  slice.SeekWork(p);
+  typename D::Queries queries;
+  queries.Load(p, share, slice);
+  loader.Begin();
   const bool notes_cut = p.cuts != nullptr && share.kv_head == 0 &&
                          share.first_of_group == 0 && ThreadInBlock() == 0;
 #pragma unroll 1
-  for (; slice.HasSequence(p); ++slice.index) {
+  while (slice.HasSequence(p)) {
     const Work work(p, slice.index);
+    typename D::Softmax softmax[D::kSets];
+    D::Attend(p, share, work, WarpKeys(p, work, slice), queries, key_scale,
+              loader, softmax);
     const int64_t start = slice.start;
     const int64_t end = start + work.extent();
-    slice.start += work.cost(p);
-    if (work.queries == 0 || end <= 0) continue;
-    D::Attend(p, share, work, work.KeyAt(-start),
-              work.KeyAt(slice.size - start), of_warps);
-    D::Finish(p, share, work, start >= 0, end <= slice.size, of_warps);
+    // The next queries arrive while this sequence is finished.
+    slice = {slice.size, slice.index + 1, start + work.cost(p)};
+    slice.SeekWork(p);
+    queries.Load(p, share, slice);
+    D::Post(softmax, memory.sums);
+    D::Finish(p, share, work, start >= 0, end <= slice.size, value_scale,
+              memory.sums);
     if (end <= slice.size) continue;
     if (notes_cut) {
       const auto before =
@@ -332,8 +257,12 @@ __global__ void __maxnreg__(D::kRegisters)
 
 template <typename D>
 PagedDecodeKernel Describe() {
-  return {PagedDecodeSliceKernel<D>, D::kWidth, D::kTokenBytes, D::kTeamRows,
-          D::kResident};
+  return {PagedDecodeSliceKernel<D>,
+          D::kWidth,
+          D::kTokenBytes,
+          D::kTeamRows,
+          D::kResident,
+          sizeof(typename D::Memory)};
 }
 
 template <DataType kCache, int kKeyWidth, int kValueWidth>

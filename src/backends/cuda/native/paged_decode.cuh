@@ -83,8 +83,9 @@ struct BlockShare {
 // Gives the factor from a head's sums over all its keys to its result.
 class ResultGain {
  public:
-  TREADLE_DEVICE ResultGain(const PagedDecodeParams& p, const QueryHead& row)
-      : scale_(ScaleOrOne(p.cache.value_scale)),
+  TREADLE_DEVICE ResultGain(const PagedDecodeParams& p, const QueryHead& row,
+                            float value_scale)
+      : scale_(value_scale),
         sink_(p.sinks && row.exists
                   ? LoadFloat(p.sinks, row.head * p.sinks.step)
                   : MinusInfinity()) {}
@@ -106,6 +107,7 @@ struct PagedDecodeKernel {
   int token_bytes = 0;  // Of the widest key and value.
   int team_rows = 0;
   int blocks_per_sm = 0;
+  int shared_bytes = 0;
 };
 
 // Its function is null unless the query has 16 bits, both caches have its dtype

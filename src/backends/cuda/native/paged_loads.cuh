@@ -1,10 +1,13 @@
-// Finds a token in a paged cache, and loads its heads into registers.
+// Finds tokens in a paged cache, and brings their heads into registers.
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_PAGED_LOADS_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_PAGED_LOADS_CUH_
 
+#include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
-#include "backends/cuda/native/paged_decode.cuh"
+#include "backends/cuda/native/paged_slices.cuh"
+#include "backends/cuda/native/shared_tile.cuh"
 
 namespace treadle::cuda {
 
@@ -57,49 +60,180 @@ class CachedHead {
   // Neighbouring packs in one load.
   static constexpr int kRun = kCache == kFloat8 && kPacks % 2 == 0 ? 2 : 1;
 
+  static constexpr int kLoads = kPacks / kRun;
+  using Load = std::conditional_t<kRun * kPackBytes == 16, uint4, uint2>;
+
+  // The heads of a tile's tokens in shared memory, in units of 16 bytes.
+  class Staged {
+   public:
+    // `own` is the head of this lane's token, and `first` the lane that has the
+    // tile's first. An absent head, and columns from `width` on, read as 0.
+    TREADLE_DEVICE void Start(uintptr_t own, unsigned present, int first,
+                              int width) {
+      // Eight lanes copy a whole line. Anything else multiplies L2's requests.
+      constexpr int kRowLanes = std::min(kUnits, 8);
+      constexpr int kUnitColumns = sizeof(uint4) * kPack / kPackBytes;
+      const int lane = threadIdx.x % kRowLanes;
+      TREADLE_UNROLLED (j, kTileTokens * kRowLanes / kWarp) {
+        const int token = j * (kWarp / kRowLanes) + threadIdx.x / kRowLanes;
+        const uint4* const from = reinterpret_cast<const uint4*>(__shfl_sync(
+                                      kAllLanes, own, first + token)) +
+                                  lane;
+        const bool exists = (present >> (first + token) & 1) != 0;
+        TREADLE_UNROLLED (i, CeilDiv(kUnits, kRowLanes)) {
+          const int unit = i * kRowLanes + lane;
+          if (unit >= kUnits) continue;
+          StartStreamingCopy(SharedAddress(&units_[IndexOf(token, unit)]),
+                             from + i * kRowLanes,
+                             exists && unit * kUnitColumns < width);
+        }
+      }
+    }
+
+    TREADLE_DEVICE Load At(int token, int index) const {
+      constexpr int kInUnit = sizeof(uint4) / sizeof(Load);
+      return reinterpret_cast<const Load*>(
+          &units_[IndexOf(token, index / kInUnit)])[index % kInUnit];
+    }
+
+   private:
+    static constexpr int kUnits =
+        kLoads * kLanes * sizeof(Load) / sizeof(uint4);
+
+    // Eight lanes read the keys of two neighbouring tokens at once, or the
+    // values of every second token. This puts those on different banks.
+    static TREADLE_DEVICE int IndexOf(int token, int unit) {
+      const int twist = kLanes == 8       ? token & 6
+                        : kUnits % 8 == 0 ? token % 2 * 4
+                                          : 0;
+      return (token * kUnits + unit) ^ twist;
+    }
+
+    uint4 units_[kTileTokens * kUnits];
+  };
+
   static TREADLE_DEVICE int PackOf(int lane, int i) {
     return (i / kRun * kLanes + lane) * kRun + i % kRun;
   }
 
-  // An absent head, and columns from `width` on, read as 0. The loads are
-  // predicated: under an `if`, the compiler makes each wait for the one before.
-  TREADLE_DEVICE void Load(uintptr_t head, bool present, int lane, int width) {
-    // What is read once should leave L2 first.
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    TREADLE_UNROLLED (i, kPacks / kRun) {
-      const int pack = PackOf(lane, i * kRun);
-      const uintptr_t from = head + PackOf(lane, 0) * kPackBytes +
-                             PackOf(0, i * kRun) * kPackBytes;
-      const int inside = present && pack * kPack < width;
-      uint4& to = loaded_[i] = {};
-      if constexpr (kRun * kPackBytes == 16) {
-        asm volatile(
-            "{ .reg .pred inside; setp.ne.b32 inside, %5, 0; @inside "
-            "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 "
-            "{%0, %1, %2, %3}, [%4], %6; }"
-            : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
-            : "l"(from), "r"(inside), "l"(policy));
-      } else {
-        asm volatile(
-            "{ .reg .pred inside; setp.ne.b32 inside, %3, 0; @inside "
-            "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.u32 "
-            "{%0, %1}, [%2], %4; }"
-            : "+r"(to.x), "+r"(to.y)
-            : "l"(from), "r"(inside), "l"(policy));
-      }
-    }
+  TREADLE_DEVICE void Read(const Staged& from, int token, int lane) {
+    TREADLE_UNROLLED (i, kLoads) loaded_[i] = from.At(token, i * kLanes + lane);
   }
 
   TREADLE_DEVICE uint4 operator[](int i) const {
-    const uint4& quad = loaded_[i / kRun];
-    if constexpr (kCache != kFloat8) return quad;
-    return Float8PackToF16(i % kRun == 0 ? uint2{quad.x, quad.y}
-                                         : uint2{quad.z, quad.w});
+    const Load& load = loaded_[i / kRun];
+    if constexpr (kCache != kFloat8) {
+      return load;
+    } else if constexpr (kRun == 1) {
+      return Float8PackToF16(load);
+    } else {
+      return Float8PackToF16(i % kRun == 0 ? uint2{load.x, load.y}
+                                           : uint2{load.z, load.w});
+    }
   }
 
  private:
-  uint4 loaded_[kPacks / kRun];
+  Load loaded_[kLoads];
+};
+
+// Copies a warp's tiles to shared memory, a step before their use. It runs on
+// from one sequence into the next, so memory stays busy while one is finished.
+// A second stage gains nothing.
+template <typename Key, typename Value, int kTiles>
+class TileLoader {
+ public:
+  struct Stage {
+    typename Key::Staged keys[kTiles];
+    typename Value::Staged values[kTiles];
+  };
+
+  TREADLE_DEVICE TileLoader(const PagedDecodeParams& p, int64_t kv_head,
+                            const Slice& slice, Stage& stage)
+      : p_(p), kv_head_(kv_head), stage_(stage), slice_(slice) {
+    LookUp();
+  }
+
+  // Starts the first step's copies. Other work before this hides the look-up.
+  TREADLE_DEVICE void Begin() {
+    if (keys_.first >= keys_.end) return;
+    Start(TakeStep());
+    LookUp();
+  }
+
+  // Returns whether the page of this lane's token was valid.
+  TREADLE_DEVICE bool Read(Key (&keys)[kTiles][2],
+                           Value (&values)[kTiles][4]) const {
+    WaitForCopies();
+    __syncwarp();
+    const int g = threadIdx.x / 4, c = threadIdx.x % 4;
+    TREADLE_UNROLLED (k, kTiles) {
+      TREADLE_UNROLLED (half, 2)
+        keys[k][half].Read(stage_.keys[k], 8 * half + g, c);
+      TREADLE_UNROLLED (t, 4)
+        values[k][t].Read(stage_.values[k], TokenInTile(t), g);
+    }
+    return has_valid_page_;
+  }
+
+  // Starts the next step's copies, after a Read.
+  TREADLE_DEVICE void Refill() {
+    if (keys_.first >= keys_.end) return;
+    const TokenPlace place = TakeStep();
+    // Loads return in order, so the look-up must not queue behind the copies.
+    LookUp();
+    Start(place);
+  }
+
+ private:
+  static constexpr int kElementBytes = Key::kPackBytes / kPack;
+
+  TREADLE_DEVICE unsigned OwnToken() const {
+    return keys_.first + threadIdx.x / kTileTokens % kTiles * keys_.step +
+           threadIdx.x % kTileTokens;
+  }
+
+  TREADLE_DEVICE TokenPlace TakeStep() {
+    has_valid_page_ = OwnToken() >= keys_.end || place_.IsInside(p_);
+    keys_.first += kTiles * keys_.step;
+    return place_;
+  }
+
+  // Each lane finds where one token lies, a step before it is copied.
+  TREADLE_DEVICE void LookUp() {
+#pragma unroll 1
+    for (; keys_.first >= keys_.end && slice_.HasSequence(p_); ++slice_.index) {
+      const Work work(p_, slice_.index);
+      keys_ = WarpKeys(p_, work, slice_);
+      slice_.start += work.cost(p_);
+    }
+    place_ = OwnToken() < keys_.end
+                 ? TokenPlace(p_, slice_.index - 1, OwnToken())
+                 : TokenPlace();
+  }
+
+  TREADLE_DEVICE void Start(const TokenPlace& place) const {
+    __syncwarp();  // The other lanes have read the stage.
+    const unsigned present = __ballot_sync(kAllLanes, place.IsInside(p_));
+    const PagedCache& cache = p_.cache;
+    const uintptr_t key_at =
+        place.Address(p_, cache.keys, kv_head_, kElementBytes);
+    const uintptr_t value_at =
+        place.Address(p_, cache.values, kv_head_, kElementBytes);
+    TREADLE_UNROLLED (k, kTiles) {
+      stage_.keys[k].Start(key_at, present, k * kTileTokens,
+                           static_cast<int>(cache.key_width));
+      stage_.values[k].Start(value_at, present, k * kTileTokens,
+                             static_cast<int>(cache.value_width));
+    }
+  }
+
+  const PagedDecodeParams& p_;
+  const int64_t kv_head_;
+  Stage& stage_;
+  Slice slice_;  // From the sequence after that of `keys_`.
+  WarpKeys keys_;
+  TokenPlace place_;
+  bool has_valid_page_ = true;  // In the stage.
 };
 
 }  // namespace treadle::cuda

@@ -34,6 +34,10 @@ struct Work {
     return queries > 0 ? extent() + p.sequence_cost : kSkippingCost;
   }
 
+  TREADLE_DEVICE int TeamOfWarp() const {
+    return (threadIdx.y << shift) / kTileWarps;
+  }
+
   // The key at a distance from its start on the line, within its keys.
   TREADLE_DEVICE unsigned KeyAt(int64_t distance) const {
     return first_key + static_cast<unsigned>(min(
@@ -77,9 +81,36 @@ struct Slice {
     return p.sequences > index && start < size;
   }
 
+  // Passes the sequences that end before the slice, or that this kernel skips.
+  TREADLE_DEVICE void SeekWork(const PagedDecodeParams& p) {
+#pragma unroll 1
+    for (; HasSequence(p); ++index) {
+      const Work work(p, index);
+      if (work.queries > 0 && (start >= 0 || start + work.extent() > 0)) return;
+      start += work.cost(p);
+    }
+  }
+
   int64_t size;
   // A sequence that starts no later, and where, from the slice's beginning.
   int64_t index, start;
+};
+
+// The keys of one sequence that this warp reads: a tile at `first`, and then
+// one in every `step` up to `end`.
+struct WarpKeys {
+  WarpKeys() = default;
+  // `slice.start` is that of this work.
+  TREADLE_DEVICE WarpKeys(const PagedDecodeParams& p, const Work& work,
+                          const Slice& slice)
+      : step((kTileWarps >> work.shift) * kTileTokens),
+        first(work.KeyAt(-slice.start) +
+              (threadIdx.y * kTileTokens & (step - 1))),
+        end(work.KeyAt(slice.size - slice.start)) {
+    if (work.TeamOfWarp() * p.team_rows >= work.rows) first = end;
+  }
+
+  unsigned step = 0, first = 0, end = 0;
 };
 
 TREADLE_DEVICE Slice FindSlice(const PagedDecodeParams& p, int slice,

@@ -26,6 +26,19 @@ TREADLE_DEVICE void StartCopy(uint32_t to, const void* from, bool exists) {
 #undef TREADLE_COPY
 }
 
+// The same for 16 bytes that are read only once, and so should leave L2 first.
+TREADLE_DEVICE void StartStreamingCopy(uint32_t to, const void* from,
+                                       bool exists) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0; "
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+      "[%0], [%1], 16, absent, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(exists)), "l"(policy)
+      : "memory");
+}
+
 // For this thread's copies. The others see them after a barrier.
 TREADLE_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
