@@ -60,6 +60,15 @@ def test_it_is_the_default_for_a_large_head_and_gradients_change_no_bit_of_the_l
     assert torch.equal(treadle.linear_cross_entropy(*inputs), results(*inputs, "hopper")[0])
 
 
+def test_a_loss_without_gradients_takes_no_memory_for_logits():
+    hidden, weight, target = head()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    treadle.linear_cross_entropy(hidden, weight, target, provider="hopper")
+    # A chunk has half of the logits, each of two bytes.
+    assert torch.cuda.max_memory_allocated() - before < len(hidden) * len(weight) / 4
+
+
 def test_an_ignored_row_may_hold_nan():
     hidden, weight, target = head()
     expected = results(hidden, weight, target, "hopper")

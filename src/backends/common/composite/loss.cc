@@ -6,6 +6,8 @@ namespace {
 
 class StoredLogits {
  public:
+  static constexpr bool kLossReadsBuffer = true;
+
   treadle_status Prepare(Sequence& sequence, const Head& head,
                          const CrossEntropyRows& /*step*/) {
     head_ = head;

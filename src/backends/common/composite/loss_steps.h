@@ -2,6 +2,7 @@
 //
 // A class `Logits` turns a chunk into losses and the logits' gradient:
 //
+//   kLossReadsBuffer                  Or else only the gradient is stored.
 //   Prepare(sequence, head, step)     Once, with the first chunk's step.
 //   Differentiate(sequence, step, &x) Writes step.losses, and the gradient to
 //                                     the head's buffer. It may leave out a
@@ -117,9 +118,17 @@ treadle_status PassOverLogits(Sequence& sequence, const Args& args,
 
   const int64_t chunk = step.rows =
       ChunkRows(rows, step.row_stride * SizeOf(dtype), step.device);
-  const Tensor buffer =
-      sequence.Take(dtype, std::array{chunk, step.row_stride}, step.device)
+  // An unused buffer only describes the logits, and has one row for all.
+  const bool is_used = Logits::kLossReadsBuffer || step.write_gradient;
+  Tensor buffer =
+      sequence
+          .Take(dtype, std::array{is_used ? chunk : 1, step.row_stride},
+                step.device)
           .Slice(1, 0, step.vocabulary);
+  if (!is_used) {
+    buffer.shape[0] = chunk;
+    buffer.strides[0] = 0;
+  }
   step.logits = VectorOf(&buffer);
   Logits method;
   TREADLE_RETURN_IF_ERROR(

@@ -10,10 +10,6 @@
 namespace treadle::cuda::cublas {
 namespace {
 
-bool StartsAligned(const Vector& x) {
-  return reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
-}
-
 // The transpose of a matrix whose rows are dense and aligned.
 std::optional<Layout> AlignedTransposeOf(const Operand& x, int64_t rows,
                                          int64_t columns) {
@@ -31,7 +27,7 @@ std::optional<Layout> AlignedTransposeOf(const Operand& x, int64_t rows,
 // cuBLAS takes only the address of the scales, and assumes their strides.
 bool HasAssumedStrides(const Operand& scales, Scaling scaling, int64_t rows,
                        int64_t blocks) {
-  if (!StartsAligned(scales)) return false;
+  if (AlignmentOf(scales.data) < 16) return false;
   if (scaling == Scaling::kRowBlocks)
     return scales.strides[0] == 1 && (blocks == 1 || scales.step == rows);
   return scales.step == 1 &&
@@ -51,7 +47,7 @@ const char* Describe(const Fp8ProductProblem& p, Matmul& matmul) {
     return "it needs dense rows, each a whole number of aligned 16 bytes";
   if (addend->dtype != out->dtype) return "the addend and out differ in dtype";
   if (p.bias && (p.bias.dtype != out->dtype || SizeOf(out->dtype) != 2 ||
-                 p.bias.step != 1 || !StartsAligned(p.bias)))
+                 p.bias.step != 1 || AlignmentOf(p.bias.data) < 16))
     return "it needs a dense, aligned bias in the 16-bit dtype of out";
   matmul = {p.device.index, *weight, *x, *addend, *out};
   matmul.has_bias = static_cast<bool>(p.bias);

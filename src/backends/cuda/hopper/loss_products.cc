@@ -15,6 +15,8 @@ constexpr Gain kGainOfLoss{.on_each_tile = 7.5, .lost_at_end = 20};
 
 class Exponentials {
  public:
+  static constexpr bool kLossReadsBuffer = false;
+
   treadle_status Prepare(Sequence& sequence, const loss::Head& head,
                          const CrossEntropyRows& step) {
     head_ = head;
