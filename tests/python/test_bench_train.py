@@ -67,6 +67,14 @@ def test_loss_curves(device, tmp_path):
     assert curves["same_bits"]
 
 
+def test_the_seed_decides_the_training(tmp_path):
+    path, losses = tmp_path / "report.json", []
+    for seed in (1, 1, 2):
+        assert run("--device", "cpu", "--sides", "treadle", "--seed", seed, "--json", path) == 0
+        losses.append(json.loads(path.read_text())["sides"]["treadle"]["first_loss"])
+    assert losses[0] == losses[1] != losses[2]
+
+
 @pytest.mark.gpu
 def test_loss_curves_in_fp8(tmp_path):
     path = tmp_path / "report.json"
@@ -83,6 +91,7 @@ def test_bad_arguments(tmp_path, capsys):
         (["--json", tmp_path / "absent/report.json"], "there is no folder"),
         (["--json", tmp_path], "is a folder"),
         (["--length", 1], "must be at least 2"),
+        (["--seed", -1], "--seed must be from 0"),
         (["--device", "cpu", "--fp8"], "needs a Hopper GPU"),
     ):
         assert run(*arguments) == 2

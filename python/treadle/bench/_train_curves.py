@@ -63,7 +63,8 @@ def compare(workload: Workload, tokens: list[int]) -> dict[str, Any]:
 
     windows = torch.tensor(tokens).unfold(0, workload.length, 1)
     shape = (workload.steps, workload.batch)
-    starts = torch.randint(len(windows), shape, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(workload.seed)
+    starts = torch.randint(len(windows), shape, generator=generator)
     batches = windows[starts].to(workload.device)
     with _deterministic():
         stock, _ = _train(workload, "eager", batches)

@@ -28,6 +28,8 @@ class Workload:
     steps: int
     # Whether Treadle's side trains in FP8.
     fp8: bool = False
+    # Of the weights and the batches.
+    seed: int = 0
 
 
 class Trainer:
@@ -61,13 +63,15 @@ class Trainer:
         return loss.item()
 
 
-def random_model(family: str, device: object, attention: str = "sdpa", **sizes: Any) -> Any:
+def random_model(
+    family: str, device: object, attention: str = "sdpa", seed: int = 0, **sizes: Any
+) -> Any:
     """In bf16. Every side gets the same weights."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(family, **sizes)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation=attention
@@ -84,7 +88,7 @@ def make_trainer(workload: Workload, side: str, learning_rate: float) -> Trainer
         "vocab_size": workload.vocab,
         "num_hidden_layers": workload.layers,
     }
-    model = random_model("qwen3", workload.device, use_cache=False, **sizes)
+    model = random_model("qwen3", workload.device, seed=workload.seed, use_cache=False, **sizes)
     if side == "treadle":
         treadle.patch(model, fp8=workload.fp8)
     return Trainer(model, side, learning_rate, compiles=side == "compile")
@@ -112,8 +116,8 @@ def measure(workload: Workload, side: str, profile: bool) -> dict[str, Any]:
     is_cuda = workload.device == "cuda"
     trainer = make_trainer(workload, side, learning_rate=1e-5)
     shape = (_WARM_UP_STEPS + workload.steps, workload.batch, workload.length)
-    batches = torch.randint(workload.vocab, shape, generator=torch.Generator().manual_seed(0))
-    batches = batches.to(workload.device)
+    generator = torch.Generator().manual_seed(workload.seed)
+    batches = torch.randint(workload.vocab, shape, generator=generator).to(workload.device)
     if is_cuda:
         torch.cuda.synchronize()
 

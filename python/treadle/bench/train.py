@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         defaults = f"{_SIZES['cuda'][name]} on cuda, {_SIZES['cpu'][name]} on cpu"
         parser.add_argument(f"--{name}", type=positive, help=f"{meaning} (default: {defaults})")
     parser.add_argument("--steps", type=positive, help="default: 10, or 200 with --text")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
     parser.add_argument("--fp8", action="store_true", help="train Treadle's side in FP8")
     parser.add_argument("--profile", action="store_true", help="list each side's slowest kernels")
     parser.add_argument(
@@ -72,10 +73,13 @@ def run(args: argparse.Namespace) -> int:
         device=device,
         steps=args.steps or (200 if args.text else 10),
         fp8=args.fp8,
+        seed=args.seed,
         **{name: getattr(args, name) or default for name, default in sizes.items()},
     )
     if workload.length < 2:
         return _fail("--length must be at least 2, so that there is a token to predict")
+    if not 0 <= workload.seed < 2**32:
+        return _fail(f"--seed must be from 0 to {2**32 - 1}")
     try:
         if args.fp8:
             require_fp8(torch.device(device))
