@@ -216,6 +216,23 @@ def random(dtype, *shape, size=1.0):
     return (size * torch.randn(shape, device="cuda")).to(dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "named", "chosen"),
+    [(16384, None, "hopper"), (520, None, None), (520, "native", "native")],
+)
+def test_torch_sums_an_input_s_gradient_where_hopper_is_not_tuned(rows, named, chosen):
+    skip_without_hopper()
+    grads, weights = random(BF16, 2, rows, 3072), random(BF16, 2, 3072, 1024, size=0.01)
+    totals = []
+    with treadle.policy(per_op={"linear_sum": named} if named else {}):
+        calls = calls_of(
+            lambda: totals.append(fused_products.shared_input_gradient([*grads], [*weights]))
+        )
+    assert calls == ({("linear_sum", chosen): 1} if chosen else {})
+    assert_rounds(totals[0], (grads.double() @ weights.double()).sum(0), 3)
+
+
 def assert_rounds(actual, expected, roundings):
     """No entry may be far off, which a norm over millions would hide."""
     bound = roundings * torch.finfo(actual.dtype).eps / 2

@@ -22,6 +22,7 @@ from treadle._torch.fused_products import (
     fuses,
     shared_input_gradient,
     shared_input_weight_gradients,
+    sum_in_torch,
 )
 from treadle._torch.tensors import autocast
 
@@ -153,10 +154,7 @@ def _products_of_gradients(
             if fuses(grads[0]):
                 total = shared_input_gradient([grad.contiguous() for grad in grads], weights)
                 return total, shared_input_weight_gradients(trained, x)
-    total = grads[0].mm(weights[0])
-    for grad, weight in zip(grads[1:], weights[1:], strict=True):
-        total.addmm_(grad, weight)
-    return total, [grad.t().mm(x) for grad in trained]
+    return sum_in_torch(grads, weights), [grad.t().mm(x) for grad in trained]
 
 
 def shared_input_gradients(

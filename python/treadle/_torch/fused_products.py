@@ -8,13 +8,15 @@ from torch import Tensor
 
 from treadle import _policy
 from treadle._native import Operator, empty_for_linear, empty_like
-from treadle._providers import providers
+from treadle._providers import explain, fit_of, providers
 from treadle._torch.activations import GATED_OPERATORS, gelu_flags
 
 _GATED_LINEAR, _GATE_UP_GRADIENTS = Operator("gated_linear"), Operator("gate_up_gradients")
 _LINEAR_SUM, _LINEAR_LIST = Operator("linear_sum"), Operator("linear_list")
 # With fewer, the tiles of a fused kernel seldom fill a GPU.
 _LEAST_ROWS = 512
+_MOST_REMEMBERED_SUMS = 1024
+_prefers_linear_sum: dict[tuple[object, ...], bool] = {}
 
 
 @functools.lru_cache(maxsize=64)
@@ -35,6 +37,20 @@ def fuses(x: Tensor, cast_to: torch.dtype | None = None) -> bool:
         and x.numel() >= _LEAST_ROWS * x.shape[-1]
         and _fuses_on(x.device, (_policy.thread.policy, _policy.process_policy))
     )
+
+
+def prefers_linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    """Only Hopper's kernel beats torch. The steps round less, and take up to a tenth longer."""
+    policies = _policy.thread.policy, _policy.process_policy
+    key = (inputs[0].device, policies, inputs[0].shape[0], *[each.shape for each in weights])
+    known = _prefers_linear_sum.get(key)
+    if known is None:
+        if len(_prefers_linear_sum) >= _MOST_REMEMBERED_SUMS:
+            _prefers_linear_sum.clear()
+        choice = explain(_LINEAR_SUM, inputs, weights, empty_for_linear(inputs[0], weights[0]))
+        known = choice.provider == "hopper" or fit_of(choice).is_named_by_policy
+        _prefers_linear_sum[key] = known
+    return known
 
 
 def gated_linear(
@@ -68,9 +84,19 @@ def gate_up_gradients(
     return results
 
 
-def shared_input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+def sum_in_torch(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """Returns the sum of `grad @ weight`."""
+    total = grads[0].mm(weights[0])
+    for grad, weight in zip(grads[1:], weights[1:], strict=True):
+        total.addmm_(grad, weight)
+    return total
+
+
+def shared_input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """The same, by `linear_sum` where that is faster."""
     transposed = [weight.t() for weight in weights]
+    if not prefers_linear_sum(grads, transposed):
+        return sum_in_torch(grads, weights)
     out = empty_for_linear(grads[0], transposed[0])
     _LINEAR_SUM(grads, transposed, out)
     return out
