@@ -261,6 +261,27 @@ def test_a_layer_that_is_called_takes_its_siblings_with_it(place):
     assert rows == {"": 2 * LAYERS - 1, "a layer that shares its input must be called": 1}
 
 
+class OwnLora(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.linear = linear
+        self.lora_A = torch.nn.Linear(linear.in_features, 4, bias=False)
+        self.lora_B = torch.nn.Linear(4, linear.out_features, bias=False)
+
+    def forward(self, x):
+        return self.linear(x) + self.lora_B(self.lora_A(x))
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "mlp.gate_proj", "mlp.down_proj"])
+def test_a_lora_layer_that_is_not_peft_s_is_called(place, name):
+    stock = make_model("Qwen3", place)
+    layer = stock.model.layers[0]
+    layer.set_submodule(name, OwnLora(layer.get_submodule(name)).to(place))
+    model = treadle.patch(copy.deepcopy(stock))
+    assert_trains_alike(model, stock, make_ids(place))
+    assert not row_of(model, "lora.OwnLora").operators
+
+
 def test_disabling_merging_and_switching(place):
     models, ids = make_twins("Qwen3", place), make_ids(place)
     seen = []

@@ -1,7 +1,7 @@
 """Linear layers of one input in FP8, whose adapters join their products.
 
 The reduced input lies beside the input, and each B beside its weight, with scales of their own.
-The thin products, which reduce an input and give the adapters' gradients, stay in 16 bits.
+The thin products, which reduce an input and give the adapters' gradients, are not in FP8.
 """
 
 from __future__ import annotations

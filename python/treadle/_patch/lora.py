@@ -22,7 +22,7 @@ def has_lora(module: Any) -> bool:
 
 def is_in_fp8(layer: Any) -> bool:
     """Whether it, or the layer that it adapts, runs in FP8."""
-    return type(layer._modules["base_layer"] if has_lora(layer) else layer) is Fp8Linear
+    return type(layer._modules.get("base_layer") if has_lora(layer) else layer) is Fp8Linear
 
 
 @functools.lru_cache(maxsize=32)

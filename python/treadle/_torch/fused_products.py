@@ -40,9 +40,9 @@ def fuses(x: Tensor, cast_to: torch.dtype | None = None) -> bool:
 
 
 def prefers_linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
-    """Only Hopper's kernel beats torch. The steps round less, and take up to a tenth longer."""
-    policies = _policy.thread.policy, _policy.process_policy
-    key = (inputs[0].device, policies, inputs[0].shape[0], *[each.shape for each in weights])
+    """Only Hopper's kernel beats torch: the composite rounds less, and is up to a tenth slower."""
+    layouts = [(each.shape, each.stride(), each.data_ptr() % 16) for each in (*inputs, *weights)]
+    key = (inputs[0].device, _policy.thread.policy, _policy.process_policy, *layouts)
     known = _prefers_linear_sum.get(key)
     if known is None:
         if len(_prefers_linear_sum) >= _MOST_REMEMBERED_SUMS:

@@ -11,6 +11,12 @@
 namespace treadle::cuda {
 
 struct DeviceInfo {
+  // How many blocks with this much shared memory a multiprocessor can hold.
+  int BlocksThatFit(int bytes) const {
+    constexpr int kReserved = 1024;  // For each block, beyond `shared_bytes`.
+    return (shared_bytes + kReserved) / (bytes + kReserved);
+  }
+
   int major = 0;
   int minor = 0;
   int sm_count = 0;

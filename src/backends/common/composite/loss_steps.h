@@ -2,7 +2,7 @@
 //
 // A class `Logits` turns a chunk into losses and the logits' gradient:
 //
-//   kLossReadsBuffer                  Or else only the gradient is stored.
+//   kLossReadsBuffer                  Whether the loss alone needs the buffer.
 //   Prepare(sequence, head, step)     Once, with the first chunk's step.
 //   Differentiate(sequence, step, &x) Writes step.losses, and the gradient to
 //                                     the head's buffer. It may leave out a

@@ -180,8 +180,10 @@ template <typename Tiles, typename Problem>
 bool AreTooFew(const Problem& p) {
   const int64_t tiles =
       p.batch() * p.heads * CeilDiv(p.query_tokens, Tiles::kQueries);
+  const DeviceInfo& info = InfoOf(p.device.index);
+  const int fitting = info.BlocksThatFit(sizeof(Tiles));
   const int64_t resident =
-      int64_t{Tiles::kResidentBlocks} * InfoOf(p.device.index).sm_count;
+      int64_t{info.sm_count} * std::min(fitting, int{Tiles::kResidentBlocks});
   return tiles < resident * (p.scoring.causal ? 6 : 3) / 4;
 }
 

@@ -14,6 +14,7 @@ using Params = PagedDecodeParams;
 constexpr int kMergeThreads = 256;  // At most.
 constexpr int kMergeRegisters = 64;
 constexpr int kSlicesInFlight = 5;
+constexpr int kStaticSharedBytes = 128;  // Of the first kernel.
 // A block could read this much while it ends one sequence and begins the next.
 constexpr int kSequenceCostInBytes = 32 << 10;
 // Speculative decoding checks up to so many tokens of each sequence.
@@ -145,8 +146,9 @@ struct PagedPlan {
     // Blocks that start early fill the first multiprocessors that come free. So
     // each asks for enough shared memory that no further one fits.
     const DeviceInfo& info = InfoOf(p.device.index);
-    const int resident = std::clamp(info.shared_bytes / kernel.shared_bytes, 1,
-                                    kernel.blocks_per_sm);
+    const int resident =
+        std::clamp(info.BlocksThatFit(kernel.shared_bytes + kStaticSharedBytes),
+                   1, kernel.blocks_per_sm);
     shared_bytes =
         std::max(kernel.shared_bytes, info.shared_bytes / (resident + 1));
 

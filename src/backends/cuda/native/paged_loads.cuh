@@ -138,7 +138,7 @@ class CachedHead {
 
 // Copies a warp's tiles to shared memory, a step before their use. It runs on
 // from one sequence into the next, so memory stays busy while one is finished.
-// A second stage gains nothing.
+// Copying two steps ahead is no faster.
 template <typename Key, typename Value, int kTiles>
 class TileLoader {
  public:
