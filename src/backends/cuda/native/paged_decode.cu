@@ -44,9 +44,8 @@ struct Decoder {
   // Brings the slice's first keys and values into L2.
   static TREADLE_DEVICE void PrefetchSlice(const Params& p,
                                            const BlockShare& share,
-                                           const Slice& slice) {
-    if (!slice.HasSequence(p)) return;
-    const Work work(p, slice.index);
+                                           Slice slice) {
+    const Work work = slice.SeekWork(p);
     const unsigned begin = work.KeyAt(-slice.start);
     const unsigned end =
         min(work.KeyAt(slice.size - slice.start), begin + kEarlyTokens);
@@ -210,35 +209,32 @@ __global__ void __maxnreg__(D::kRegisters)
   // do. So what is read before the wait is only a guess.
   const int64_t guess = OwnCost(p);
   Slice slice = FindSlice(p, share.slice, guess);
-  Slice guessed = slice;
-  guessed.SeekWork(p);
-  D::PrefetchSlice(p, share, guessed);
+  D::PrefetchSlice(p, share, slice);
   WaitAndLaunchNext(overlap);
   const float key_scale = ScaleOrOne(p.cache.key_scale);
   const float value_scale = ScaleOrOne(p.cache.value_scale);
   if (const int64_t cost = OwnCost(p); __syncthreads_or(cost != guess))
     slice = FindSlice(p, share.slice, cost);
 
-  typename D::Loader loader(p, share.kv_head, slice,
+  Work next = slice.SeekWork(p);
+  typename D::Loader loader(p, share.kv_head, slice, next,
                             memory.stages[threadIdx.y]);
-  slice.SeekWork(p);
-  typename D::Queries queries;
-  queries.Load(p, share, slice);
+  typename D::Queries queries(p, share, next);
   loader.Begin();
   const bool notes_cut = p.cuts != nullptr && share.kv_head == 0 &&
                          share.first_of_group == 0 && ThreadInBlock() == 0;
 #pragma unroll 1
-  while (slice.HasSequence(p)) {
-    const Work work(p, slice.index);
+  while (next.queries > 0) {
+    const Work work = next;
     typename D::Softmax softmax[D::kSets];
     D::Attend(p, share, work, WarpKeys(p, work, slice), queries, key_scale,
               loader, softmax);
     const int64_t start = slice.start;
     const int64_t end = start + work.extent();
     // The next queries arrive while this sequence is finished.
-    slice = {slice.size, slice.index + 1, start + work.cost(p)};
-    slice.SeekWork(p);
-    queries.Load(p, share, slice);
+    slice.Pass(p, work);
+    next = slice.SeekWork(p);
+    queries = {p, share, next};
     D::Post(softmax, memory.sums);
     D::Finish(p, share, work, start >= 0, end <= slice.size, value_scale,
               memory.sums);

@@ -147,9 +147,11 @@ class TileLoader {
     typename Value::Staged values[kTiles];
   };
 
+  // `work` is what the slice's SeekWork has returned.
   TREADLE_DEVICE TileLoader(const PagedDecodeParams& p, int64_t kv_head,
-                            const Slice& slice, Stage& stage)
+                            const Slice& slice, const Work& work, Stage& stage)
       : p_(p), kv_head_(kv_head), stage_(stage), slice_(slice) {
+    Enter(work);
     LookUp();
   }
 
@@ -192,6 +194,11 @@ class TileLoader {
            threadIdx.x % kTileTokens;
   }
 
+  TREADLE_DEVICE void Enter(const Work& work) {
+    keys_ = WarpKeys(p_, work, slice_);
+    slice_.Pass(p_, work);
+  }
+
   TREADLE_DEVICE TokenPlace TakeStep() {
     has_valid_page_ = OwnToken() >= keys_.end || place_.IsInside(p_);
     keys_.first += kTiles * keys_.step;
@@ -201,11 +208,8 @@ class TileLoader {
   // Each lane finds where one token lies, a step before it is copied.
   TREADLE_DEVICE void LookUp() {
 #pragma unroll 1
-    for (; keys_.first >= keys_.end && slice_.HasSequence(p_); ++slice_.index) {
-      const Work work(p_, slice_.index);
-      keys_ = WarpKeys(p_, work, slice_);
-      slice_.start += work.cost(p_);
-    }
+    while (keys_.first >= keys_.end && slice_.HasSequence(p_))
+      Enter(Work(p_, slice_.index));
     place_ = OwnToken() < keys_.end
                  ? TokenPlace(p_, slice_.index - 1, OwnToken())
                  : TokenPlace();

@@ -47,12 +47,9 @@ struct WarpQueries {
     return share.RowAt(p, first + threadIdx.x / 4, work.queries);
   }
 
-  // Of the slice's next sequence, if it has one.
-  TREADLE_DEVICE void Load(const PagedDecodeParams& p, const BlockShare& share,
-                           const Slice& slice) {
-    *this = {};
-    if (!slice.HasSequence(p)) return;
-    const Work work(p, slice.index);
+  TREADLE_DEVICE WarpQueries(const PagedDecodeParams& p,
+                             const BlockShare& share, const Work& work) {
+    if (work.queries == 0) return;
     const auto width = static_cast<int>(p.cache.key_width);
     TREADLE_UNROLLED (set, kSets) {
       const QueryHead row = OwnRow(p, share, work, set);
@@ -66,7 +63,7 @@ struct WarpQueries {
     }
   }
 
-  uint4 packs[kSets][Key::kPacks];
+  uint4 packs[kSets][Key::kPacks] = {};
 };
 
 }  // namespace treadle::cuda

@@ -12,6 +12,7 @@ inline constexpr int kSkippingCost = 4;  // In keys, as a sequence's cost is.
 
 // What a sequence asks of a block.
 struct Work {
+  Work() = default;
   TREADLE_DEVICE Work(const PagedDecodeParams& p, int64_t at)
       : index(at),
         sequence(p.SequenceAt(index)),
@@ -44,14 +45,14 @@ struct Work {
                            max(distance, int64_t{0}) >> shift, int64_t{keys}));
   }
 
-  int64_t index;
-  AttentionSequence sequence;
-  bool valid;
-  int queries;  // 0 unless this kernel serves it.
-  int rows;
-  unsigned first_key, keys;
+  int64_t index = 0;
+  AttentionSequence sequence = {};
+  bool valid = false;
+  int queries = 0;  // 0 unless this kernel serves it.
+  int rows = 0;
+  unsigned first_key = 0, keys = 0;
   // The warps form 2^shift teams. Each takes some rows, and reads every key.
-  int shift;
+  int shift = 0;
 };
 
 TREADLE_DEVICE unsigned ThreadInBlock() {
@@ -82,13 +83,21 @@ struct Slice {
   }
 
   // Passes the sequences that end before the slice, or that this kernel skips.
-  TREADLE_DEVICE void SeekWork(const PagedDecodeParams& p) {
+  // Returns the work of the next one, which has no queries if there is none.
+  TREADLE_DEVICE Work SeekWork(const PagedDecodeParams& p) {
 #pragma unroll 1
-    for (; HasSequence(p); ++index) {
+    while (HasSequence(p)) {
       const Work work(p, index);
-      if (work.queries > 0 && (start >= 0 || start + work.extent() > 0)) return;
-      start += work.cost(p);
+      if (work.queries > 0 && (start >= 0 || start + work.extent() > 0))
+        return work;
+      Pass(p, work);
     }
+    return {};
+  }
+
+  TREADLE_DEVICE void Pass(const PagedDecodeParams& p, const Work& work) {
+    start += work.cost(p);
+    ++index;
   }
 
   int64_t size;
