@@ -2,7 +2,6 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 from fp8_checks import (
@@ -14,6 +13,7 @@ from fp8_checks import (
     in_fp8,
     rounded,
 )
+from lora_models import adapt, first_layer
 from tiny_models import LAYERS, assert_near, counted_calls, make_ids, make_model, row_of
 
 import treadle
@@ -28,21 +28,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def place(device):
     with allow_fp8(device):
         yield device
-
-
-def adapt(model, **settings):
-    defaults = {
-        "r": 8,
-        "lora_alpha": 12,
-        "target_modules": "all-linear",
-        "init_lora_weights": False,
-    }
-    torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", **defaults | settings))
-
-
-def first_layer(model):
-    return model.base_model.model.model.layers[0]
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

@@ -7,6 +7,7 @@ import pickle
 import peft
 import pytest
 import torch
+from lora_models import adapt, first_layer
 from tiny_models import (
     LAYERS,
     any_attention,
@@ -41,17 +42,6 @@ def place(request, device, monkeypatch):
     return device
 
 
-def adapt(model, **settings):
-    defaults = {
-        "r": 8,
-        "lora_alpha": 12,
-        "target_modules": "all-linear",
-        "init_lora_weights": False,
-    }
-    torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", **defaults | settings))
-
-
 def make_twins(family="Qwen3", device="cpu", dtype=F32, **settings):
     """A patched model, and the stock one."""
     stock = adapt(make_model(family, device, dtype), **settings)
@@ -72,10 +62,6 @@ def adapters_called(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.nn.functional, "linear", spy)
         yield called
-
-
-def first_layer(model):
-    return model.base_model.model.model.layers[0]
 
 
 def step(model, ids, **autocast):

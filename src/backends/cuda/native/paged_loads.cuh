@@ -61,7 +61,8 @@ class CachedHead {
   static constexpr int kRun = kCache == kFloat8 && kPacks % 2 == 0 ? 2 : 1;
 
   static constexpr int kLoads = kPacks / kRun;
-  using Load = std::conditional_t<kRun * kPackBytes == 16, uint4, uint2>;
+  static constexpr int kLoadBytes = kRun * kPackBytes;
+  using Load = std::conditional_t<kLoadBytes == 16, uint4, uint2>;
 
   // The heads of a tile's tokens in shared memory, in units of 16 bytes.
   class Staged {
@@ -91,14 +92,13 @@ class CachedHead {
     }
 
     TREADLE_DEVICE Load At(int token, int index) const {
-      constexpr int kInUnit = sizeof(uint4) / sizeof(Load);
+      constexpr int kInUnit = sizeof(uint4) / kLoadBytes;
       return reinterpret_cast<const Load*>(
           &units_[IndexOf(token, index / kInUnit)])[index % kInUnit];
     }
 
    private:
-    static constexpr int kUnits =
-        kLoads * kLanes * sizeof(Load) / sizeof(uint4);
+    static constexpr int kUnits = kLoads * kLanes * kLoadBytes / sizeof(uint4);
 
     // Eight lanes read the keys of two neighbouring tokens at once, or the
     // values of every second token. This puts those on different banks.
