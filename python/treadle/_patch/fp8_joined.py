@@ -144,7 +144,7 @@ def _cast_rotation_gradients(
 ) -> tuple[tuple[Scaled, Scaled], Sequence[Tensor | None]]:
     """From the three heads' gradients: those of the projections in FP8, and of the heads' norms."""
     *of_norms, cos, sin = kept
-    width = sum(fp8.padded(grad.shape[1]) for grad in grads)
+    width = fp8.width_side_by_side(grads)
     cast = fp8.empty_for_gradient(grads[0], grads[0].shape[0], width, *wanted)
     members = [*grads, as_rows(cos), as_rows(sin), *cast[0], *cast[1]]
     if eps is None:

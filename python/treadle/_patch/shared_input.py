@@ -125,14 +125,12 @@ class SharedInput:
 
     def padded_lora_b(self, factors: Factors, place: int) -> Tensor:
         """A layer's B over the joined rank, with zeros for the other adapters."""
-        for each in self._adapters:
-            if each.place == place:
-                lora_b, margins = (
-                    factors.lora_b[place],
-                    (each.ranks.start, self._rank - each.ranks.stop),
-                )
-                return torch.nn.functional.pad(lora_b, margins) if any(margins) else lora_b
-        return factors.x.new_zeros(len(factors.weights[place]), self._rank)
+        lora_b = factors.lora_b[place]
+        if lora_b is None:
+            return factors.x.new_zeros(len(factors.weights[place]), self._rank)
+        (ranks,) = (each.ranks for each in self._adapters if each.place == place)
+        margins = ranks.start, self._rank - ranks.stop
+        return torch.nn.functional.pad(lora_b, margins) if any(margins) else lora_b
 
     def needs_input(self, needs: Sequence[Projection]) -> bool:
         """Whether the parameters' gradients are made from the input itself."""

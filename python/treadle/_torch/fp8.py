@@ -30,6 +30,11 @@ def padded(extent: int) -> int:
     return -(-extent // TILE) * TILE
 
 
+def width_side_by_side(matrices: Sequence[Tensor]) -> int:
+    """Each starts at a whole tile."""
+    return sum([padded(each.shape[1]) for each in matrices])
+
+
 class Scaled(NamedTuple):
     """Both are None for a matrix that is not wanted."""
 
@@ -83,8 +88,8 @@ def cast_input(x: Tensor, plain: bool = True, transposed: bool = False) -> tuple
 
 
 def cast_gradients(grads: Sequence[Tensor], plain: bool, transposed: bool) -> tuple[Scaled, Scaled]:
-    """Side by side. Each starts at a whole tile."""
-    width = sum([padded(each.shape[1]) for each in grads])
+    """Side by side."""
+    width = width_side_by_side(grads)
     pair = empty_for_gradient(grads[0], grads[0].shape[0], width, plain, transposed)
     if plain or transposed:
         _CAST(grads[0], *pair[0], *pair[1], others=grads[1:])
@@ -92,10 +97,8 @@ def cast_gradients(grads: Sequence[Tensor], plain: bool, transposed: bool) -> tu
 
 
 def cast_side_by_side(matrices: Sequence[Tensor], square_blocks: bool = False) -> Scaled:
-    """Each starts at a whole tile."""
     first, *others = matrices
-    width = sum([padded(each.shape[1]) for each in matrices])
-    joined = empty(first, first.shape[0], width, square_blocks)
+    joined = empty(first, first.shape[0], width_side_by_side(matrices), square_blocks)
     _CAST(first, *joined, None, None, square_blocks, others=others)
     return joined
 
