@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from fp8_checks import (
@@ -42,6 +43,20 @@ def test_the_adapters_join_the_products(place, patched_first, dtype, sizes):
         assert_as_near_as_emulated(model, stock, make_ids(place, length=64))
     # Seven forward and four backward. The first layer's input needs no gradient.
     assert counts["linear_fp8"] == 11 * LAYERS - 1
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_injected_adapters_leave_their_base_in_fp8(place, patched_first):
+    def inject(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, model)
+
+    model = make_model("Qwen3", place)
+    model = inject(in_fp8(model)) if patched_first else in_fp8(inject(model))
+    assert row_of(model, "Fp8Linear").count == 7 * LAYERS
+    stock = inject(make_model("Qwen3", place))
+    assert_as_near_as_emulated(model, stock, make_ids(place, length=33))
 
 
 @pytest.mark.parametrize("trained", ["lora", ""], ids=["adapters", "all"])
