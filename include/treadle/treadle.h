@@ -9,6 +9,7 @@
 #include "treadle/ops/adam.h"
 #include "treadle/ops/attention.h"
 #include "treadle/ops/decode.h"
+#include "treadle/ops/fp8_attention.h"
 #include "treadle/ops/fp8_product.h"
 #include "treadle/ops/fp8_tiles.h"
 #include "treadle/ops/fused_product.h"

@@ -20,7 +20,7 @@ inline constexpr TypeSet kFloats = Only(DataType::kFloat32) |
 inline constexpr TypeSet kIndices =
     Only(DataType::kInt32) | Only(DataType::kInt64);
 
-inline constexpr int kMaxTensorFields = 16;
+inline constexpr int kMaxTensorFields = 20;
 
 struct Field {
   treadle_field info;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "ops/float8.h"
 #include "ops/heads.h"
 #include "ops/op_list.h"
 #include "treadle/ops/attention.h"
@@ -25,6 +26,9 @@ struct AttentionProblem {
   Vector query_starts, key_starts;  // Both are present if packed.
   Vector key_spans;                 // Its first row.
   int64_t key_spans_stride = 0;
+  // Only in the operators of fp8_attention.h. The forward's is `out` with a row
+  // for each token, and the backward's is the transpose of that.
+  ScaledMatrix float8;
 
   TREADLE_HOST_DEVICE bool packed() const {
     return static_cast<bool>(query_starts);
@@ -87,9 +91,14 @@ inline AttentionProblem Lower(const AttentionArgs& a) {
   return LowerAttention(a);
 }
 
-inline AttentionBackwardProblem Lower(const AttentionBackwardArgs& a) {
+template <typename Args>
+AttentionBackwardProblem LowerAttentionBackward(const Args& a) {
   return {LowerAttention(a),   HeadsOf(a.grad_out),   HeadsOf(a.grad_query),
           HeadsOf(a.grad_key), HeadsOf(a.grad_value), VectorOf(a.grad_sinks)};
+}
+
+inline AttentionBackwardProblem Lower(const AttentionBackwardArgs& a) {
+  return LowerAttentionBackward(a);
 }
 
 using AttentionOps = OpList<AttentionArgs>;

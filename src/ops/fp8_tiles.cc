@@ -1,51 +1,20 @@
 // The checks and the C functions of treadle/ops/fp8_tiles.h.
 #include "treadle/ops/fp8_tiles.h"
 
-#include <algorithm>
-
-#include "ops/check_linear.h"
+#include "ops/check_tiles.h"
 #include "ops/define.h"
-#include "ops/float8.h"
 
 namespace treadle {
 namespace {
 
-constexpr int64_t kMostExtent = INT64_MAX / 4;
-
-// Of a matrix, in tiles.
-struct Tiles {
-  int64_t down = 0, across = 0;
-};
-
-bool CountTiles(Checker& c, NamedTensor input, Tiles* tiles) {
-  if (!c.Rank(input.name, input.tensor, 2, 2)) return false;
-  // An empty matrix may have any other extent.
-  if (std::max(input.tensor->shape[0], input.tensor->shape[1]) > kMostExtent) {
-    return c.Fail("%s has shape %s, which is too large to pad", input.name,
-                  ShapeText(*input.tensor).c_str());
-  }
-  *tiles = {CeilDiv(input.tensor->shape[0], kScaleBlock),
-            CeilDiv(input.tensor->shape[1], kScaleBlock)};
-  return true;
-}
-
-bool CheckPair(Checker& c, NamedTensor values, NamedTensor scales, Tiles tiles,
-               bool has_square_blocks) {
-  const int64_t rows = tiles.down * kScaleBlock;
-  return c.Together(values.name, values.tensor, scales.name, scales.tensor) &&
-         c.Shape(values.name, values.tensor,
-                 {rows, tiles.across * kScaleBlock}) &&
-         c.Shape(scales.name, scales.tensor,
-                 {has_square_blocks ? tiles.down : rows, tiles.across});
-}
-
-// `tiles` are those of the matrix before it is transposed.
-bool CheckTransposed(Checker& c, NamedTensor values, NamedTensor scales,
-                     Tiles tiles, bool has_square_blocks = false) {
-  has_square_blocks |= scales.tensor != nullptr && scales.tensor->rank == 2 &&
-                       scales.tensor->shape[0] == tiles.across;
-  return CheckPair(c, values, scales, {tiles.across, tiles.down},
-                   has_square_blocks);
+template <typename Args>
+bool CheckPairs(Checker& c, const Args& a, Tiles tiles,
+                bool has_square_blocks = false) {
+  return CheckPair(c, {"out", a.out}, {"scale_out", a.scale_out}, tiles,
+                   has_square_blocks) &&
+         CheckTransposed(c, {"transposed", a.transposed},
+                         {"transposed_scale", a.transposed_scale}, tiles,
+                         has_square_blocks);
 }
 
 template <typename Args>
@@ -53,11 +22,7 @@ bool CheckOutputs(Checker& c, const Args& a, Tiles tiles,
                   bool has_square_blocks = false) {
   if (a.out == nullptr && a.transposed == nullptr)
     return c.Fail("neither of out and transposed given, expected at least one");
-  return CheckPair(c, {"out", a.out}, {"scale_out", a.scale_out}, tiles,
-                   has_square_blocks) &&
-         CheckTransposed(c, {"transposed", a.transposed},
-                         {"transposed_scale", a.transposed_scale}, tiles,
-                         has_square_blocks);
+  return CheckPairs(c, a, tiles, has_square_blocks);
 }
 
 bool CheckCastTiles(Checker& c, const CastFp8TilesArgs& a) {
@@ -88,6 +53,15 @@ bool CheckNormTiles(Checker& c, const RmsNormFp8TilesArgs& a) {
          c.Shape("weight", a.weight, {a.x->shape[1]}) &&
          c.RowsOf("rstd_out", a.rstd_out, *a.x, 1) &&
          c.RowsOf("rstd", a.rstd, *a.x, 1) && c.NotNegative("eps", a.eps) &&
+         c.Finite("weight_offset", a.weight_offset);
+}
+
+bool CheckNormGradientTiles(Checker& c, const RmsNormGradientFp8TilesArgs& a) {
+  Tiles tiles;
+  return CountTiles(c, {"x", a.x}, &tiles) && CheckPairs(c, a, tiles) &&
+         c.Shape("weight", a.weight, {a.x->shape[1]}) &&
+         c.Shape("grad_weight", a.grad_weight, {a.x->shape[1]}) &&
+         c.RowsOf("rstd", a.rstd, *a.x, 1) &&
          c.Finite("weight_offset", a.weight_offset);
 }
 
@@ -144,6 +118,8 @@ bool CheckRotaryGradientTiles(Checker& c,
       return false;
   }
   return c.Together("query", a.query, "key", a.key) &&
+         c.Together("grad_query_out", a.grad_query_out, "grad_key_out",
+                    a.grad_key_out) &&
          CheckOutputs(c, a, all) && c.NotNegative("eps", a.eps);
 }
 
@@ -163,17 +139,29 @@ TREADLE_OPERATOR(rms_norm_fp8_tiles, 9, CheckNormTiles, INPUT(x),
                  INPUT(weight).Optional(), TILE_OUTPUTS,
                  OUTPUT(rstd_out).Optional().Of(DataType::kFloat32), REAL(eps),
                  REAL(weight_offset),
-                 INPUT(rstd).Optional().Of(DataType::kFloat32));
+                 INPUT(rstd).Optional().Of(DataType::kFloat32),
+                 OUTPUT(normed).Optional().Like("x"));
+
+TREADLE_OPERATOR(rms_norm_gradient_fp8_tiles, 12, CheckNormGradientTiles,
+                 INPUT(grad_out).Like("x"),
+                 INPUT(grad_residual).Optional().Like("x"), INPUT(x),
+                 INPUT(weight).Optional(), INPUT(rstd).Of(DataType::kFloat32),
+                 TILE_OUTPUTS, OUTPUT(grad_x).Like("x"),
+                 OUTPUT(grad_weight).Optional(), REAL(weight_offset));
 
 TREADLE_OPERATOR(gated_fp8_tiles, 8, CheckGatedTiles, INPUT(gate),
-                 INPUT(up).Like("gate"), TILE_OUTPUTS, FLAG(gelu), FLAG(exact));
+                 INPUT(up).Like("gate"), TILE_OUTPUTS, FLAG(gelu), FLAG(exact),
+                 OUTPUT(hidden).Optional().Like("gate"));
 
 TREADLE_OPERATOR(
     gated_gradients_fp8_tiles, 9, CheckGatedGradientTiles,
     INPUT(grad_out).Like("gate"), INPUT(gate), INPUT(up).Like("gate"),
     TILE_OUTPUTS, FLAG(gelu), FLAG(exact),
     OUTPUT(hidden_transposed).Optional().Of(DataType::kFloat8E4M3FN),
-    OUTPUT(hidden_transposed_scale).Optional().Of(DataType::kFloat32));
+    OUTPUT(hidden_transposed_scale).Optional().Of(DataType::kFloat32),
+    OUTPUT(grad_gate).Optional().Like("gate"),
+    OUTPUT(grad_up).Optional().Like("gate"),
+    OUTPUT(hidden).Optional().Like("gate"));
 
 TREADLE_OPERATOR(rotary_gradients_fp8_tiles, 16, CheckRotaryGradientTiles,
                  INPUT(grad_query), INPUT(grad_key), INPUT(grad_value),
@@ -182,7 +170,9 @@ TREADLE_OPERATOR(rotary_gradients_fp8_tiles, 16, CheckRotaryGradientTiles,
                  INPUT(key).Optional().Like("grad_key"),
                  INPUT(q_weight).Optional(), INPUT(k_weight).Optional(),
                  OUTPUT(grad_q_weight).Optional(),
-                 OUTPUT(grad_k_weight).Optional(), REAL(eps));
+                 OUTPUT(grad_k_weight).Optional(), REAL(eps),
+                 OUTPUT(grad_query_out).Optional().Like("grad_query"),
+                 OUTPUT(grad_key_out).Optional().Like("grad_key"));
 
 #undef TILE_OUTPUTS
 

@@ -12,14 +12,20 @@
 
 namespace treadle {
 
-// Where a matrix of whole tiles goes. Either may be absent.
+// Where a matrix of whole tiles goes. Each may be absent.
 struct TileOutputs {
-  // Of the part of that matrix from this tile on.
-  TileOutputs From(int64_t down, int64_t across) const {
-    return {From(out, down, across), From(transposed, across, down)};
+  // Of the part of that matrix from this tile on, and with its own `rounded`.
+  TileOutputs From(int64_t down, int64_t across,
+                   const Operand& own = {}) const {
+    return {From(out, down, across), From(transposed, across, down), own};
+  }
+
+  TREADLE_HOST_DEVICE bool has_float8() const {
+    return out.values || transposed.values;
   }
 
   ScaledMatrix out, transposed;
+  Operand rounded;  // In a float dtype, and not padded.
 
  private:
   static ScaledMatrix From(ScaledMatrix x, int64_t down, int64_t across) {
@@ -43,8 +49,6 @@ struct TiledProblem {
 
 struct CastTilesProblem : TiledProblem {
   Operand x;
-  // Whether the call has started another kernel, whose result it does not read.
-  bool follows = false;
 };
 
 struct NormTilesProblem : TiledProblem {
@@ -52,6 +56,13 @@ struct NormTilesProblem : TiledProblem {
   float eps = 0;
   float weight_offset = 0;
   bool has_rstd = false;  // Or else it is to be written.
+};
+
+// Its `y.rounded` is grad_x.
+struct NormGradientTilesProblem : TiledProblem {
+  Operand grad_out, grad_residual, x, weight, rstd;
+  Vector grad_weight;
+  float weight_offset = 0;
 };
 
 struct GatedTilesProblem : TiledProblem {
@@ -82,19 +93,21 @@ struct RotaryGradientTilesProblem {
 namespace fp8_tiles_internal {
 
 template <typename Args>
-TiledProblem TilesOf(const Args& a, const treadle_tensor& input) {
+TiledProblem TilesOf(const Args& a, const treadle_tensor& input,
+                     const treadle_tensor* rounded = nullptr) {
   return {.device = DeviceOf(input),
           .rows = input.shape[0],
           .width = input.shape[1],
           .tiles_down = CeilDiv(input.shape[0], kScaleBlock),
           .tiles_across = CeilDiv(input.shape[1], kScaleBlock),
           .y = {ScaledMatrixOf(a.out, a.scale_out),
-                ScaledMatrixOf(a.transposed, a.transposed_scale)}};
+                ScaledMatrixOf(a.transposed, a.transposed_scale),
+                MatrixOf(rounded)}};
 }
 
 template <typename Args>
-GatedTilesProblem GatedTilesOf(const Args& a) {
-  return {TilesOf(a, *a.gate), MatrixOf(a.gate), MatrixOf(a.up),
+GatedTilesProblem GatedTilesOf(const Args& a, const treadle_tensor* rounded) {
+  return {TilesOf(a, *a.gate, rounded), MatrixOf(a.gate), MatrixOf(a.up),
           ActivationOf(a)};
 }
 
@@ -106,8 +119,7 @@ treadle_status ForEachCast(const CastFp8TilesArgs& a, Run run) {
   int64_t down = 0, across = 0;
   for (int64_t i = 0; i <= a.count; ++i) {
     const treadle_tensor* const x = i == 0 ? a.x : a.others[i - 1];
-    CastTilesProblem p{fp8_tiles_internal::TilesOf(a, *x), MatrixOf(x),
-                       down + across > 0};
+    CastTilesProblem p{fp8_tiles_internal::TilesOf(a, *x), MatrixOf(x)};
     if (p.rows == 0 || p.width == 0) continue;
     p.y = p.y.From(down, across);
     TREADLE_RETURN_IF_ERROR(run(p));
@@ -121,7 +133,7 @@ treadle_status ForEachCast(const CastFp8TilesArgs& a, Run run) {
 }
 
 inline NormTilesProblem Lower(const RmsNormFp8TilesArgs& a) {
-  return {fp8_tiles_internal::TilesOf(a, *a.x),
+  return {fp8_tiles_internal::TilesOf(a, *a.x, a.normed),
           MatrixOf(a.x),
           MatrixOf(a.weight),
           MatrixOf(a.rstd != nullptr ? a.rstd : a.rstd_out),
@@ -130,30 +142,45 @@ inline NormTilesProblem Lower(const RmsNormFp8TilesArgs& a) {
           a.rstd != nullptr};
 }
 
+inline NormGradientTilesProblem Lower(const RmsNormGradientFp8TilesArgs& a) {
+  return {fp8_tiles_internal::TilesOf(a, *a.x, a.grad_x),
+          MatrixOf(a.grad_out),
+          MatrixOf(a.grad_residual),
+          MatrixOf(a.x),
+          MatrixOf(a.weight),
+          MatrixOf(a.rstd),
+          VectorOf(a.grad_weight),
+          static_cast<float>(a.weight_offset)};
+}
+
 inline GatedTilesProblem Lower(const GatedFp8TilesArgs& a) {
-  return fp8_tiles_internal::GatedTilesOf(a);
+  return fp8_tiles_internal::GatedTilesOf(a, a.hidden);
 }
 
 inline GatedGradientTilesProblem Lower(const GatedGradientsFp8TilesArgs& a) {
-  const GatedTilesProblem p = fp8_tiles_internal::GatedTilesOf(a);
+  const GatedTilesProblem p = fp8_tiles_internal::GatedTilesOf(a, a.grad_gate);
   return {p,
           MatrixOf(a.grad_out),
-          p.y.From(0, p.tiles_across),
-          {{}, ScaledMatrixOf(a.hidden_transposed, a.hidden_transposed_scale)}};
+          p.y.From(0, p.tiles_across, MatrixOf(a.grad_up)),
+          {{},
+           ScaledMatrixOf(a.hidden_transposed, a.hidden_transposed_scale),
+           MatrixOf(a.hidden)}};
 }
 
 inline RotaryGradientTilesProblem Lower(const RotaryGradientsFp8TilesArgs& a) {
   int64_t across = 0;
-  const auto next = [&](const treadle_tensor* grad) {
+  const auto next = [&](const treadle_tensor* grad,
+                        const treadle_tensor* rounded) {
     TiledProblem p = fp8_tiles_internal::TilesOf(a, *grad);
-    p.y = p.y.From(0, across);
+    p.y = p.y.From(0, across, MatrixOf(rounded));
     across += p.tiles_across;
     return p;
   };
   const auto side = [&](const treadle_tensor* grad, const treadle_tensor* x,
                         const treadle_tensor* weight,
-                        const treadle_tensor* grad_weight) -> HeadTilesProblem {
-    return {next(grad),
+                        const treadle_tensor* grad_weight,
+                        const treadle_tensor* rounded) -> HeadTilesProblem {
+    return {next(grad, rounded),
             MatrixOf(grad),
             MatrixOf(x),
             MatrixOf(weight),
@@ -164,9 +191,11 @@ inline RotaryGradientTilesProblem Lower(const RotaryGradientsFp8TilesArgs& a) {
             static_cast<int>(a.cos->shape[1]),
             static_cast<float>(a.eps)};
   };
-  return {{side(a.grad_query, a.query, a.q_weight, a.grad_q_weight),
-           side(a.grad_key, a.key, a.k_weight, a.grad_k_weight)},
-          {next(a.grad_value), MatrixOf(a.grad_value)}};
+  return {
+      {side(a.grad_query, a.query, a.q_weight, a.grad_q_weight,
+            a.grad_query_out),
+       side(a.grad_key, a.key, a.k_weight, a.grad_k_weight, a.grad_key_out)},
+      {next(a.grad_value, nullptr), MatrixOf(a.grad_value)}};
 }
 
 }  // namespace treadle

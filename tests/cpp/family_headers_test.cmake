@@ -9,6 +9,8 @@ set(words_of_rotary rotation)
 # These sources run another family's operators as steps.
 set(also_in_product common/composite/log_probs.cc common/composite/loss.cc)
 set(also_in_gated common/composite/fused_product.cc ascend/aclnn/fused_product.cc)
+set(also_in_fp8_tiles common/composite/fp8_attention.cc cuda/native/attention_steps_fp8.cu)
+set(also_in_fp8_attention cuda/hopper/attention.cc)
 
 # Sets `reached` to the file and all of the project's headers that it includes.
 function(follow_includes source)

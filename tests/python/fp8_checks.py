@@ -1,6 +1,8 @@
 """FP8 training as plain PyTorch, and what lets the tests run it on each device."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +10,14 @@ import torch.nn.functional as F
 from tiny_models import relative_error
 
 import treadle
+from treadle._torch import fp8
 
 # A model of whole tiles, whose products also add the residual. The others are all padding.
 WHOLE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+# With heads as wide as a tile, attention writes FP8 too.
+WIDE_HEADS = {**WHOLE, "head_dim": 128}
+# One in which attention is ours on each device, whatever the processor.
+DTYPE_OF_ATTENTION = {"cpu": torch.float32, "cuda": torch.bfloat16}
 
 
 def allow_fp8(device):
@@ -69,16 +76,17 @@ def in_fp8(model):
     return treadle.patch(model, fp8=True)
 
 
-def gradients(model, ids, scale=1.0):
+def gradients(model, ids, scale=1.0, **inputs):
     model.zero_grad()
-    (model.train()(ids, labels=ids, use_cache=False).loss * scale).backward()
+    (model.train()(ids, **{"labels": ids, **inputs}, use_cache=False).loss * scale).backward()
     return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
 
 
-def assert_as_near_as_emulated(model, stock, ids, run=gradients):
+def assert_as_near_as_emulated(model, stock, ids, run=gradients, **inputs):
     """Roundings to FP8 cascade, so only the size of the error can be compared."""
-    exact = gradients(copy.deepcopy(stock).float(), ids)
-    actual, emulated = run(model, ids), gradients(emulate(copy.deepcopy(stock).float()), ids)
+    exact = gradients(copy.deepcopy(stock).float(), ids, **inputs)
+    emulated = gradients(emulate(copy.deepcopy(stock).float()), ids, **inputs)
+    actual = run(model, ids, **inputs)
     assert actual.keys() == exact.keys()
     for name, gradient in exact.items():
         # A key's bias has no effect but through the rotation, so its gradient is mostly noise.
@@ -86,6 +94,19 @@ def assert_as_near_as_emulated(model, stock, ids, run=gradients):
             allowed = 2 * relative_error(emulated[name], gradient)
             assert relative_error(actual[name], gradient) <= allowed < 1, name
         assert actual[name].dtype == model.get_parameter(name).dtype
+
+
+@contextlib.contextmanager
+def recorded_casts():
+    """Gives the first matrix of each pass that only casts."""
+    cast, matrices = fp8._CAST, []
+
+    def record(x, *args, **kwargs):
+        matrices.append(x)
+        cast(x, *args, **kwargs)
+
+    with mock.patch.object(fp8, "_CAST", record):
+        yield matrices
 
 
 def assert_equal(actual, expected):

@@ -171,6 +171,24 @@ def _outputs(rows, width):
 _CALLS = {
     "cast_fp8_tiles": {"x": (5, 8), "others": (5, 130), **_outputs(128, 384)},
     "rms_norm_fp8_tiles": {"x": (5, 8), "rstd": (5, 1), **_outputs(128, 128)},
+    "rms_norm_gradient_fp8_tiles": {
+        **dict.fromkeys(("grad_out", "grad_residual", "x", "grad_x"), (5, 8)),
+        "rstd": (5, 1),
+        "grad_weight": (8,),
+        **_outputs(128, 128),
+    },
+    "attention_fp8_tiles": {
+        **dict.fromkeys(("query", "key", "value", "out"), (2, 5, 3, 64)),
+        "fp8_out": (128, 256),
+        "scale_out": (128, 2),
+    },
+    "attention_fp8_tiles_backward": {
+        **dict.fromkeys(("query", "key", "value", "out"), (2, 5, 3, 64)),
+        **dict.fromkeys(("grad_query", "grad_key", "grad_value", "grad_out"), (2, 5, 3, 64)),
+        "lse": (2, 5, 3),
+        "transposed": (256, 128),
+        "transposed_scale": (2, 1),
+    },
     "gated_gradients_fp8_tiles": {
         **dict.fromkeys(("grad_out", "gate", "up"), (5, 8)),
         **_outputs(128, 256),
@@ -196,6 +214,16 @@ _CALLS = {
         ("rms_norm_fp8_tiles", {"rstd_out": (5, 1)}, "one of rstd and rstd_out"),
         ("rms_norm_fp8_tiles", {"rstd": (4, 1)}, "rstd has shape"),
         ("rms_norm_fp8_tiles", {"scale_out": (1, 1)}, "scale_out has shape"),
+        ("rms_norm_fp8_tiles", {"normed": (5, 9)}, "normed has shape"),
+        ("rms_norm_gradient_fp8_tiles", {"grad_residual": (4, 8)}, "grad_residual has shape"),
+        ("rms_norm_gradient_fp8_tiles", {"rstd": (4, 1)}, "rstd has shape"),
+        ("rms_norm_gradient_fp8_tiles", {"grad_weight": (9,)}, "grad_weight has shape"),
+        ("rms_norm_gradient_fp8_tiles", {"out": None}, "without out"),
+        ("attention_fp8_tiles", {"fp8_out": (128, 192)}, "fp8_out has shape"),
+        ("attention_fp8_tiles", {"scale_out": (1, 2)}, "scale_out has shape"),
+        ("attention_fp8_tiles", {"key": (2, 5, 2, 64)}, "a multiple of the keys'"),
+        ("attention_fp8_tiles_backward", {"transposed": (128, 256)}, "transposed has shape"),
+        ("gated_gradients_fp8_tiles", {"grad_up": (5, 9)}, "grad_up has shape"),
         ("gated_gradients_fp8_tiles", {"hidden_transposed": None}, "without hidden_transposed"),
         ("gated_gradients_fp8_tiles", {"hidden_transposed_scale": (2, 1)}, "scale has shape"),
         ("rotary_gradients_fp8_tiles", {"cos": (5, 48), "sin": (5, 48)}, "rows of 16, 32, 64"),
@@ -203,6 +231,7 @@ _CALLS = {
         ("rotary_gradients_fp8_tiles", {"grad_key": (5, 24), "key": (5, 24)}, "whole heads of 16"),
         ("rotary_gradients_fp8_tiles", {"grad_value": (4, 32)}, "grad_value has shape"),
         ("rotary_gradients_fp8_tiles", {"grad_k_weight": None}, "without grad_k_weight"),
+        ("rotary_gradients_fp8_tiles", {"grad_key_out": (5, 32)}, "without grad_query_out"),
         ("rotary_gradients_fp8_tiles", {"key": None}, "without key"),
         ("rotary_gradients_fp8_tiles", {"q_weight": (32,)}, "q_weight has shape"),
     ],
@@ -210,7 +239,10 @@ _CALLS = {
 def test_a_bad_call_for_tiles_is_refused_and_nothing_is_written(op, changes, message, device):
     def call(shapes):
         for name, shape in shapes.items():
-            dtype = torch.float8_e4m3fn if name in ("out", "hidden_transposed") else F32
+            is_fp8 = name.endswith(("fp8_out", "transposed")) or (
+                name == "out" and "attention" not in op
+            )
+            dtype = torch.float8_e4m3fn if is_fp8 else F32
             tensors[name] = shape and torch.ones(shape, device=device).to(dtype)
         Operator(op)(**{name: [x] if name == "others" else x for name, x in tensors.items()})
 
@@ -219,3 +251,78 @@ def test_a_bad_call_for_tiles_is_refused_and_nothing_is_written(op, changes, mes
     with pytest.raises(ValueError, match=message):
         call(_CALLS[op] | changes)
     assert all((each.float() == 1).all() for each in tensors.values() if each is not None)
+
+
+def test_attention_refuses_a_result_that_is_no_matrix(device):
+    heads, out = torch.ones(2, 5, 3, 64, device=device), torch.ones(2, 3, 5, 64, device=device)
+    values, scales = fp8.empty(heads, 10, 192)
+    with pytest.raises(ValueError, match="out cannot be viewed with a row for each token"):
+        Operator("attention_fp8_tiles")(
+            heads, heads, heads, out=out.transpose(1, 2), fp8_out=values, scale_out=scales
+        )
+    assert (out == 1).all()
+
+
+def _bits(*pairs):
+    return [each.contiguous().view(torch.uint8) for pair in pairs for each in pair]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(16384, 1024), (4099, 4096), (3000, 2880), (300, 17408)], ids=str
+)
+def test_a_large_gradient_of_a_norm(shape):
+    """Blocks take several tiles and wait for each other. The last is too wide for that."""
+    x, grad, residual = (uneven(*shape).to("cuda", BF16) for _ in range(3))
+    weight = torch.randn(shape[1], device="cuda", dtype=BF16)
+    exact = [each.double().requires_grad_() for each in (x, weight)]
+    rstd = exact[0].square().mean(1, keepdim=True).rsqrt()
+    expected = torch.autograd.grad(exact[0] * rstd * exact[1], exact, grad.double())
+
+    def run():
+        cast, outputs = fp8.empty_for_gradient(x, shape, fp8.Wanted(True, True))
+        grads = torch.empty_like(x), torch.empty_like(weight)
+        Operator("rms_norm_gradient_fp8_tiles")(
+            grad, residual, x, weight, rstd.detach().float(), *outputs, *grads
+        )
+        return grads, *cast
+
+    grads, *cast = first = run()
+    total = expected[0] + residual
+    assert ((grads[0] - total).norm(dim=1) <= 2**-8 * total.norm(dim=1)).all()
+    assert_near(grads[1], expected[1].to(BF16), 2**-8)
+    assert all(
+        map(
+            torch.equal, _bits(*cast), _bits(*fp8.cast_gradients(grads[:1], fp8.Wanted(True, True)))
+        )
+    )
+    assert all(map(torch.equal, _bits(*first), _bits(*run())))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4, 2048, 16, 128), (3, 1001, 12, 128)], ids=str)
+def test_a_large_attention_writes_what_a_cast_would(shape):
+    query, key, value, grad = (torch.randn(shape, device="cuda", dtype=BF16) for _ in range(4))
+    inputs = [each.clone().requires_grad_() for each in (query, key, value)]
+    expected = treadle.attention(*inputs, causal=True)
+    rows = expected.detach().view(-1, shape[2] * 128)
+    plain, transposed = fp8.empty(rows, *rows.shape), fp8.empty_transposed_input(rows, *rows.shape)
+    out, *grads = (torch.empty_like(query) for _ in range(4))
+    shared = query, key, value, *[None] * 4, out, query.new_empty(shape[:3], dtype=F32)
+    with allow_fp8("cuda"):
+        options = {"causal": True, "provider": "hopper"}
+        Operator("attention_fp8_tiles")(*shared, fp8_out=plain[0], scale_out=plain[1], **options)
+        Operator("attention_fp8_tiles_backward")(
+            grad,
+            *shared,
+            *grads,
+            transposed=transposed[0],
+            transposed_scale=transposed[1],
+            **options,
+        )
+    assert torch.equal(out, expected)
+    assert all(
+        map(torch.equal, _bits(plain, transposed), _bits(*fp8.cast_input(rows, transposed=True)))
+    )
+    for actual, wanted in zip(grads, torch.autograd.grad(expected, inputs, grad), strict=True):
+        assert_near(actual, wanted, 2**-10)

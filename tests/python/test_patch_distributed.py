@@ -66,6 +66,8 @@ def check_fp8(mesh, batches):
             trained = train(wrap(build()), treadle.optim.AdamW, batches[:1])
         assert_near(trained - start, expected)
         assert counts["linear_fp8"] == 12 * LAYERS
+        # In each layer eight of weights and one of attention's result, and then the last gradient.
+        assert counts["cast_fp8_tiles"] == 9 * LAYERS + 1
     model = treadle.patch(shard(make_model(tie_word_embeddings=False), mesh), fp8=True)
     assert_near(train(model, treadle.optim.AdamW, batches[:1]) - start, expected)
 

@@ -9,13 +9,16 @@ import pytest
 import torch
 import transformers
 from fp8_checks import (
+    DTYPE_OF_ATTENTION,
     WHOLE,
+    WIDE_HEADS,
     allow_fp8,
     assert_as_near_as_emulated,
     assert_equal,
     emulate,
     gradients,
     in_fp8,
+    recorded_casts,
 )
 from tiny_models import (
     FAMILIES,
@@ -50,7 +53,11 @@ def test_gradients(place, family):
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Gemma3"])
-@pytest.mark.parametrize("sizes", [{}, {**WHOLE, "intermediate_size": 144}], ids=["tiny", "wide"])
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {**WHOLE, "intermediate_size": 144}, WIDE_HEADS],
+    ids=["tiny", "wide", "heads"],
+)
 def test_the_fused_steps_round_as_separate_layers_do(family, sizes):
     """In f32 on the CPU most batches round alike. In the others one value flips, and spreads."""
     stock = make_model(family, **sizes)
@@ -64,13 +71,14 @@ def test_the_fused_steps_round_as_separate_layers_do(family, sizes):
         assert any(gap(make_ids(length=4)) < 1e-4 for _ in range(10))
 
 
+@pytest.mark.parametrize("sizes", [WHOLE, WIDE_HEADS], ids=["narrow", "wide"])
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_16_bits_in_whole_tiles(place, dtype):
-    stock = make_model("Qwen2", place, dtype, **WHOLE)
+def test_16_bits_in_whole_tiles(place, dtype, sizes):
+    stock = make_model("Qwen2", place, dtype, **sizes)
     assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=64))
 
 
-@pytest.mark.parametrize("sizes", [{}, WHOLE], ids=["padded", "whole"])
+@pytest.mark.parametrize("sizes", [{}, WHOLE, WIDE_HEADS], ids=["padded", "whole", "wide"])
 def test_autocast_over_f32_weights(place, sizes):
     def under_autocast(model, ids):
         with torch.autocast(place, BF16):
@@ -97,9 +105,87 @@ def test_a_layer_takes_twelve_products_and_its_norms_and_activation_write_fp8(pl
         assert ("linear_fp8", "cuda", "native") not in treadle.call_counts()
 
 
-@pytest.mark.parametrize("trained", ["down_proj", "gate_proj", "k_proj", "o_proj", "layernorm"])
-def test_frozen_parameters_change_no_other_gradient(place, trained):
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_only_the_weights_and_the_last_gradient_are_cast_by_themselves(place, checkpointed):
+    model = in_fp8(make_model("Qwen3", place, DTYPE_OF_ATTENTION[place], **WIDE_HEADS))
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    with recorded_casts() as casts, counted_calls() as counts:
+        gradients(model, make_ids(place, length=40))
+    weights = {each.data_ptr() for each in model.parameters()}
+    assert [each.shape for each in casts if each.data_ptr() not in weights] == [(80, 128)]
+    assert counts["rms_norm_gradient_fp8_tiles"] == 2 * LAYERS
+    assert counts["attention_fp8_tiles_backward"] == LAYERS
+    assert counts["attention"] == 0 or place == "cpu"
+
+
+@pytest.mark.parametrize("mask", ["left", "right", "packed"])
+def test_attention_writes_fp8_under_a_mask(place, mask):
+    stock = make_model("Llama", place, DTYPE_OF_ATTENTION[place], **WIDE_HEADS)
+    ids, tokens = make_ids(place, length=70), torch.arange(70, device=place).expand(2, -1)
+    kept = {"left": tokens >= 9, "right": tokens < 61}.get(mask, tokens >= 0)
+    inputs = {"position_ids": tokens % 30} if mask == "packed" else {"attention_mask": kept.long()}
+    # A padded token's result is anything, so it predicts no label.
+    inputs["labels"] = ids.masked_fill(~(kept & kept.roll(1, 1)), -100)
+    with counted_calls() as counts:
+        assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, ids, **inputs)
+    assert counts["attention_fp8_tiles"] == counts["gated_gradients_fp8_tiles"] == LAYERS
+
+
+def _double_the_data(grad):
+    grad.data.mul_(2)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("hook", [lambda grad: grad.mul_(2), _double_the_data], ids=["mul", "data"])
+def test_a_changed_gradient_is_cast_again(place, hook, late):
+    """A norm's gradient has already written the old one in FP8."""
     model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
+
+    def with_hook(hook):
+        def watch(module, inputs, out):
+            outputs.append(out) if late else out.register_hook(hook)
+
+        outputs = []
+        model.zero_grad()
+        with model.model.layers[0].register_forward_hook(watch):
+            loss = model(ids, labels=ids).loss
+        for out in outputs:
+            out.register_hook(hook)
+        loss.backward()
+        return {name: each.grad for name, each in model.named_parameters()}
+
+    assert_equal(with_hook(hook), with_hook(lambda grad: 2 * grad))
+
+
+@pytest.mark.parametrize("change", ["second_use", "node_hook"])
+def test_a_gradient_that_autograd_changes_is_cast_again(place, change):
+    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
+
+    def run(is_joined):
+        def watch(module, inputs, out):
+            # Another node between the layers keeps the FP8 from being handed over.
+            outputs.append(out if is_joined else out * 1)
+            return outputs[0]
+
+        outputs = []
+        model.zero_grad()
+        with model.model.layers[0].register_forward_hook(watch):
+            loss = model(ids, labels=ids).loss
+        if change == "second_use":
+            loss = loss + outputs[0].square().mean()
+        else:
+            outputs[0].grad_fn.register_prehook(lambda grads: (grads[0].mul_(2),))
+        loss.backward()
+        return {name: each.grad for name, each in model.named_parameters()}
+
+    assert_equal(run(True), run(False))
+
+
+@pytest.mark.parametrize("sizes", [{}, WIDE_HEADS], ids=["tiny", "wide"])
+@pytest.mark.parametrize("trained", ["down_proj", "gate_proj", "k_proj", "o_proj", "layernorm"])
+def test_frozen_parameters_change_no_other_gradient(place, trained, sizes):
+    model, ids = in_fp8(make_model("Qwen3", place, **sizes)), make_ids(place)
     expected = {name: each for name, each in gradients(model, ids).items() if trained in name}
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained in name)
@@ -108,9 +194,10 @@ def test_frozen_parameters_change_no_other_gradient(place, trained):
     assert counts["linear_fp8"] <= 9 * LAYERS
 
 
+@pytest.mark.parametrize("sizes", [{}, WIDE_HEADS], ids=["tiny", "wide"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_changes_no_bit(place, reentrant):
-    model, ids = in_fp8(make_model("Qwen3", place, BF16)), make_ids(place)
+def test_recomputation_changes_no_bit(place, reentrant, sizes):
+    model, ids = in_fp8(make_model("Qwen3", place, BF16, **sizes)), make_ids(place)
     checkpointed = copy.deepcopy(model)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     # Scales that were kept from an earlier step would be far off.
@@ -183,8 +270,9 @@ def test_accumulation_and_a_loss_scale(place):
         assert_near(parameter.grad / 2**12, first[name] + second[name], 1e-6)
 
 
-def test_the_bits_are_the_same_with_gradients_off(place):
-    model, ids = in_fp8(make_model("Qwen3", place, BF16, **WHOLE)), make_ids(place, length=64)
+@pytest.mark.parametrize("sizes", [WHOLE, WIDE_HEADS], ids=["narrow", "wide"])
+def test_the_bits_are_the_same_with_gradients_off(place, sizes):
+    model, ids = in_fp8(make_model("Qwen3", place, BF16, **sizes)), make_ids(place, length=64)
     with torch.no_grad():
         expected = model(ids).logits
     assert torch.equal(model(ids).logits, expected)

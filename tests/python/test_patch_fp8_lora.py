@@ -6,19 +6,23 @@ import peft
 import pytest
 import torch
 from fp8_checks import (
+    DTYPE_OF_ATTENTION,
     WHOLE,
+    WIDE_HEADS,
     allow_fp8,
     assert_as_near_as_emulated,
     assert_equal,
     gradients,
     in_fp8,
+    recorded_casts,
     rounded,
 )
 from lora_models import adapt, first_layer
 from tiny_models import LAYERS, assert_near, counted_calls, make_ids, make_model, row_of
 
 import treadle
-from treadle._patch.joined import project_with_lora
+from treadle._patch.fp8_joined import project_in_fp8
+from treadle._patch.fp8_products import read_layers
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -32,7 +36,11 @@ def place(device):
 
 
 @pytest.mark.parametrize("patched_first", [False, True])
-@pytest.mark.parametrize(("dtype", "sizes"), [(F32, {}), (BF16, WHOLE)], ids=["padded", "whole"])
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [(F32, {}), (BF16, WHOLE), (BF16, WIDE_HEADS)],
+    ids=["padded", "whole", "wide"],
+)
 def test_the_adapters_join_the_products(place, patched_first, dtype, sizes):
     model = make_model("Qwen2", place, dtype, **sizes)
     stock = adapt(copy.deepcopy(model))
@@ -41,8 +49,39 @@ def test_the_adapters_join_the_products(place, patched_first, dtype, sizes):
     assert (row.count, row.operators) == (7 * LAYERS, ("linear_fp8",))
     with counted_calls() as counts:
         assert_as_near_as_emulated(model, stock, make_ids(place, length=64))
-    # Seven forward and four backward. The first layer's input needs no gradient.
-    assert counts["linear_fp8"] == 11 * LAYERS - 1
+    # Five forward and four backward. The first layer's input needs no gradient.
+    assert counts["linear_fp8"] == 9 * LAYERS - 1
+
+
+def test_the_norms_activation_and_attention_write_fp8_beside_adapters(place):
+    model = in_fp8(adapt(make_model("Qwen3", place, DTYPE_OF_ATTENTION[place], **WIDE_HEADS)))
+    with recorded_casts() as casts:
+        gradients(model, make_ids(place, length=40))
+    # The others with a row for each token are reduced inputs, and their gradients.
+    assert [each.shape for each in casts if len(each) == 80 and each.shape[1] >= 128] == [(80, 128)]
+
+
+def test_the_activation_is_not_kept(place):
+    model = in_fp8(adapt(make_model("Qwen3", place, intermediate_size=80)))
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape), lambda _: None):
+        model(make_ids(place, length=7))
+    assert shapes.count((14, 80)) == 2 * LAYERS
+
+
+@pytest.mark.parametrize("rate", [0.0, 1e-9], ids=["joined", "masked"])
+@pytest.mark.parametrize("sizes", [{}, WIDE_HEADS], ids=["padded", "wide"])
+def test_autocast_over_f32_weights(place, sizes, rate):
+    def under_autocast(model, ids):
+        with torch.autocast(place, BF16):
+            loss = model.train()(ids, labels=ids).loss
+        loss.backward()
+        return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+    stock = adapt(make_model("Qwen3", place, **sizes), lora_dropout=rate)
+    assert_as_near_as_emulated(
+        in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=64), under_autocast
+    )
 
 
 @pytest.mark.parametrize("patched_first", [False, True])
@@ -61,8 +100,13 @@ def test_injected_adapters_leave_their_base_in_fp8(place, patched_first):
 
 @pytest.mark.parametrize("trained", ["lora", ""], ids=["adapters", "all"])
 @pytest.mark.parametrize("layers", [["q_proj", "v_proj"], ["up_proj"], ["o_proj", "down_proj"]])
-def test_any_set_of_layers(place, layers, trained):
-    stock = adapt(make_model("Qwen3", place), target_modules=layers, rank_pattern={layers[-1]: 3})
+@pytest.mark.parametrize("sizes", [{}, WIDE_HEADS], ids=["tiny", "wide"])
+def test_any_set_of_layers(place, layers, trained, sizes):
+    stock = adapt(
+        make_model("Qwen3", place, **sizes),
+        target_modules=layers,
+        rank_pattern={layers[-1]: 3},
+    )
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(trained in name)
     assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=33))
@@ -77,7 +121,7 @@ def test_the_products_are_those_of_the_rounded_factors(place, rate):
     x = torch.randn(140, weight.shape[1], device=place, requires_grad=True)
     grad = torch.randn(140, len(weight), device=place)
     torch.manual_seed(2)
-    (out,) = project_with_lora(x, [layer], takes_over=False)
+    (out,) = project_in_fp8(x, read_layers([layer], x))
     actual = out, *torch.autograd.grad(out, (x, weight, a, b), grad)
 
     def product(left, right):
@@ -100,9 +144,10 @@ def test_the_products_are_those_of_the_rounded_factors(place, rate):
         assert_near(got, wanted.float(), 3e-3)
 
 
+@pytest.mark.parametrize("sizes", [WHOLE, WIDE_HEADS], ids=["narrow", "wide"])
 @pytest.mark.parametrize("rate", [0.0, 0.3])
-def test_a_new_adapter_changes_no_bit_of_the_disabled_model(place, rate):
-    stock = make_model("Qwen3", place, BF16, **WHOLE)
+def test_a_new_adapter_changes_no_bit_of_the_disabled_model(place, rate, sizes):
+    stock = make_model("Qwen3", place, BF16, **sizes)
     model = in_fp8(adapt(stock, init_lora_weights=True, lora_dropout=rate)).train()
     ids = make_ids(place, length=64)
     with torch.no_grad(), model.disable_adapter():
@@ -116,7 +161,7 @@ def test_merging(place):
     model.merge_adapter()
     with torch.no_grad(), counted_calls() as counts:
         assert_near(model(ids).logits, stock(ids).logits, 0.15)
-    assert counts["linear_fp8"] == 7 * LAYERS
+    assert counts["linear_fp8"] == 4 * LAYERS
 
 
 def test_recomputation_changes_no_bit(place):

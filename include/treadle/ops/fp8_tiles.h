@@ -10,7 +10,8 @@
 // zeros. The second pair is the first pair of transpose(y). The 128 neighbours
 // in a row share the scale max(amax, 1e-10) / 448, and are stored divided by
 // it. With the smaller transposed_scale, 128 rows of the transpose share
-// theirs.
+// theirs. Where y is also written in a float dtype, it is rounded to that
+// first.
 #ifndef TREADLE_OPS_FP8_TILES_ARGS_H_
 #define TREADLE_OPS_FP8_TILES_ARGS_H_
 
@@ -51,11 +52,31 @@ typedef struct treadle_rms_norm_fp8_tiles_args {
   TREADLE_TENSOR(rstd_out);  // f32 [rows of x, 1]. Absent if rstd is given.
   TREADLE_REAL(eps, 1e-6);
   TREADLE_REAL(weight_offset, 0.0);
-  TREADLE_TENSOR(rstd);  // Optional. The rstd_out of an earlier call.
+  TREADLE_TENSOR(rstd);    // Optional. The rstd_out of an earlier call.
+  TREADLE_TENSOR(normed);  // Optional. y, with the shape of x.
 } treadle_rms_norm_fp8_tiles_args;
 TREADLE_DECLARE(RmsNormFp8Tiles, rms_norm_fp8_tiles);
 #define TREADLE_INIT_treadle_rms_norm_fp8_tiles_args \
   TREADLE_NONZERO(.eps = 1e-6)
+
+// y = grad_x, the gradient of x in rms_norm(x), plus grad_residual. It may
+// have neither pair of outputs.
+typedef struct treadle_rms_norm_gradient_fp8_tiles_args {
+  TREADLE_SIZED(treadle_rms_norm_gradient_fp8_tiles_args);
+  TREADLE_TENSOR(grad_out);
+  TREADLE_TENSOR(grad_residual);  // Optional.
+  TREADLE_TENSOR(x);
+  TREADLE_TENSOR(weight);  // Optional.
+  TREADLE_TENSOR(rstd);    // f32 [rows of x, 1].
+  TREADLE_TENSOR(out);
+  TREADLE_TENSOR(scale_out);
+  TREADLE_TENSOR(transposed);
+  TREADLE_TENSOR(transposed_scale);
+  TREADLE_TENSOR(grad_x);
+  TREADLE_TENSOR(grad_weight);  // Optional.
+  TREADLE_REAL(weight_offset, 0.0);
+} treadle_rms_norm_gradient_fp8_tiles_args;
+TREADLE_DECLARE(RmsNormGradientFp8Tiles, rms_norm_gradient_fp8_tiles);
 
 // y = act(gate) * up. act is SiLU, or GELU if asked.
 typedef struct treadle_gated_fp8_tiles_args {
@@ -67,7 +88,8 @@ typedef struct treadle_gated_fp8_tiles_args {
   TREADLE_TENSOR(transposed);
   TREADLE_TENSOR(transposed_scale);
   TREADLE_FLAG(gelu);
-  TREADLE_FLAG(exact);  // GELU's erf form, not the tanh one.
+  TREADLE_FLAG(exact);     // GELU's erf form, not the tanh one.
+  TREADLE_TENSOR(hidden);  // Optional. y, with the shape of gate.
 } treadle_gated_fp8_tiles_args;
 TREADLE_DECLARE(GatedFp8Tiles, gated_fp8_tiles);
 
@@ -88,6 +110,10 @@ typedef struct treadle_gated_gradients_fp8_tiles_args {
   // the gradient of the next weight needs.
   TREADLE_TENSOR(hidden_transposed);
   TREADLE_TENSOR(hidden_transposed_scale);
+  // Optional, with the shape of gate: y's halves, and act(gate) * up.
+  TREADLE_TENSOR(grad_gate);
+  TREADLE_TENSOR(grad_up);
+  TREADLE_TENSOR(hidden);
 } treadle_gated_gradients_fp8_tiles_args;
 TREADLE_DECLARE(GatedGradientsFp8Tiles, gated_gradients_fp8_tiles);
 
@@ -114,6 +140,9 @@ typedef struct treadle_rotary_gradients_fp8_tiles_args {
   TREADLE_TENSOR(grad_q_weight);
   TREADLE_TENSOR(grad_k_weight);
   TREADLE_REAL(eps, 1e-6);
+  // Optional, but both or neither: the first two parts of y.
+  TREADLE_TENSOR(grad_query_out);
+  TREADLE_TENSOR(grad_key_out);
 } treadle_rotary_gradients_fp8_tiles_args;
 TREADLE_DECLARE(RotaryGradientsFp8Tiles, rotary_gradients_fp8_tiles);
 #define TREADLE_INIT_treadle_rotary_gradients_fp8_tiles_args \

@@ -6,6 +6,7 @@ it. Tracers and autocast get the public operator, which gives the same bits.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,46 +32,55 @@ def _by_token(heads: tuple[Tensor, ...], is_packed: bool) -> list[Tensor]:
     return [each.flatten(0, 1) for each in views] if is_packed else views
 
 
+def run_attention(
+    ctx: Context, operator: Operator, arguments: Sequence[Any], *further: Any
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """`arguments` are those of `attend_directly`. Returns the result, and the tensors to save."""
+    query, key, value, sinks, spans, starts, (window, scale, softcap, longest) = arguments
+    heads = _by_token((query, key, value), starts is not None)
+    if starts is None:
+        out = rows = empty_for_attention(heads[0], value)
+    else:
+        out = empty_for_attention(query.transpose(1, 2), value)
+        rows = out.flatten(0, 1)
+    lse = None if ctx is None else empty_per_head(heads[0])
+    numbers = (True, window or 0, scale or 0.0, softcap or 0.0, longest or 0, longest or 0)
+    operator(*heads, sinks, spans, starts, None, rows, lse, *numbers, *further)
+    if ctx is not None:
+        ctx.choice, ctx.numbers = (None, _policy.thread.policy), numbers
+    return out, (*heads, sinks, spans, starts, out, lse)
+
+
+def attention_gradients(
+    ctx: Context, grad_out: Tensor, saved: Sequence[Any], backward: Callable[..., Any] | None = None
+) -> tuple[Tensor | None, ...]:
+    """One for each of those arguments, which come first in the function's own."""
+    *inputs, starts, out, lse = saved
+    batch_shape = out.shape[:2]
+    if starts is not None:
+        grad_out, out = grad_out.flatten(0, 1), out.flatten(0, 1)
+    *grads, grad_sinks = (backward or attention_backward.after)(
+        ctx, grad_out, *inputs, starts, None, out, lse, *ctx.numbers, ctx.needs_input_grad[3]
+    )
+    if starts is not None:
+        grads = [each.unflatten(0, batch_shape) for each in grads]
+    return *[each.transpose(1, 2) for each in grads], grad_sinks, None, None, None
+
+
 class _Attend(torch.autograd.Function):
+    """Takes the query, key, value, sinks, the keys' spans, the packed starts and the `Options`."""
+
     @staticmethod
-    def forward(
-        ctx: Context,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        spans: Tensor | None,
-        starts: Tensor | None,
-        options: Options,
-    ) -> Tensor:
-        window, scale, softcap, longest = options
-        heads = _by_token((query, key, value), starts is not None)
-        if starts is None:
-            out = rows = empty_for_attention(heads[0], value)
-        else:
-            out = empty_for_attention(query.transpose(1, 2), value)
-            rows = out.flatten(0, 1)
-        lse = None if ctx is None else empty_per_head(heads[0])
-        numbers = (True, window or 0, scale or 0.0, softcap or 0.0, longest or 0, longest or 0)
-        _ATTENTION(*heads, sinks, spans, starts, None, rows, lse, *numbers)
+    def forward(ctx: Context, *arguments: Any) -> Tensor:
+        out, saved = run_attention(ctx, _ATTENTION, arguments)
         if ctx is not None:
-            ctx.choice, ctx.numbers = (None, _policy.thread.policy), numbers
-            ctx.save_for_backward(*heads, sinks, spans, starts, out, lse)
+            ctx.save_for_backward(*saved)
         return out
 
     @staticmethod
     def backward(ctx: Context, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         begin_backward()
-        *inputs, starts, out, lse = ctx.saved_tensors
-        grad_out, batch_shape = grad_out.contiguous(), out.shape[:2]
-        if starts is not None:
-            grad_out, out = grad_out.flatten(0, 1), out.flatten(0, 1)
-        *grads, grad_sinks = attention_backward.after(
-            ctx, grad_out, *inputs, starts, None, out, lse, *ctx.numbers, ctx.needs_input_grad[3]
-        )
-        if starts is not None:
-            grads = [each.unflatten(0, batch_shape) for each in grads]
-        return *[each.transpose(1, 2) for each in grads], grad_sinks, None, None, None
+        return attention_gradients(ctx, grad_out.contiguous(), ctx.saved_tensors)
 
 
 attend_directly = caller_of(_Attend)

@@ -87,8 +87,12 @@ class Steps:
         mask: Any,
         cache: Any,
         kwargs: dict[str, Any],
+        *direct: Any,
     ) -> tuple[Tensor, Any]:
-        """Updates the cache, and calls the attention function that the config names, or ours."""
+        """Updates the cache, and calls the attention function that the config names, or ours.
+
+        With more than one token, a `direct` may be given for `Registry.get_interface`.
+        """
         form, modeling = self._form, self._modeling
         if cache is not None and form.cache_takes_kwargs:
             key, value = cache.update(key, value, attention.layer_idx, kwargs=kwargs)
@@ -103,7 +107,7 @@ class Steps:
         # Decoding is bound by the host, and never ours.
         registry = modeling.ALL_ATTENTION_FUNCTIONS if length == 1 else self._registry
         function = registry.get_interface(
-            config._attn_implementation, modeling.eager_attention_forward
+            config._attn_implementation, modeling.eager_attention_forward, *direct
         )
         out, weights = function(
             attention,
@@ -116,7 +120,9 @@ class Steps:
             **options,
             **kwargs,
         )
-        return out.reshape(batch, length, -1).contiguous(), weights
+        if out.shape[:-1] != (batch, length):
+            out = out.reshape(batch, length, -1)
+        return out.contiguous(), weights
 
 
 def make_attention_forward(

@@ -13,18 +13,16 @@ from torch.nn import Module
 from treadle._patch import forms
 from treadle._patch.attention import STEPS
 from treadle._patch.bypass import bypassed
-from treadle._patch.fp8_joined import (
-    add_projection_in_fp8,
-    fp8_parameters,
-    heads_in_fp8,
-    mlp_in_fp8,
-    project_in_fp8,
-)
+from treadle._patch.fp8_attention import AttendAndProject, heads_in_fp8
+from treadle._patch.fp8_joined import add_projection_in_fp8, mlp_in_fp8, project_in_fp8
+from treadle._patch.fp8_linear import suits_fp8
+from treadle._patch.fp8_products import read_layers
 from treadle._patch.kernels import Kernels, autocast_dtype, kernels_for
 from treadle._patch.llama_heads import llama_rotation
 from treadle._patch.mlps import gated_parts
 from treadle._patch.norms import branch_norm, fusable_settings
 from treadle._patch.projections import split_heads
+from treadle._torch.fp8 import TILE
 
 
 def attention_half(
@@ -40,7 +38,7 @@ def attention_half(
     tables: Any = kwargs.get("position_embeddings")
     children = attention._modules
     if known and type(known.form) is forms.Attention and settings and tables is not None:
-        linears = fp8_parameters([children[name] for name in ("q_proj", "k_proj", "v_proj")], x)
+        linears = read_layers([children[name] for name in ("q_proj", "k_proj", "v_proj")], x)
     if linears is None or known is None or settings is None:
         normed, residual = branch_norm(kernels, norm, x)
         return residual + attention(hidden_states=normed, **kwargs)[0]
@@ -55,11 +53,18 @@ def attention_half(
         *projected, residual = project_in_fp8(x, linears, settings)
         query, key, value = split_heads(projected, attention.head_dim)
         query, key = steps.rotate(attention, query, key, *tables)
-    attended, _ = steps.attend(attention, query, key, value, mask, cache, kwargs)
-    linears = fp8_parameters((children["o_proj"],), attended) if kernels_for(attended) else None
-    if linears is None or linears[0].shape[0] != x.shape[-1]:
-        return residual + children["o_proj"](attended)
-    return add_projection_in_fp8(residual, attended, linears)
+    heads, output = (attention, query, key, value, mask, cache, kwargs), children["o_proj"]
+    linears = read_layers((output,), x, query.shape[1] * value.shape[3])
+    if linears is None or linears[1][0].shape[0] != x.shape[-1]:
+        return residual + output(steps.attend(*heads)[0])
+    # Only a head as wide as a tile has its scales to itself.
+    fused = AttendAndProject(residual, linears)
+    out, _ = steps.attend(*heads, fused) if value.shape[3] == TILE else steps.attend(*heads)
+    if fused.has_projected:
+        return out
+    if kernels_for(out) is None or not suits_fp8(out, linears[1][:1]):
+        return residual + output(out)
+    return add_projection_in_fp8(residual, out, linears)
 
 
 def mlp_half(

@@ -14,16 +14,11 @@ from torch.nn import Module
 
 from treadle import _policy
 from treadle._native import empty_like
-from treadle._patch.bypass import is_untraced
-from treadle._patch.fp8_linear import is_decoding_step, suits_fp8
-from treadle._patch.fp8_shared_input import Fp8SharedInput
 from treadle._patch.functions import backward_of, caller_of
 from treadle._patch.kernels import autocast_dtype
-from treadle._patch.lora import is_in_fp8, multiplies_in, read_projection
-from treadle._patch.recognition import UnknownFormError
+from treadle._patch.lora import read_all, runs_in_fp8
 from treadle._patch.shared_input import Factors, Projection, SharedInput
 from treadle._torch.activations import activate, activation_gradients
-from treadle._torch.fp8 import require_fp8
 from treadle._torch.functional import Context
 from treadle._torch.fused_products import fuses, gate_up_gradients, gated_linear
 from treadle._torch.tensors import autocast
@@ -33,6 +28,10 @@ _FIELDS = len(Projection._fields)
 
 def _projections(fields: Sequence[Any]) -> list[Projection]:
     return [Projection(*fields[i : i + _FIELDS]) for i in range(0, len(fields), _FIELDS)]
+
+
+def _flat(projections: Sequence[Projection]) -> list[Any]:
+    return [field for each in projections for field in each]
 
 
 def _gradients(
@@ -48,7 +47,7 @@ def _gradients(
         grad_reduced = shared.reduced_gradient(factors, grads)
     if leading is not None:
         grad_x = shared.input_gradient(factors, grads, grad_reduced, leading)
-    return grad_x, shared.parameter_gradients(factors, grads, grad_reduced, needs)
+    return grad_x, _flat(shared.parameter_gradients(factors, grads, grad_reduced, needs))
 
 
 class _Projections(torch.autograd.Function):
@@ -86,11 +85,6 @@ def _gated(
     keeps_halves: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Returns `act(gate) * up`, and gate and up if they are to be kept."""
-    if not shared.has_gated_products:
-        gate, up = shared.outputs(factors, gate_and_up, factors.x.shape[:1])
-        hidden = empty_like(up)
-        activate(activation, gate, up, hidden)
-        return hidden, gate, up
     lora = {}
     if factors.reduced is not None:
         of_gate, of_up = (shared.padded_lora_b(factors, place) for place in range(2))
@@ -103,12 +97,10 @@ class _GatedMlp(torch.autograd.Function):
     """`fields` are those of the gate, up and down projections. The first two have no bias."""
 
     @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, activation: str, kind: type[SharedInput], *fields: Any
-    ) -> Tensor:
+    def forward(ctx: Context, x: Tensor, activation: str, *fields: Any) -> Tensor:
         *gate_and_up, down = _projections(fields)
-        first = kind(gate_and_up, fuses=True, takes_over=False)
-        second = kind([down], fuses=True, takes_over=False)
+        first = SharedInput(gate_and_up, fuses=True, takes_over=False)
+        second = SharedInput([down], fuses=True, takes_over=False)
         of_x = first.factors(x, gate_and_up)
         keeps = ctx is not None and any(ctx.needs_input_grad)
         hidden, gate, up = _gated(first, of_x, gate_and_up, activation, keeps)
@@ -116,7 +108,7 @@ class _GatedMlp(torch.autograd.Function):
         if keeps:
             ctx.shared, ctx.activation = (first, second), activation
             ctx.policy = _policy.thread.policy
-            needs = _projections(ctx.needs_input_grad[3:])
+            needs = _projections(ctx.needs_input_grad[2:])
             kept = first.kept(of_x, needs[:2]).flat()
             ctx.first_count = len(kept)
             # The backward computes hidden again.
@@ -126,7 +118,7 @@ class _GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, _, _, *flags = ctx.needs_input_grad
+        for_x, _, *flags = ctx.needs_input_grad
         needs, for_gate_up = _projections(flags), for_x or any(flags[: 2 * _FIELDS])
         (first, second), count = ctx.shared, ctx.first_count
         with backward_of("linear_sum", ctx.policy, (grad_out,)) as grads:
@@ -138,7 +130,7 @@ class _GatedMlp(torch.autograd.Function):
             if not for_gate_up:
                 hidden = empty_like(up)
                 activate(ctx.activation, gate, up, hidden)
-            elif second.drops or not second.has_gated_products:
+            elif second.drops:
                 # With dropout the adapter's term is masked, so it cannot join the product.
                 hidden = second.input_gradient(of_hidden, grads, grad_reduced, up.shape[:1])
                 gate_up_grads = activation_gradients(ctx.activation, hidden, gate, up, recomputes)
@@ -148,53 +140,16 @@ class _GatedMlp(torch.autograd.Function):
                     grads[0], of_hidden.weights[0], gate, up, ctx.activation, recomputes, **lora
                 )
             of_hidden = of_hidden._replace(x=hidden)
-            of_down = second.parameter_gradients(of_hidden, grads, grad_reduced, needs[2:])
+            of_down = _flat(second.parameter_gradients(of_hidden, grads, grad_reduced, needs[2:]))
             del hidden, of_hidden
             if not for_gate_up:
-                return None, None, None, *[None] * (2 * _FIELDS), *of_down
+                return None, None, *[None] * (2 * _FIELDS), *of_down
             leading = grad_out.shape[:-1] if for_x else None
             grad_x, of_gate_up = _gradients(first, of_x, gate_up_grads, needs[:2], leading)
-        return grad_x, None, None, *of_gate_up, *of_down
+        return grad_x, None, *of_gate_up, *of_down
 
 
 _project, _gated_mlp = caller_of(_Projections), caller_of(_GatedMlp)
-
-
-def _disabled(projection: Projection, is_fusing: bool) -> Projection:
-    """A new adapter must change no bit of this, since DPO and GRPO subtract the two.
-
-    A fused kernel divides its work by the depth of all terms, so there a term of zeros stays.
-    """
-    weight, bias, lora_a, lora_b, _, _ = projection
-    if not is_fusing:
-        return Projection(weight, bias)
-    zeros = weight.new_zeros(lora_a.shape), weight.new_zeros(lora_b.shape)
-    return Projection(weight, bias, *zeros, scale=0.0, dropout=0.0)
-
-
-def _read_all(linears: Sequence[Module], x: Tensor, is_fusing: bool) -> list[Projection] | None:
-    """None if one of them must be called, which does not depend on whether it is disabled."""
-    if not is_untraced(linears[0], x) or x.ndim == 0 or x.numel() == 0:
-        return None
-    in_fp8 = is_in_fp8(linears[0])
-    try:
-        found = [read_projection(linear, in_fp8) for linear in linears]
-    except UnknownFormError:
-        return None
-    if autocast_dtype(x) is None and not all(multiplies_in(each, x.dtype) for each, _ in found):
-        return None
-    return [_disabled(each, is_fusing) if is_disabled else each for each, is_disabled in found]
-
-
-def _runs_in_fp8(linear: Module, x: Tensor) -> bool:
-    return is_in_fp8(linear) and not is_decoding_step(x)
-
-
-def _kind(in_fp8: bool, x: Tensor) -> type[SharedInput]:
-    if not in_fp8:
-        return SharedInput
-    require_fp8(x.device)
-    return Fp8SharedInput
 
 
 def _fields(projections: Sequence[Projection]) -> list[Any]:
@@ -205,32 +160,25 @@ def _fields(projections: Sequence[Projection]) -> list[Any]:
 def project_with_lora(
     x: Tensor, linears: Sequence[Module], takes_over: bool
 ) -> Sequence[Tensor] | None:
-    """Applies each layer to x, unless one of them must be called."""
-    if torch.compiler.is_compiling():
+    """Applies each layer to x, unless one of them must be called or they run in FP8."""
+    if torch.compiler.is_compiling() or runs_in_fp8(linears[0], x):
         return None
-    in_fp8 = _runs_in_fp8(linears[0], x)
-    is_fusing = in_fp8 or fuses(x, autocast_dtype(x))
-    projections = _read_all(linears, x, is_fusing)
-    if projections is None or (in_fp8 and not suits_fp8(x, [each.weight for each in projections])):
+    is_fusing = fuses(x, autocast_dtype(x))
+    projections = read_all(linears, x, is_fusing)
+    if projections is None:
         return None
-    shared = _kind(in_fp8, x)(projections, fuses=is_fusing, takes_over=takes_over)
+    shared = SharedInput(projections, fuses=is_fusing, takes_over=takes_over)
     return _project(*autocast(x), shared, *_fields(projections))
 
 
 def fused_mlp(x: Tensor, linears: Sequence[Module], activation: str) -> Tensor | None:
     """`down(act(gate(x)) * up(x))` by the fused products, where they pay and can stand in."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not fuses(x, autocast_dtype(x)):
         return None
-    in_fp8 = _runs_in_fp8(linears[0], x)
-    if not (in_fp8 or fuses(x, autocast_dtype(x))):
-        return None
-    projections = _read_all(linears, x, is_fusing=True)
+    projections = read_all(linears, x, is_fusing=True)
     if projections is None:
         return None
-    gate, up, down = projections
+    gate, up, _ = projections
     if gate.bias is not None or up.bias is not None or gate.weight.shape != up.weight.shape:
         return None
-    # FP8's padding would hide a small difference in width.
-    if in_fp8 and not (suits_fp8(x, [up.weight]) and suits_fp8(x, [down.weight], len(up.weight))):
-        return None
-    return _gated_mlp(*autocast(x), activation, _kind(in_fp8, x), *_fields(projections))
+    return _gated_mlp(*autocast(x), activation, *_fields(projections))

@@ -17,10 +17,10 @@ from torch.nn import Module
 from treadle._patch import forms, fp8_layers
 from treadle._patch.attention import STEPS
 from treadle._patch.bypass import bypassed, fusable_parameters, is_untraced
-from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.halves import after_attention, before_attention
 from treadle._patch.kernels import are_alike, autocast_dtype, kernels_for
 from treadle._patch.llama_heads import llama_norm, llama_rotation
+from treadle._patch.lora import runs_in_fp8
 from treadle._patch.mlps import gated_parts, known_activations
 from treadle._patch.norms import add_norm, branch_norm
 from treadle._patch.projections import is_emulated, project, takes_over
@@ -119,7 +119,7 @@ def make_layer_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         first_norm, attention = children["input_layernorm"], children["self_attn"]
         second_norm, mlp = children[form.before_mlp], children["mlp"]
 
-        is_fp8 = type(attention._modules.get("q_proj")) is Fp8Linear and not is_decoding_step(x)
+        is_fp8 = runs_in_fp8(attention._modules.get("q_proj"), x)
         if is_fp8 and has_halves and kernels.is_complete and x.ndim == 3:
             x = fp8_layers.attention_half(kernels, first_norm, attention, x, cache_keyword, kwargs)
             return fp8_layers.mlp_half(kernels, second_norm, mlp, x, activations)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Dropout, Identity, Linear, Module
 
-from treadle._patch.bypass import as_in_forward, linear_parameters, need_not_call
-from treadle._patch.fp8_linear import Fp8Linear
+from treadle._patch.bypass import as_in_forward, is_untraced, linear_parameters, need_not_call
+from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
+from treadle._patch.kernels import autocast_dtype
 from treadle._patch.recognition import Known, UnknownFormError, recognize_lora
 from treadle._patch.shared_input import Projection
 from treadle._torch.plain import can_bypass
@@ -91,3 +94,33 @@ def multiplies_in(projection: Projection, dtype: torch.dtype) -> bool:
     return all(each is None or each.dtype == dtype for each in projection[:2]) and all(
         each is None or each.dtype in of_adapter for each in projection[2:4]
     )
+
+
+def _disabled(projection: Projection, is_fusing: bool) -> Projection:
+    """A new adapter must change no bit of this, since DPO and GRPO subtract the two.
+
+    A fused kernel divides its work by the depth of all terms, so there a term of zeros stays.
+    """
+    weight, bias, lora_a, lora_b, _, _ = projection
+    if not is_fusing:
+        return Projection(weight, bias)
+    zeros = weight.new_zeros(lora_a.shape), weight.new_zeros(lora_b.shape)
+    return Projection(weight, bias, *zeros, scale=0.0, dropout=0.0)
+
+
+def read_all(linears: Sequence[Module], x: Tensor, is_fusing: bool) -> list[Projection] | None:
+    """None if one of them must be called, which does not depend on whether it is disabled."""
+    if not is_untraced(linears[0], x) or x.ndim == 0 or x.numel() == 0:
+        return None
+    in_fp8 = is_in_fp8(linears[0])
+    try:
+        found = [read_projection(linear, in_fp8) for linear in linears]
+    except UnknownFormError:
+        return None
+    if autocast_dtype(x) is None and not all(multiplies_in(each, x.dtype) for each, _ in found):
+        return None
+    return [_disabled(each, is_fusing) if is_disabled else each for each, is_disabled in found]
+
+
+def runs_in_fp8(layer: Any, x: Tensor) -> bool:
+    return is_in_fp8(layer) and not is_decoding_step(x)

@@ -13,10 +13,9 @@ from torch.nn import Module
 from treadle._patch import forms
 from treadle._patch.bypass import bypassed, fusable_parameters, need_not_call
 from treadle._patch.fp8_joined import mlp_in_fp8
-from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.joined import fused_mlp
 from treadle._patch.kernels import Kernels, are_alike, kernels_for
-from treadle._patch.lora import has_lora
+from treadle._patch.lora import runs_in_fp8
 from treadle._patch.projections import child, project, takes_over
 from treadle._patch.recognition import EXPERT_GATE, Known, is_from
 from treadle.nn import gated_projection
@@ -132,8 +131,8 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         down, first = child(self, names["down"]), [child(self, name) for name in first_names]
         if kernels.is_complete and len(first) == 2 and activation is not None and not options:
             linears = (*first, down)
-            are_fp8 = type(down) is Fp8Linear and not any(map(has_lora, first))
-            out = (mlp_in_fp8 if are_fp8 else fused_mlp)(args[0], linears, activation)
+            whole = mlp_in_fp8 if runs_in_fp8(first[0], args[0]) else fused_mlp
+            out = whole(args[0], linears, activation)
             if out is not None:
                 return out
         projected = project(kernels, args[0], first)

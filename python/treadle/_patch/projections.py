@@ -13,7 +13,8 @@ from treadle import _policy
 from treadle._native import DIRECT, is_autocasting, route
 from treadle._ops import product
 from treadle._patch.bypass import fusable_parameters
-from treadle._patch.fp8_joined import fp8_parameters, project_in_fp8
+from treadle._patch.fp8_joined import project_in_fp8
+from treadle._patch.fp8_products import read_layers
 from treadle._patch.joined import project_with_lora
 from treadle._patch.kernels import Kernels, autocast_dtype
 from treadle._patch.lora import has_lora
@@ -78,7 +79,7 @@ def child(module: Module, name: str) -> Any:
 def project(kernels: Kernels | None, x: Tensor, linears: Sequence[Module]) -> Sequence[Tensor]:
     """Applies each layer to x."""
     if kernels is not None and kernels.is_complete:
-        in_fp8 = fp8_parameters(linears, x)
+        in_fp8 = read_layers(linears, x)
         if in_fp8 is not None:
             return project_in_fp8(x, in_fp8)
         is_ours = takes_over(x)

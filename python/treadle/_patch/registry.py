@@ -64,9 +64,12 @@ class Registry:
     def __getitem__(self, name: str) -> Any:
         return self._modeling.ALL_ATTENTION_FUNCTIONS[name]
 
-    def get_interface(self, name: str, default: Any) -> Any:
+    def get_interface(self, name: str, default: Any, direct: Any = attend_directly) -> Any:
+        """Ours calls `direct` where it would call `attend_directly`."""
         stock = self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
-        return functools.partial(self._attend, stock) if name in ("sdpa", "eager") else stock
+        return (
+            functools.partial(self._attend, stock, direct) if name in ("sdpa", "eager") else stock
+        )
 
     def form_named(self, name: str) -> AttentionFunction | None:
         """What the stock function of this name computes, if ours can take its place."""
@@ -86,6 +89,7 @@ class Registry:
     def _attend(
         self,
         stock: Any,
+        direct: Any,
         module: Module,
         query: Tensor,
         key: Tensor,
@@ -101,7 +105,7 @@ class Registry:
         if (is_described or mask is None) and query.shape[-2] > 1 and not args:
             form = self._form_of(stock)
             if form is not None and self._is_plain_call(stock, module, mask, options):
-                out = _attend_if_faster(form, module, query, key, value, mask, options)
+                out = _attend_if_faster(form, direct, module, query, key, value, mask, options)
                 if out is not None:
                     return out, None
         mask = mask.dense() if is_described else mask
@@ -168,6 +172,7 @@ def _is_positive(option: Any) -> bool:
 
 def _attend_if_faster(
     form: AttentionFunction,
+    direct: Any,
     module: Module,
     query: Tensor,
     key: Tensor,
@@ -209,7 +214,7 @@ def _attend_if_faster(
     if used_keys != key_length:
         key, value = key[:, :, :used_keys], value[:, :, :used_keys]
     is_direct = as_in_forward((module, "route"), can_attend_directly(query, key, value, dtype))
-    attend = attend_directly if is_direct else attend_through_torch
+    attend = direct if is_direct else attend_through_torch
     if mask is None:
         return attend(query, key, value, sinks, None, None, (None, scale, softcap, None))
     numbers = (mask.window, scale, softcap, mask.longest)

@@ -24,8 +24,8 @@ class Projection(NamedTuple):
     The last four are None without an adapter. A backward's flags and gradients have this form too.
     """
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: Any
+    bias: Any
     lora_a: Any = None
     lora_b: Any = None
     scale: Any = None
@@ -78,31 +78,28 @@ class SharedInput:
     Torch's products here all have an `out`, which keeps autocast away from them.
     """
 
-    # Whether `gated_linear` and `gate_up_gradients` can stand in for its products.
-    has_gated_products = True
-
     def __init__(self, projections: Sequence[Projection], *, fuses: bool, takes_over: bool) -> None:
         self._sums_are_ours, self._products_are_ours = fuses or takes_over, takes_over
         self._adapters: list[_Adapter] = []
-        self._rank, self._has_f32_adapter = 0, False
+        self.rank, self._has_f32_adapter = 0, False
         for place, each in enumerate(projections):
             if each.lora_a is not None:
-                ranks = slice(self._rank, self._rank + len(each.lora_a))
+                ranks = slice(self.rank, self.rank + len(each.lora_a))
                 self._adapters.append(_Adapter(place, ranks, each.scale, each.dropout))
-                self._rank = ranks.stop
+                self.rank = ranks.stop
                 self._has_f32_adapter |= torch.float32 in (each.lora_a.dtype, each.lora_b.dtype)
         self.drops = any(each.dropout for each in self._adapters)
         # Dropout gives every adapter an input of its own.
         self._readers = [_Reader(each.ranks, each.dropout, each.place) for each in self._adapters]
         if self._adapters and not self.drops:
-            self._readers = [_Reader(slice(0, self._rank))]
+            self._readers = [_Reader(slice(0, self.rank))]
 
     def factors(self, x: Tensor, projections: Sequence[Projection]) -> Factors:
         x, weights = as_rows(x), [each.weight for each in projections]
         lora_b, dropped, masks = [[None] * len(weights) for _ in range(3)]
         if not self._adapters:
             return Factors(x, None, None, weights, lora_b, dropped, masks)
-        lora_a, reduced = x.new_empty(self._rank, x.shape[1]), x.new_empty(len(x), self._rank)
+        lora_a, reduced = x.new_empty(self.rank, x.shape[1]), x.new_empty(len(x), self.rank)
         torch.cat([projections[each.place].lora_a for each in self._adapters], out=lora_a)
         for place, _, scale, dropout in self._adapters:
             given = projections[place].lora_b
@@ -127,9 +124,9 @@ class SharedInput:
         """A layer's B over the joined rank, with zeros for the other adapters."""
         lora_b = factors.lora_b[place]
         if lora_b is None:
-            return factors.x.new_zeros(len(factors.weights[place]), self._rank)
+            return factors.x.new_zeros(len(factors.weights[place]), self.rank)
         (ranks,) = (each.ranks for each in self._adapters if each.place == place)
-        margins = ranks.start, self._rank - ranks.stop
+        margins = ranks.start, self.rank - ranks.stop
         return torch.nn.functional.pad(lora_b, margins) if any(margins) else lora_b
 
     def needs_input(self, needs: Sequence[Projection]) -> bool:
@@ -150,7 +147,7 @@ class SharedInput:
     def reduced_gradient(self, factors: Factors, grads: Sequence[Tensor]) -> Tensor | None:
         if not self._adapters:
             return None
-        grad_reduced = grads[0].new_empty(len(grads[0]), self._rank)
+        grad_reduced = grads[0].new_empty(len(grads[0]), self.rank)
         for place, ranks, _, _ in self._adapters:
             self._multiply(grads[place], factors.lora_b[place], grad_reduced[:, ranks])
         return grad_reduced
@@ -158,12 +155,16 @@ class SharedInput:
     def input_gradient(
         self, factors: Factors, grads: Sequence[Tensor], grad_reduced: Any, leading: Sequence[int]
     ) -> Tensor:
-        undropped = [each.ranks for each in self._readers if not each.dropout]
-        grad_x = self._sum_gradients(
-            [*grads, *(grad_reduced[:, ranks] for ranks in undropped)],
-            [*factors.weights, *(factors.lora_a[ranks] for ranks in undropped)],
-            leading,
-        )
+        terms = [(grad, weight.t()) for grad, weight in zip(grads, factors.weights, strict=True)]
+        for ranks, dropout, _ in self._readers:
+            if not dropout:
+                terms.append((grad_reduced[:, ranks], factors.lora_a[ranks].t()))
+        grad_x = self._sum(terms, leading, None)
+        self.add_masked_terms(factors, grad_reduced, grad_x)
+        return grad_x
+
+    def add_masked_terms(self, factors: Factors, grad_reduced: Any, grad_x: Tensor) -> None:
+        """Those of the adapters with dropout, which cannot join a product."""
         for ranks, dropout, place in self._readers:
             if dropout:
                 grad_dropped = torch.empty_like(as_rows(grad_x))
@@ -171,7 +172,6 @@ class SharedInput:
                 as_rows(grad_x).addcmul_(
                     grad_dropped, factors.masks[place], value=1 / (1 - dropout)
                 )
-        return grad_x
 
     def parameter_gradients(
         self,
@@ -179,11 +179,12 @@ class SharedInput:
         grads: Sequence[Tensor],
         grad_reduced: Any,
         needs: Sequence[Projection],
-    ) -> list[Tensor | None]:
-        """One for each field of each projection."""
+    ) -> list[Projection]:
         results = []
         for grad, weight, need in zip(grads, factors.weights, needs, strict=True):
-            grad_weight = self._weight_gradient(grad, factors.x, weight) if need.weight else None
+            grad_weight = None
+            if need.weight:
+                grad_weight = self._multiply(grad.t(), factors.x, weight.new_empty(weight.shape))
             results.append(Projection(grad_weight, grad.sum(0) if need.bias else None))
 
         dtype = torch.float32 if self._has_f32_adapter else grads[0].dtype
@@ -201,17 +202,7 @@ class SharedInput:
                 grad_b = torch.empty_like(factors.lora_b[place], dtype=dtype)
                 self._multiply(grads[place].t(), factors.reduced[:, ranks], grad_b, scale)
                 results[place] = results[place]._replace(lora_b=grad_b)
-        return [gradient for each in results for gradient in each]
-
-    def _sum_gradients(
-        self, grads: Sequence[Tensor], weights: Sequence[Tensor], leading: Sequence[int]
-    ) -> Tensor:
-        """The sum of `grad @ weight`."""
-        terms = [(grad, weight.t()) for grad, weight in zip(grads, weights, strict=True)]
-        return self._sum(terms, leading, None)
-
-    def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return self._multiply(grad.t(), x, weight.new_empty(weight.shape))
+        return results
 
     def _multiply(self, a: Tensor, b: Tensor, out: Tensor, alpha: float = 1.0) -> Tensor:
         # torch cannot give f32 sums of 16-bit factors on every device.

@@ -62,51 +62,80 @@ def empty(like: Tensor, rows: int, width: int, square_blocks: bool = False) -> S
     return Scaled(values, like.new_empty_strided((rows, across), (1, rows), dtype=_FLOAT32))
 
 
+def columns(matrix: Scaled, first: int, end: int) -> Scaled:
+    """A view of whole tiles."""
+    return Scaled(matrix.values[:, first:end], matrix.scales[:, first // TILE : end // TILE])
+
+
+def empty_with_room(like: Tensor, shape: Sequence[int], room: int) -> tuple[Scaled, Scaled]:
+    """A matrix with `room` more columns on its right, and the part without them."""
+    rows, width = shape
+    if not room:
+        whole = empty(like, rows, width)
+        return whole, whole
+    whole = empty(like, rows, padded(width) + room)
+    return whole, columns(whole, 0, padded(width))
+
+
+def cast_into_room(x: Tensor, whole: Scaled) -> None:
+    end = whole.values.shape[1]
+    _CAST(x, *columns(whole, end - padded(x.shape[1]), end))
+
+
+class Wanted(NamedTuple):
+    """The forms of a matrix that some products need."""
+
+    plain: bool
+    transposed: bool
+    # Further columns of the plain one.
+    room: int = 0
+
+
+class Cast(NamedTuple):
+    # With its room.
+    plain: Scaled
+    transposed: Scaled
+
+
 def empty_for_gradient(
-    like: Tensor, rows: int, width: int, plain: bool, transposed: bool
-) -> tuple[Scaled, Scaled]:
-    """The matrix and its transpose, each if it is wanted."""
-    return (
-        empty(like, rows, width) if plain else ABSENT,
-        empty(like, width, rows) if transposed else ABSENT,
-    )
+    like: Tensor, shape: Sequence[int], wanted: Wanted
+) -> tuple[Cast, tuple[Any, ...]]:
+    """The matrix and its transpose, and those as the four outputs of an operator."""
+    whole = part = ABSENT
+    if wanted.plain:
+        whole, part = empty_with_room(like, shape, wanted.room)
+    transposed = empty(like, shape[1], shape[0]) if wanted.transposed else ABSENT
+    return Cast(whole, transposed), (*part, *transposed)
 
 
-def empty_transposed_input(x: Tensor) -> Scaled:
+def empty_transposed_input(like: Tensor, rows: int, width: int) -> Scaled:
     """For a weight's gradient. With scales of rows on both sides, that product is much slower."""
-    rows, width = x.shape
-    return empty(x, width, rows, True)
+    return empty(like, width, rows, True)
 
 
-def cast_input(x: Tensor, plain: bool = True, transposed: bool = False) -> tuple[Scaled, Scaled]:
-    pair = (
-        empty(x, *x.shape) if plain else ABSENT,
-        empty_transposed_input(x) if transposed else ABSENT,
-    )
-    _CAST(x, *pair[0], *pair[1])
-    return pair
+def cast_input(x: Tensor, plain: bool = True, transposed: bool = False, room: int = 0) -> Cast:
+    whole, part = empty_with_room(x, x.shape, room) if plain else (ABSENT, ABSENT)
+    other = empty_transposed_input(x, *x.shape) if transposed else ABSENT
+    _CAST(x, *part, *other)
+    return Cast(whole, other)
 
 
-def cast_gradients(grads: Sequence[Tensor], plain: bool, transposed: bool) -> tuple[Scaled, Scaled]:
+def cast_gradients(grads: Sequence[Tensor], wanted: Wanted) -> Cast:
     """Side by side."""
     width = width_side_by_side(grads)
-    pair = empty_for_gradient(grads[0], grads[0].shape[0], width, plain, transposed)
-    if plain or transposed:
-        _CAST(grads[0], *pair[0], *pair[1], others=grads[1:])
-    return pair
+    cast, outputs = empty_for_gradient(grads[0], (grads[0].shape[0], width), wanted)
+    if wanted.plain or wanted.transposed:
+        _CAST(grads[0], *outputs, others=grads[1:])
+    return cast
 
 
-def cast_side_by_side(matrices: Sequence[Tensor], square_blocks: bool = False) -> Scaled:
-    first, *others = matrices
-    joined = empty(first, first.shape[0], width_side_by_side(matrices), square_blocks)
-    _CAST(first, *joined, None, None, square_blocks, others=others)
-    return joined
-
-
-def cast_weights(weights: Sequence[Tensor], transposed: bool = False) -> Scaled:
+def cast_weights(
+    weights: Sequence[Tensor], transposed: bool = False, beside: Sequence[Tensor] = ()
+) -> Scaled:
     """Weights of one input, one below the other, or the transpose of that.
 
-    A backward casts them again. A copy kept from the forward would undo FSDP's sharding.
+    Without a transpose, each may have another matrix beside it. A backward casts the weights again:
+    a copy kept from the forward would undo FSDP's sharding.
     """
     first, *others = weights
     rows, width = first.shape
@@ -115,9 +144,14 @@ def cast_weights(weights: Sequence[Tensor], transposed: bool = False) -> Scaled:
     if transposed:
         joined = empty(first, width, rows, True)
         _CAST(first, None, None, *joined, True, others=others, below=True)
-    else:
+    elif not beside:
         joined = empty(first, rows, width, True)
         _CAST(first, *joined, None, None, True, others=others, below=True)
+    else:
+        middle, end = padded(width), width_side_by_side((first, beside[0]))
+        joined = empty(first, rows, end, True)
+        for (top, *rest), span in ((weights, (0, middle)), (beside, (middle, end))):
+            _CAST(top, *columns(joined, *span), None, None, True, others=rest, below=True)
     return joined
 
 
@@ -162,10 +196,10 @@ def project(
     biases: Sequence[Any],
     dtype: torch.dtype,
     addend: Tensor | None = None,
-    cast_weight: Scaled | None = None,
+    beside: Sequence[Tensor] = (),
 ) -> Sequence[Tensor]:
     """`linear(x, weight, bias)` for each weight, from one product. A single one may be added to."""
-    weight, bias = cast_weight or cast_weights(weights), None
+    weight, bias = cast_weights(weights, beside=beside), None
     if any(each is not None for each in biases):
         bias = _joined_bias(weights, biases, dtype)
     # What cuBLAS would refuse is added afterwards.

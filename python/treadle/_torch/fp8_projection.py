@@ -59,7 +59,7 @@ def _differentiate(
     if x is not None and x.shape != shape:
         raise ValueError(f"fp8_projection_backward: x has shape {list(x.shape)}; expected {shape}")
     rows, grad_x, grad_weight = as_rows(grad_out).contiguous(), None, None
-    plain, transposed = fp8.cast_gradients([rows], x_dtype is not None, x is not None)
+    plain, transposed = fp8.cast_gradients([rows], fp8.Wanted(x_dtype is not None, x is not None))
     if x_dtype is not None:
         grad_x = fp8.shaped(fp8.input_gradient(plain, len(rows), [weight], x_dtype), shape[:-1])
     if x is not None:

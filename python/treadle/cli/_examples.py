@@ -1,5 +1,6 @@
 """A typical call of each operator, on tensors that have a shape but take no memory."""
 
+import math
 from typing import Any
 
 import treadle
@@ -20,7 +21,7 @@ _DEFAULT_SHAPES = {
     "qk_norm_rotary": (1, 8, 128, 128),
     "rotary_embedding": (128, 8, 128),
     "decode_attention": (1, 8, 128),
-    "attention": (1, 1024, 8, 128),
+    **dict.fromkeys(("attention", "attention_fp8_tiles"), (1, 1024, 8, 128)),
     "write_cache": (128, 8, 128),
     "paged_attention": (8, 8, 128),
     # With one scale a row, dense scales have the strides that cuBLAS needs.
@@ -29,7 +30,7 @@ _DEFAULT_SHAPES = {
 _DTYPES = {
     **dict.fromkeys(("rstd", "rstd_out", "scale_out", "loss", "grad_loss", "lse"), _FLOAT32),
     **dict.fromkeys(("x_scale", "weight_scale", "transposed_scale"), _FLOAT32),
-    "transposed": _FLOAT8,
+    **dict.fromkeys(("transposed", "fp8_out"), _FLOAT8),
     **dict.fromkeys(("exp_avgs", "exp_avg_sqs"), _FLOAT32),
     **dict.fromkeys(
         ("log_prob", "entropy", "logsumexp", "grad_log_prob", "grad_entropy"), _FLOAT32
@@ -67,6 +68,7 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
     norm = {"weight": (width,), "rstd": (*rows, 1)}
     table = (1, *shape[-2:])
     cache = (*shape[:2], _CONTEXT_LENGTH, width)
+    tokens = (math.prod(shape[:-2]), math.prod(shape[-2:]))
     pages = _CONTEXT_LENGTH // _PAGE_SIZE
     paged = dict.fromkeys(("key_cache", "value_cache"), (pages, _PAGE_SIZE, *shape[-2:]))
     by_operator: dict[str, dict[str, Shape]] = {
@@ -107,6 +109,7 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         "silu_and_mul_fp8": {"out": half, "scale_out": (*rows, 1)},
         "cast_fp8_tiles": _tile_shapes(shape),
         "rms_norm_fp8_tiles": {**_tile_shapes(shape), "weight": (width,), "rstd_out": (*rows, 1)},
+        "rms_norm_gradient_fp8_tiles": {**_tile_shapes(shape), **norm},
         "gated_fp8_tiles": _tile_shapes(shape),
         "gated_gradients_fp8_tiles": {**_tile_shapes(shape, parts=2), "grad_out": shape},
         "rotary_gradients_fp8_tiles": {
@@ -121,6 +124,12 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         },
         "decode_attention": {"key_cache": cache, "value_cache": cache, "lengths": shape[:1]},
         "attention": {"lse": rows},
+        "attention_fp8_tiles": {
+            "lse": rows,
+            "fp8_out": tuple(_TILE * _tiles(each) for each in tokens),
+            "scale_out": (_TILE * _tiles(tokens[0]), _tiles(tokens[1])),
+            **_tile_shapes(tokens),
+        },
         "write_cache": {**paged, "slots": shape[:1]},
         "paged_attention": {**paged, "block_table": (shape[0], pages), "lengths": shape[:1]},
         "embedding": {"ids": rows, "table": (features, width)},

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "selftest/attend.h"
+#include "selftest/tiles.h"
 
 namespace treadle::selftest {
 namespace {
@@ -179,6 +180,25 @@ void SolveSequences(Call& call) {
   call.Expect("lse", std::move(all.lse));
 }
 
+// With a row for each token.
+Shape MatrixShape(const Shape& heads) {
+  return {Product(Leading(heads, 2)), heads.end()[-2] * heads.back()};
+}
+
+void SolveSequencesInFloat8(Call& call) {
+  SolveSequences(call);
+  const Array& out = call["out"];
+  Values y =
+      call.Find("grad_out") != nullptr ? Exactly(out.values) : out.expected;
+  for (Approx& each : y) {
+    if (each.error != AnyValue().error) each = Rounded(each, out.dtype);
+  }
+  const Joined all({{MatrixShape(out.shape), std::move(y)}}, false);
+  ExpectBlocks(call, "fp8_out", "scale_out", all.y, all.width);
+  ExpectBlocks(call, "transposed", "transposed_scale", all.transposed,
+               all.rows);
+}
+
 // A tensor's axes before its heads, and which of its tokens hold numbers. The
 // others hold NaN.
 struct Tokens {
@@ -263,11 +283,22 @@ void AddTokens(Builder& b, std::string_view field, const View& view,
                });
 }
 
+View PlaceOut(Builder& b, const Shape& shape) {
+  if (!b.Is("fp8")) return PlaceHeads(b, b.Dtype(), shape);
+  View view = b.Place(b.Dtype(), MatrixShape(shape));
+  Shape strides = DenseStrides(Leading(shape, 2));
+  for (int64_t& stride : strides) stride *= view.strides[0];
+  view.strides =
+      Join(strides, {shape.back() * view.strides[1], view.strides[1]});
+  view.shape = shape;
+  return view;
+}
+
 // Adds the forward's results as inputs.
 void AddAttended(Builder& b, const Shape& shape) {
   Call& call = b.call();
   const auto all = std::make_shared<Attended>();
-  call.Add("out", PlaceHeads(b, b.Dtype(), shape),
+  call.Add("out", PlaceOut(b, shape),
            [all](int64_t i) { return all->out[i].value; });
   call.Add("lse", b.Place(kF32, Leading(shape)),
            [all](int64_t i) { return all->lse[i].value; });
@@ -297,7 +328,7 @@ void DescribeSequences(Builder& b) {
   DescribeScores(b, heads, s[2]);
   b.Set("causal", b.Has("causal") || call.Flag("window") ? 1 : 0);
   if (!b.Is("backward")) {
-    call.Add("out", PlaceHeads(b, b.Dtype(), out));
+    call.Add("out", PlaceOut(b, out));
     if (!b.Has("fewest_outputs")) b.Output("lse", Leading(out), kF32);
     return;
   }
@@ -310,6 +341,18 @@ void DescribeSequences(Builder& b) {
   call.Add("grad_value", gradients[2]);
   if (call.Find("sinks") != nullptr && !b.Has("fewest_outputs"))
     b.Output("grad_sinks", {heads}, b.Dtype("f32_sinks"));
+}
+
+void DescribeSequencesInFloat8(Builder& b) {
+  DescribeSequences(b);
+  const Shape matrix = MatrixShape(b.call()["out"].shape);
+  const int64_t rows = Padded(matrix[0]), width = Padded(matrix[1]);
+  if (b.Is("backward")) {
+    return DescribeTransposed(b, "transposed", "transposed_scale", rows, width,
+                              b.Has("square_transposed"));
+  }
+  b.Output("fp8_out", {rows, width}, kFp8);
+  b.Output("scale_out", {rows, width / kScaleBlock}, kF32);
 }
 
 Shape RandomSequences(Random& random) {
@@ -448,6 +491,30 @@ void AddAttentionFamilies(std::vector<Family>& families) {
        {},
        RandomSequences,
        LongSequences()});
+  families.push_back(
+      {"",
+       "attention_fp8_tiles attention_fp8_tiles_backward",
+       DescribeSequencesInFloat8,
+       SolveSequencesInFloat8,
+       "causal square_transposed,window sinks,softcap,left_padded empty_row "
+       "causal,packed causal margins nan_sequence,"
+       "key_starts fewest_outputs,heads_first,any_dtypes,packed out_of_range",
+       {{2, 9, 9, 1, 2, 128, 128}, {2, 7, 12, 1, 3, 10, 6}},
+       {{0, 4, 4, 1, 1, 128, 128},
+        {2, 0, 4, 1, 1, 128, 128},
+        {2, 4, 0, 1, 1, 128, 128},
+        {2, 3, 3, 1, 2, 8, 0},
+        {3, 1, 20, 1, 2, 128, 128}},
+       {},
+       RandomSequences,
+       {Quick({2, 128, 128, 1, 2, 128, 128}, kBF16, "causal square_transposed"),
+        Quick({3, 140, 140, 1, 1, 128, 128}, kF16,
+              "packed causal margins spare_offsets"),
+        Chosen({3, 150, 170, 2, 1, 128, 128}, kBF16,
+               "causal left_padded empty_row sinks square_transposed",
+               Layout::kPadded),
+        // So many items that a block takes several.
+        Chosen({70, 5, 5, 2, 2, 128, 128}, kBF16, "causal")}});
 }
 
 const FamilyRegistration kAttentionFamilies(AddAttentionFamilies);

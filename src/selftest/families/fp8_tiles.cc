@@ -3,12 +3,10 @@
 #include <string>
 #include <utility>
 
-#include "selftest/formulas.h"
+#include "selftest/tiles.h"
 
 namespace treadle::selftest {
 namespace {
-
-int64_t Padded(int64_t extent) { return ScaleBlocks(extent) * kScaleBlock; }
 
 // Rows and columns differ in size, so that a mix-up of their scales shows.
 Array& UnevenMatrix(Builder& b, std::string_view field, const Shape& shape,
@@ -25,14 +23,6 @@ Array& UnevenMatrix(Builder& b, std::string_view field, const Shape& shape,
   return x;
 }
 
-// `rows` and `width` are those of the matrix before it is transposed.
-void DescribeTransposed(Builder& b, const char* field, const char* scale_field,
-                        int64_t rows, int64_t width, bool is_square) {
-  b.Output(field, {width, rows}, kFp8);
-  b.Output(scale_field,
-           {width / (is_square ? kScaleBlock : 1), rows / kScaleBlock}, kF32);
-}
-
 // Of whole tiles.
 void DescribeTiles(Builder& b, int64_t rows, int64_t width) {
   const bool is_square = b.Is("cast") && b.Has("square_blocks");
@@ -46,62 +36,21 @@ void DescribeTiles(Builder& b, int64_t rows, int64_t width) {
                      is_square || b.Has("square_transposed"));
 }
 
-// y is whole tiles, and `width` wide.
-void ExpectBlocks(Call& call, const char* field, const char* scale_field,
-                  Values y, int64_t width) {
-  if (call.Find(field) == nullptr) return;
-  const int64_t scale_rows =
-      call[scale_field].shape[0] == call[field].shape[0] ? 1 : kScaleBlock;
-  Values scales;
-  Values block(scale_rows * kScaleBlock);
-  for (int64_t top = 0; top < std::ssize(y); top += scale_rows * width) {
-    for (int64_t left = 0; left < width; left += kScaleBlock) {
-      const auto at = [&](int64_t i) -> Approx& {
-        return y[top + left + i / kScaleBlock * width + i % kScaleBlock];
-      };
-      for (int64_t i = 0; i < std::ssize(block); ++i) block[i] = at(i);
-      scales.push_back(Float8Scale(block));
-      for (int64_t i = 0; i < std::ssize(block); ++i)
-        at(i) = at(i) / scales.back();
-    }
-  }
-  call.Expect(field, std::move(y));
-  call.Expect(scale_field, std::move(scales));
-}
-
-struct Part {
-  const Array& like;
-  Values values;
-};
-
-// A matrix of whole tiles, and its transpose.
-struct Joined {
-  Joined(const std::vector<Part>& parts, bool stacks) {
-    for (const Part& part : parts) {
-      rows = (stacks ? rows : 0) + Padded(part.like.shape[0]);
-      width = (stacks ? 0 : width) + Padded(part.like.shape[1]);
-    }
-    y = transposed = Values(rows * width);
-    int64_t top = 0, left = 0;
-    for (const auto& [like, values] : parts) {
-      for (int64_t i = 0; i < like.count(); ++i) {
-        const int64_t row = top + i / like.width();
-        const int64_t column = left + i % like.width();
-        y[row * width + column] = transposed[column * rows + row] = values[i];
-      }
-      (stacks ? top : left) += Padded(like.shape[stacks ? 0 : 1]);
-    }
-  }
-
-  int64_t rows = 0, width = 0;
-  Values y, transposed;
-};
-
 void ExpectTiles(Call& call, const std::vector<Part>& parts) {
   const Joined all(parts, call.Flag("below"));
   ExpectBlocks(call, "out", "scale_out", all.y, all.width);
   ExpectBlocks(call, "transposed", "transposed_scale", all.transposed,
                all.rows);
+}
+
+// Expects y in the optional output of a float dtype, and gives what is cast.
+Part AsWritten(Call& call, std::string_view field, const Shape& shape,
+               Values y) {
+  call.Expect(field, y);
+  if (const Array* written = call.Find(field)) {
+    for (Approx& each : y) each = Rounded(each, written->dtype);
+  }
+  return {shape, std::move(y)};
 }
 
 void DescribeCastTiles(Builder& b) {
@@ -111,21 +60,24 @@ void DescribeCastTiles(Builder& b) {
   Shape joined = {Padded(b.shape()[0]), Padded(b.shape()[1])};
   if (b.Has("others")) {
     const int axis = b.Has("below") ? 0 : 1;
-    for (const int64_t extent : {136, 0, 5}) {
+    // More than one launch of the CUDA kernel takes.
+    const Shape extents =
+        b.Has("many") ? Shape{8, 16, 136, 8, 24} : Shape{136, 0, 5};
+    for (const int64_t extent : extents) {
       Shape shape = b.shape();
       shape[axis] = extent;
       UnevenMatrix(b, "others", shape, 8);
       joined[axis] += Padded(extent);
     }
-    b.Set("count", 3);
+    b.Set("count", static_cast<double>(extents.size()));
   }
   DescribeTiles(b, joined[0], joined[1]);
 }
 
 void SolveCastTiles(Call& call) {
-  std::vector<Part> parts = {{call["x"], Exactly(call["x"].values)}};
+  std::vector<Part> parts = {{call["x"].shape, Exactly(call["x"].values)}};
   for (const Array* other : call.List("others"))
-    parts.push_back({*other, Exactly(other->values)});
+    parts.push_back({other->shape, Exactly(other->values)});
   ExpectTiles(call, parts);
 }
 
@@ -137,6 +89,7 @@ void DescribeNormTiles(Builder& b) {
   } else {
     b.Output("rstd_out", {x.rows(), 1}, kF32);
   }
+  if (b.Has("rounded")) b.Output("normed", b.shape(), b.Dtype());
   DescribeTiles(b, Padded(b.shape()[0]), Padded(b.shape()[1]));
 }
 
@@ -154,7 +107,37 @@ void SolveNormTiles(Call& call) {
     Normalize(row, rstd[i], scale, std::nullopt, RowOf(y, i, x.width()));
   }
   call.Expect("rstd_out", std::move(rstd));
-  ExpectTiles(call, {{x, y}});
+  ExpectTiles(call, {AsWritten(call, "normed", x.shape, std::move(y))});
+}
+
+void DescribeNormGradientTiles(Builder& b) {
+  UnevenMatrix(b, "grad_out", b.shape(), 2);
+  if (!b.Has("no_residual")) UnevenMatrix(b, "grad_residual", b.shape(), 2);
+  const Array& x = b.Activation("x", b.shape(), b.Dtype());
+  DescribeNormScale(b, x.width());
+  b.Input("rstd", {x.rows(), 1}, kF32, b.Uniform(0.5, 2));
+  b.Output("grad_x", b.shape(), b.Dtype());
+  if (!b.Has("frozen"))
+    b.Output("grad_weight", {x.width()}, b.Dtype("f32_weight"));
+  if (!b.Has("no_float8"))
+    DescribeTiles(b, Padded(x.rows()), Padded(x.width()));
+}
+
+void SolveNormGradientTiles(Call& call) {
+  Array& x = call["x"];
+  const Values scale =
+      NormScale(call.Find("weight"), call.Scalar("weight_offset"), x.width());
+  Values y = Exactly(call["grad_out"].values);
+  std::vector<Sum> sums(x.width());
+  for (int64_t i = 0; i < x.rows(); ++i) {
+    NormalizeBackward(RowOf(x.values, i, x.width()), call["rstd"].values[i],
+                      scale, RowOf(y, i, x.width()), sums);
+  }
+  if (const Array* residual = call.Find("grad_residual")) {
+    for (size_t i = 0; i < y.size(); ++i) y[i] = y[i] + residual->values[i];
+  }
+  call.Expect("grad_weight", Totals(sums));
+  ExpectTiles(call, {AsWritten(call, "grad_x", x.shape, std::move(y))});
 }
 
 void DescribeGatedTiles(Builder& b) {
@@ -165,6 +148,11 @@ void DescribeGatedTiles(Builder& b) {
   DescribeActivation(b);
   const int64_t rows = Padded(b.shape()[0]), width = Padded(b.shape()[1]);
   DescribeTiles(b, rows, (is_gradient ? 2 : 1) * width);
+  if (b.Has("rounded")) b.Output("hidden", b.shape(), b.Dtype());
+  if (is_gradient && b.Has("rounded")) {
+    for (const char* field : {"grad_gate", "grad_up"})
+      b.Output(field, b.shape(), b.Dtype());
+  }
   if (is_gradient && b.Has("hidden")) {
     DescribeTransposed(b, "hidden_transposed", "hidden_transposed_scale", rows,
                        width, !b.Has("square_transposed"));
@@ -184,9 +172,11 @@ void SolveGatedTiles(Call& call) {
     grad_gate.push_back(grad * ups[i] * gate.slope);
     grad_up.push_back(grad * gate.value);
   }
-  if (grad_out == nullptr) return ExpectTiles(call, {{gates, hidden}});
-  ExpectTiles(call, {{gates, grad_gate}, {gates, grad_up}});
-  const Joined whole({{gates, hidden}}, false);
+  const Part activation = AsWritten(call, "hidden", gates.shape, hidden);
+  if (grad_out == nullptr) return ExpectTiles(call, {activation});
+  ExpectTiles(call, {AsWritten(call, "grad_gate", gates.shape, grad_gate),
+                     AsWritten(call, "grad_up", gates.shape, grad_up)});
+  const Joined whole({activation}, false);
   ExpectBlocks(call, "hidden_transposed", "hidden_transposed_scale",
                whole.transposed, whole.rows);
 }
@@ -207,6 +197,10 @@ void DescribeRotaryGradientTiles(Builder& b) {
     b.Input(field, table, b.Dtype(), b.Uniform(-1, 1));
   DescribeTiles(b, Padded(rows),
                 Padded(query[1]) + Padded(key[1]) + Padded(width));
+  if (b.Has("rounded")) {
+    b.Output("grad_query_out", query, b.Dtype());
+    b.Output("grad_key_out", key, b.Dtype());
+  }
   if (b.Has("no_norms")) return;
   b.Activation("query", query, b.Dtype());
   b.Activation("key", key, b.Dtype());
@@ -239,13 +233,14 @@ Part HeadGradients(Call& call, const std::string& side,
                       NormScale(call.Find(weight), 0, size), own, sums);
   }
   call.Expect("grad_" + weight, Totals(sums));
-  return {grad, std::move(y)};
+  return AsWritten(call, "grad_" + side + "_out", grad.shape, std::move(y));
 }
 
 void SolveRotaryGradientTiles(Call& call) {
-  ExpectTiles(call, {HeadGradients(call, "query", "q_weight"),
-                     HeadGradients(call, "key", "k_weight"),
-                     {call["grad_value"], Exactly(call["grad_value"].values)}});
+  ExpectTiles(call,
+              {HeadGradients(call, "query", "q_weight"),
+               HeadGradients(call, "key", "k_weight"),
+               {call["grad_value"].shape, Exactly(call["grad_value"].values)}});
 }
 
 Shape RandomMatrix(Random& random) {
@@ -278,27 +273,41 @@ void AddTileFamilies(std::vector<Family>& families) {
                  "square_blocks,only_transposed,no_transposed,square_blocks "
                  "only_transposed,zeros,large,subnormal,nan,square_blocks nan,"
                  "square_transposed,others,others below square_blocks,others "
-                 "square_transposed",
+                 "square_transposed,others many",
                  "square_blocks others below"));
+  families.push_back(TileFamily(
+      "rms_norm_fp8_tiles", DescribeNormTiles, SolveNormTiles,
+      "no_transposed,only_transposed,no_weight,offset "
+      "eps,f32_weight,any_dtypes,zeros,large,nan,square_transposed,"
+      "given_rstd,given_rstd only_transposed square_transposed,"
+      "rounded no_transposed,rounded only_transposed,rounded any_dtypes",
+      "offset square_transposed rounded"));
   families.push_back(
-      TileFamily("rms_norm_fp8_tiles", DescribeNormTiles, SolveNormTiles,
-                 "no_transposed,only_transposed,no_weight,offset "
-                 "eps,f32_weight,any_dtypes,zeros,large,nan,square_transposed,"
-                 "given_rstd,given_rstd only_transposed square_transposed",
-                 "offset square_transposed"));
+      TileFamily("rms_norm_gradient_fp8_tiles", DescribeNormGradientTiles,
+                 SolveNormGradientTiles,
+                 "no_residual,no_weight "
+                 "frozen,offset,no_float8,no_transposed,only_transposed "
+                 "square_transposed,f32_weight,any_dtypes,zeros,nan",
+                 "offset no_residual"));
+  // On CUDA a lane collects the dots of several tiles. In the second, a block
+  // also takes several tiles.
+  families.back().chosen.push_back(Chosen({130, 2184}, kF16, ""));
+  families.back().chosen.push_back(
+      Chosen({264 * 128 + 5, 8}, kBF16, "no_float8"));
   families.push_back(TileFamily(
       "gated_fp8_tiles gated_gradients_fp8_tiles", DescribeGatedTiles,
       SolveGatedTiles,
       "gelu,exact,no_transposed,only_transposed,any_dtypes,zeros,nan,hidden,"
-      "hidden square_transposed,hidden nan",
-      "gelu hidden"));
-  families.push_back(TileFamily(
-      "rotary_gradients_fp8_tiles", DescribeRotaryGradientTiles,
-      SolveRotaryGradientTiles,
-      "head_128,head_16 eps,no_norms,no_norms head_128 "
-      "shared_tables,shared_tables,"
-      "no_transposed,only_transposed,f32_weight,any_dtypes,zeros,nan",
-      "head_128 shared_tables"));
+      "hidden square_transposed,hidden nan,rounded,rounded hidden any_dtypes",
+      "gelu hidden rounded"));
+  families.push_back(
+      TileFamily("rotary_gradients_fp8_tiles", DescribeRotaryGradientTiles,
+                 SolveRotaryGradientTiles,
+                 "head_128,head_16 eps,no_norms,no_norms head_128 "
+                 "shared_tables,shared_tables,"
+                 "no_transposed,only_transposed,f32_weight,any_dtypes,zeros,"
+                 "nan,rounded,rounded no_norms",
+                 "head_128 shared_tables"));
 }
 
 const FamilyRegistration kTileFamilies(AddTileFamilies);

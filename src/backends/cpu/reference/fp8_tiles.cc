@@ -33,6 +33,12 @@ void StoreTile(const Tile& tile, const ScaledMatrix& to, int64_t down,
   }
 }
 
+float StoreRounded(const Operand& to, int64_t row, int64_t column, float y) {
+  if (!to) return y;
+  Set(RowOf(to, row), column, y);
+  return At(to, row, column);
+}
+
 // The workspace holds a tile and its transpose.
 struct Tiles : Provider {
   static Answer Accepts(const Context& /*context*/) {
@@ -53,7 +59,9 @@ struct Tiles : Provider {
           const int64_t row = down * kScaleBlock + i;
           const int64_t column = across * kScaleBlock + j;
           tile[i][j] = transposed[j][i] =
-              row < p.rows && column < p.width ? y(row, column) : 0;
+              row < p.rows && column < p.width
+                  ? StoreRounded(to.rounded, row, column, y(row, column))
+                  : 0;
         }
       }
       StoreTile(tile, to.out, down, across);
@@ -87,6 +95,36 @@ struct NormTiles : Tiles {
   }
 };
 
+struct NormGradientTiles : Tiles {
+  static treadle_status Run(const Context& context,
+                            const NormGradientTilesProblem& p) {
+    const auto normed = [&](int64_t i, int64_t j) {
+      return At(p.x, i, j) * At(p.rstd, i, 0);
+    };
+    const auto scaled = [&](int64_t i, int64_t j) {
+      return At(p.grad_out, i, j) * Gain(p.weight, p.weight_offset, j);
+    };
+    for (int64_t j = 0; j < p.width && p.grad_weight; ++j) {
+      double sum = 0;
+      for (int64_t i = 0; i < p.rows; ++i)
+        sum += At(p.grad_out, i, j) * normed(i, j);
+      Set(p.grad_weight, j, static_cast<float>(sum));
+    }
+    TileRow means = {};  // Of the current tiles' rows.
+    return Store(context, p, p.y, [&](int64_t i, int64_t j) {
+      float& mean = means[i % kScaleBlock];
+      if (j == 0) {
+        double dot = 0;
+        for (int64_t k = 0; k < p.width; ++k)
+          dot += scaled(i, k) * normed(i, k);
+        mean = static_cast<float>(dot / static_cast<double>(p.width));
+      }
+      return At(p.rstd, i, 0) * (scaled(i, j) - mean * normed(i, j)) +
+             (p.grad_residual ? At(p.grad_residual, i, j) : 0);
+    });
+  }
+};
+
 Activated GateAt(const GatedTilesProblem& p, int64_t row, int64_t column) {
   return Activate(p.activation, At(p.gate, row, column));
 }
@@ -116,8 +154,9 @@ struct GatedGradientTiles : Tiles {
     };
     TREADLE_RETURN_IF_ERROR(Store(context, p, p.y, of_gate));
     TREADLE_RETURN_IF_ERROR(Store(context, p, p.grad_up, of_up));
-    return p.hidden.transposed.values ? StoreHidden(context, p, p.hidden)
-                                      : TREADLE_OK;
+    return p.hidden.has_float8() || p.hidden.rounded
+               ? StoreHidden(context, p, p.hidden)
+               : TREADLE_OK;
   }
 };
 
@@ -172,6 +211,8 @@ const Registration<RotaryGradientTiles, OpList<RotaryGradientsFp8TilesArgs>>
     kRotaryGradientTiles;
 const Registration<CastTiles, OpList<CastFp8TilesArgs>> kCastTiles;
 const Registration<NormTiles, OpList<RmsNormFp8TilesArgs>> kNormTiles;
+const Registration<NormGradientTiles, OpList<RmsNormGradientFp8TilesArgs>>
+    kNormGradientTiles;
 const Registration<GatedTiles, OpList<GatedFp8TilesArgs>> kGatedTiles;
 const Registration<GatedGradientTiles, OpList<GatedGradientsFp8TilesArgs>>
     kGatedGradientTiles;

@@ -2,11 +2,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <initializer_list>
+#include <optional>
 
 #include "backends/cuda/hopper/attention_kernels.h"
 #include "backends/cuda/hopper/provider.h"
 #include "backends/cuda/native/attention_steps.h"
+#include "ops/fp8_attention.h"
 
 namespace treadle::cuda::hopper {
 namespace {
@@ -96,6 +99,42 @@ struct Backward : HopperProvider {
   }
 };
 const Registration<Backward, AttentionBackwardOps> kBackward;
+
+const char* WhyNoFloat8(const AttentionProblem& p) {
+  if (p.key_width != kScaleBlock || p.value_width != kScaleBlock ||
+      p.scoring.softcap != 0)
+    return "it needs a head size of 128, and no softcap";
+  const Operand& to = p.float8.values;
+  if (to.step != 1 ||
+      (reinterpret_cast<uintptr_t>(to.data) | to.strides[0]) % 16 != 0)
+    return "it needs dense rows of float8 that are aligned to 16 bytes";
+  return nullptr;
+}
+
+struct Float8Forward : Forward {
+  static Answer Accepts(const Context& context, const AttentionProblem& p) {
+    if (const char* reason = WhyNoFloat8(p)) return Refuse(reason);
+    return Forward::Accepts(context, p);
+  }
+};
+const Registration<Float8Forward, OpList<AttentionFp8TilesArgs>> kFloat8Forward;
+
+struct Float8Backward : Backward {
+  static Answer Accepts(const Context& context,
+                        const AttentionFp8TilesBackwardArgs& a) {
+    const AttentionBackwardProblem p = Lower(a);
+    if (const char* reason = WhyNoFloat8(p)) return Refuse(reason);
+    for (const treadle_tensor* heads : {a.out, a.grad_out}) {
+      const std::optional<Tensor> rows = TokenRows(*heads);
+      if (!rows || std::abs(rows->strides[0]) >= INT32_MAX)
+        return Refuse(
+            "it needs out and grad_out as rows of tokens, under 2^31 apart");
+    }
+    return Backward::Accepts(context, p);
+  }
+};
+const Registration<Float8Backward, OpList<AttentionFp8TilesBackwardArgs>>
+    kFloat8Backward;
 
 }  // namespace
 }  // namespace treadle::cuda::hopper

@@ -11,6 +11,7 @@
 #include "backends/cuda/hopper/attention_work.cuh"
 #include "backends/cuda/hopper/copy.cuh"
 #include "backends/cuda/hopper/scores.cuh"
+#include "backends/cuda/hopper/staged_float8.cuh"
 
 namespace treadle::cuda::hopper {
 
@@ -28,7 +29,8 @@ struct ForwardWork {
   Reach reach;
   HeadPlace query, key, value, out;
   float sink_log2;
-  float* lse;  // Of the head's token 0, or null.
+  float* lse;       // Of the head's token 0, or null.
+  int batch, head;  // Only where the kernel writes float8.
 };
 
 template <typename Shape>
@@ -79,6 +81,10 @@ TREADLE_DEVICE bool DescribeForward(const ForwardParams& params, Item item,
   work.lse = p.lse ? static_cast<float*>(p.lse.data) +
                          p.lse.Offset(item.sequence, 0, head)
                    : nullptr;
+  if constexpr (Shape::kWritesFloat8) {
+    work.batch = p.packed() ? 0 : item.sequence;
+    work.head = head;
+  }
   return true;
 }
 
@@ -300,6 +306,12 @@ class ForwardGroup {
     if (work.lse != nullptr && row < 2 && query < work.out.end_token) {
       work.lse[query * p_.problem.lse.token_stride] =
           row == 0 ? lse[0] : lse[1];
+    }
+    if constexpr (Shape::kWritesFloat8) {
+      const AttentionProblem& p = p_.problem;
+      StoreFloat8Rows<kDtype>(m_.staging[warp_], p.float8,
+                              work.batch * p.query_tokens + first_query,
+                              work.head, work.out.end_token - first_query);
     }
     m_.works.Done(item_ - 1).Arrive();
   }

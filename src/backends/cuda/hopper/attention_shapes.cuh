@@ -21,6 +21,11 @@ struct ForwardShape {
   static constexpr int kKeyStages = kKey == 64 ? 3 : 2;
   static constexpr int kValueStages = kKey <= 128 ? 3 : 2;
   static constexpr int kStagedColumns = kKey == 128 || kKey == 256 ? 128 : 64;
+  static constexpr bool kWritesFloat8 = false;
+};
+
+struct Float8ForwardShape : ForwardShape<kScaleBlock, kScaleBlock, false> {
+  static constexpr bool kWritesFloat8 = true;
 };
 
 // Tiles of 192 queries would be much masked in short causal sequences, and too
@@ -103,6 +108,7 @@ Choice WithSizes(const AttentionProblem& p, Choose choose) {
 
 template <DataType kDtype>
 ForwardKernelChoice ChooseForward(const AttentionProblem& p) {
+  if (p.float8.values) return ForwardKernelOf<kDtype, Float8ForwardShape>();
   if (ShortForwardShape::Suits(p))
     return ForwardKernelOf<kDtype, ShortForwardShape>();
   return WithSizes<ForwardKernelChoice>(

@@ -16,11 +16,6 @@ struct PrepareParams : AttentionBackwardProblem {
   Divider head_count, query_tiles, key_tiles;
 };
 
-TREADLE_DEVICE Span QueriesInside(const AttentionProblem& p) {
-  return p.packed() ? PackedTokens(p.query_starts, p.sequences, p.query_tokens)
-                    : Span{0, p.query_tokens};
-}
-
 TREADLE_DEVICE void ZeroUnusedKeys(const PrepareParams& p, int64_t batch) {
   const int64_t token = p.key_tiles.Split(batch) * kTokens + threadIdx.y;
   const Span inside =
@@ -91,9 +86,7 @@ __global__ void __launch_bounds__(kLanes* kTokens, 6)
   float delta = ReduceLanes<Sum>(sums.delta, kLanes);
   const float magnitude = ReduceLanes<Sum>(sums.magnitude, kLanes);
   if (!exists) return;
-  // A query that sees no key has an out of 0, and its grad_out may be NaN. If
-  // another has, the main kernel overwrites these zeros.
-  if (magnitude == 0 || !Contains(inside, token)) {
+  if (SeesNoKey(magnitude, inside, token)) {
     delta = 0;
     ZeroHead(p.grad_query, p.grad_query.Offset(batch, token, head), p.key_width,
              threadIdx.x, kLanes);
@@ -134,6 +127,8 @@ __global__ void __launch_bounds__(kMostThreads)
 
 treadle_status FillOutsideSequences(const Context& context,
                                     const AttentionProblem& p) {
+  if (p.float8.values)
+    TREADLE_RETURN_IF_ERROR(FillFloat8OutsideSequences(context, p));
   return FillOutside(context, p.device,
                      {p.query_starts, p.sequences, p.query_tokens, p.heads,
                       p.value_width, p.out, p.lse});
@@ -142,8 +137,11 @@ treadle_status FillOutsideSequences(const Context& context,
 treadle_status PrepareGradients(const Context& context,
                                 const AttentionBackwardProblem& p,
                                 float* deltas) {
+  const bool is_tiled = static_cast<bool>(p.float8.values);
+  if (is_tiled)
+    TREADLE_RETURN_IF_ERROR(PrepareQueriesInTiles(context, p, deltas));
   const int64_t batch = p.batch();
-  const int64_t query_tiles = CeilDiv(p.query_tokens, kTokens);
+  const int64_t query_tiles = is_tiled ? 0 : CeilDiv(p.query_tokens, kTokens);
   const int64_t key_tiles =
       p.packed() || p.key_spans ? CeilDiv(p.key_tokens, kTokens) : 0;
   const PrepareParams params{p,

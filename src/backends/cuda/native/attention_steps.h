@@ -26,10 +26,21 @@ TREADLE_HOST_DEVICE inline int64_t DeltaOffset(const AttentionProblem& p,
 
 // Computes the deltas and grad_sinks, and zeroes the gradients of the tokens
 // that are in no sequence's `queries` or `keys`, and of the queries that see no
-// key.
+// key. It also writes any `float8`.
 treadle_status PrepareGradients(const Context& context,
                                 const AttentionBackwardProblem& p,
                                 float* deltas);
+
+// The steps for `float8`. They need values of 128 in 16 bits, and aligned
+// operands with a row for each token.
+//
+// Writes zeros in the rows of the padding, and of the tokens in no sequence.
+treadle_status FillFloat8OutsideSequences(const Context& context,
+                                          const AttentionProblem& p);
+// PrepareGradients' work on the queries.
+treadle_status PrepareQueriesInTiles(const Context& context,
+                                     const AttentionBackwardProblem& p,
+                                     float* deltas);
 
 }  // namespace treadle::cuda
 

@@ -12,16 +12,16 @@ TREADLE_DEVICE Floats Times(Floats a, const Floats& b) {
   return a;
 }
 
+constexpr int kCastsOfLaunch = 4;
+using Casts = TileList<CastTilesProblem, kCastsOfLaunch>;
+
 template <typename A>
 __global__ void __launch_bounds__(kTileThreads, 2)
-    CastTilesKernel(const __grid_constant__ CastTilesProblem p,
-                    Overlap overlap) {
-  const Tile<A> tile(p);
-  BeginKernelOfCall(overlap, p.follows);
-  tile.Write(
-      p.y, [&](int i) { return tile.Load(p.x, i); },
-      [&](int, const auto& x) { return A::Widen(x, p.x); });
-  EndKernelOfCall(p.follows);
+    CastTilesKernel(const __grid_constant__ Casts casts, Overlap overlap) {
+  const int part = casts.PartOfBlock();
+  const Tile<A> tile(casts.parts[part], casts.IndexIn(part));
+  WaitAndLaunchNext(overlap);
+  tile.Cast(casts.parts[part].y, casts.parts[part].x);
 }
 
 template <typename A>
@@ -30,22 +30,6 @@ TREADLE_DEVICE Floats NormOf(const NormTilesProblem& p,
                              const typename A::Raw& weight, float rstd) {
   return Normalized<A>(A::Widen(x, p.x), rstd,
                        A::Scale(weight, p.weight, p.weight_offset), false, p.x);
-}
-
-TREADLE_DEVICE float& RstdAt(const NormTilesProblem& p, int64_t row) {
-  return static_cast<float*>(p.rstd.data)[OffsetAt(p.rstd, row)];
-}
-
-// Sixteen lanes hold four blocks. Lane i gets the largest value of block i % 4.
-TREADLE_DEVICE float AmaxOfOneBlock(const float (&amax)[4]) {
-  const auto merge = [](float low, float high, unsigned bit) {
-    const bool is_high = (threadIdx.x & bit) != 0;
-    return fmaxf(is_high ? high : low,
-                 __shfl_xor_sync(kAllLanes, is_high ? low : high, bit));
-  };
-  float own = merge(merge(amax[0], amax[1], 1), merge(amax[2], amax[3], 1), 2);
-  own = merge(own, own, 4);
-  return merge(own, own, 8);
 }
 
 // A tile sees too little of a row to find its rstd. So a warp does that, and
@@ -70,8 +54,8 @@ __global__ void __launch_bounds__(kTileThreads)
     TREADLE_UNROLLED (k, kAtOnce) squares += SumOfSquares(A::Widen(x[k], p.x));
   }
   float rstd = Rstd(Sum::OverWarp(squares), InverseWidth(p.width), p.eps);
-  if (row < p.rows && p.has_rstd) rstd = RstdAt(p, row);
-  if (row < p.rows && !p.has_rstd && lane == 0) RstdAt(p, row) = rstd;
+  if (row < p.rows && p.has_rstd) rstd = FloatAt(p.rstd, row);
+  if (row < p.rows && !p.has_rstd && lane == 0) FloatAt(p.rstd, row) = rstd;
 
   const ScaledMatrix& out = p.y.out;
   const auto packs =
@@ -88,17 +72,19 @@ __global__ void __launch_bounds__(kTileThreads)
     TREADLE_UNROLLED (k, kAtOnce) {
       const Index pack = first + k * kWarp + lane;
       y[k] = NormOf<A>(p, x[k], weight[k], rstd);
+      if (p.y.rounded)
+        y[k] = StoreRounded<A>(p.y.rounded, row, pack, width, y[k]);
       TREADLE_UNROLLED (j, kPack) {
         if (pack * kPack + (A::kPacked ? 0 : j) >= width) y[k][j] = 0;
       }
       amax[k] = Amax(y[k]);
     }
     // The divisions are costly, so each lane does those of one of the packs.
-    const float scale = ScaleOfBlock(AmaxOfOneBlock(amax)), gain = 1 / scale;
+    const float scale = ScaleOfBlock(ReduceOneEach<Max, kTilePacks>(amax));
+    const float gain = 1 / scale;
     const Index own = first + lane % kAtOnce * kWarp + lane;
     if (lane % kTilePacks < kAtOnce && own < packs) {
-      static_cast<float*>(
-          out.scales.data)[OffsetAt(out.scales, row, own / kTilePacks)] = scale;
+      FloatAt(out.scales, row, own / kTilePacks) = scale;
     }
     const int64_t step = A::kPacked ? 1 : out.values.step;
     uint8_t* const to =
@@ -121,7 +107,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     typename A::Raw x;
     float rstd;
   };
-  const Tile<A> tile(p);
+  const Tile<A, true> tile(p);
   WaitAndLaunchNext(overlap);
   const auto weight =
       LoadNeighbours<A>(p.weight, 0, tile.pack(),
@@ -130,7 +116,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
       p.y,
       [&](int i) {
         return Loaded{tile.Load(p.x, i),
-                      tile.WidthAt(i) > 0 ? RstdAt(p, tile.RowAt(i)) : 0};
+                      tile.WidthAt(i) > 0 ? FloatAt(p.rstd, tile.RowAt(i)) : 0};
       },
       [&](int, const Loaded& in) {
         return NormOf<A>(p, in.x, weight, in.rstd);
@@ -151,7 +137,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   struct Loaded {
     typename A::Raw gate, up;
   };
-  const Tile<A> tile(p);
+  const Tile<A, true> tile(p);
   WaitAndLaunchNext(overlap);
   tile.Write(
       p.y,
@@ -181,11 +167,11 @@ struct KeptTile {
 // The activation stays in shared memory, and the caches serve the second reads
 // of grad_out and up. L1 is then too small for all the first reads, so in 16
 // bits gate and up are copied to where their activation will be.
-template <typename A, bool kIsSilu>
+template <typename A, bool kIsSilu, bool kRounds = true>
 __global__ void __launch_bounds__(kTileThreads, 2) GatedGradientTilesKernel(
     const __grid_constant__ GatedGradientTilesProblem p, Overlap overlap) {
   auto& active = SharedMemory<KeptTile>();
-  const Tile<A> tile(p);
+  const Tile<A, kRounds> tile(p);
   WaitAndLaunchNext(overlap);
   if constexpr (A::kHalf) {
     TREADLE_UNROLLED (i, kPack) {
@@ -217,7 +203,8 @@ __global__ void __launch_bounds__(kTileThreads, 2) GatedGradientTilesKernel(
         return Times(Times(A::Widen(grad_out, p.grad_out), up), slope);
       });
 #pragma unroll 1
-  for (int part = 0; part < (p.hidden.transposed.values ? 2 : 1); ++part) {
+  for (int part = 0; part < (p.hidden.has_float8() || p.hidden.rounded ? 2 : 1);
+       ++part) {
     const Operand& factor = part == 0 ? p.grad_out : p.up;
     tile.Write(
         part == 0 ? p.grad_up : p.hidden,
@@ -230,15 +217,32 @@ __global__ void __launch_bounds__(kTileThreads, 2) GatedGradientTilesKernel(
 
 struct CastTiles : AlwaysTuned {
   static treadle_status Run(const Context& context, const CastFp8TilesArgs& a) {
-    return ForEachCast(
-        a, [&](const CastTilesProblem& p) { return RunCastTiles(context, p); });
+    Casts casts;
+    TileProfile profile;
+    const auto launch = [&] {
+      return profile.Choose([&]<typename A>(A) {
+        return Launch(CastTilesKernel<A>, {casts.blocks(), kTileThreads},
+                      context, DeviceOf(*a.x), casts);
+      });
+    };
+    TREADLE_RETURN_IF_ERROR(
+        ForEachCast(a, [&](const CastTilesProblem& p) -> treadle_status {
+          if (casts.count == kCastsOfLaunch) {
+            TREADLE_RETURN_IF_ERROR(launch());
+            casts = {};
+          }
+          casts.Add(p);
+          profile.Add(p, {&p.x});
+          return TREADLE_OK;
+        }));
+    return launch();
   }
 };
 const Registration<CastTiles, OpList<CastFp8TilesArgs>> kCastTiles;
 
 struct NormTiles : AlwaysTuned {
   static treadle_status Run(const Context& context, NormTilesProblem p) {
-    return WithTileAccess(p, {&p.x, &p.weight}, [&]<typename A>(A) {
+    return TileProfile().Add(p, {&p.x, &p.weight}).Choose([&]<typename A>(A) {
       if (p.y.out.values || !p.has_rstd) {
         TREADLE_RETURN_IF_ERROR(Launch(
             NormRowsKernel<A>,
@@ -256,7 +260,7 @@ const Registration<NormTiles, OpList<RmsNormFp8TilesArgs>> kNormTiles;
 struct GatedTiles : AlwaysTuned {
   static treadle_status Run(const Context& context,
                             const GatedTilesProblem& p) {
-    return WithTileAccess(p, {&p.gate, &p.up}, [&]<typename A>(A) {
+    return TileProfile().Add(p, {&p.gate, &p.up}).Choose([&]<typename A>(A) {
       return LaunchTiles(p.activation == Activation::kSilu
                              ? GatedTilesKernel<A, A::kHalf>
                              : GatedTilesKernel<A, false>,
@@ -270,24 +274,22 @@ struct GatedGradientTiles : AlwaysTuned {
   static treadle_status Run(const Context& context,
                             const GatedGradientTilesProblem& p) {
     const auto launch = [&]<typename A>(A) {
-      return LaunchTiles(p.activation == Activation::kSilu
-                             ? GatedGradientTilesKernel<A, A::kHalf>
-                             : GatedGradientTilesKernel<A, false>,
-                         context, p, sizeof(KeptTile));
+      const bool rounds = p.y.rounded || p.grad_up.rounded || p.hidden.rounded;
+      return LaunchTiles(
+          p.activation != Activation::kSilu ? GatedGradientTilesKernel<A, false>
+          : rounds ? GatedGradientTilesKernel<A, A::kHalf>
+                   : GatedGradientTilesKernel<A, A::kHalf, !A::kHalf>,
+          context, p, sizeof(KeptTile));
     };
-    return WithTileAccess(p, {&p.grad_out, &p.gate, &p.up}, launch,
-                          p.hidden.transposed.values);
+    return TileProfile()
+        .Add(p, {&p.grad_out, &p.gate, &p.up})
+        .Add(p.grad_up)
+        .Add(p.hidden)
+        .Choose(launch);
   }
 };
 const Registration<GatedGradientTiles, OpList<GatedGradientsFp8TilesArgs>>
     kGatedGradientTiles;
 
 }  // namespace
-
-treadle_status RunCastTiles(const Context& context, const CastTilesProblem& p) {
-  return WithTileAccess(p, {&p.x}, [&]<typename A>(A) {
-    return LaunchTiles(CastTilesKernel<A>, context, p);
-  });
-}
-
 }  // namespace treadle::cuda

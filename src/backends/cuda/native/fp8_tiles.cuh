@@ -8,60 +8,14 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "backends/cuda/native/float8.cuh"
+#include "backends/cuda/native/fp8_rows.cuh"
 #include "backends/cuda/native/profile.cuh"
-#include "backends/cuda/native/reduce.cuh"
 #include "ops/fp8_tiles.h"
 
 namespace treadle::cuda {
 
 inline constexpr int kTilePacks = kScaleBlock / kPack;  // Along each axis.
 inline constexpr int kTileThreads = kTilePacks * kTilePacks;
-
-TREADLE_DEVICE float ScaleOfBlock(float amax) {
-  return fmaxf(amax, kSmallestAmax) / kFloat8Max;
-}
-
-// Eight neighbours in any layout, which A::Widen takes. Columns from `width` on
-// read as 0.
-template <typename A, typename I>
-TREADLE_DEVICE typename A::Raw LoadNeighbours(const Operand& matrix,
-                                              int64_t row, I pack, I width) {
-  const Vector from = A::At(matrix, OffsetAt(matrix, row));
-  if constexpr (A::kPacked) {
-    return A::Load(from, pack, width);
-  } else {
-    typename A::Raw raw = {};
-    TREADLE_UNROLLED (j, kPack) {
-      const I column = pack * kPack + j;
-      if (column >= width) continue;
-      const int64_t at = column * from.step;
-      raw.word[j] = from.dtype == kF32 ? static_cast<uint32_t*>(from.data)[at]
-                                       : static_cast<uint16_t*>(from.data)[at];
-    }
-    return raw;
-  }
-}
-
-TREADLE_DEVICE uint8_t* ByteAt(const Operand& matrix, int64_t row,
-                               int64_t column) {
-  return static_cast<uint8_t*>(matrix.data) + OffsetAt(matrix, row, column);
-}
-
-// From `to` on, in a row of the matrix.
-template <typename A>
-TREADLE_DEVICE void StoreNeighbours(const Operand& matrix, uint8_t* to,
-                                    Floats values, float gain) {
-  TREADLE_UNROLLED (j, kPack) values[j] *= gain;
-  if constexpr (A::kPacked) {
-    WriteFloat8<A>({to}, 0, kPack, values);
-  } else {
-    uint2 words;
-    WriteFloat8<MixedAccess>({&words}, 0, kPack, values);
-    TREADLE_UNROLLED (j, kPack)
-      to[j * matrix.step] = (j < 4 ? words.x : words.y) >> j % 4 * 8;
-  }
-}
 
 // A tile's place in a matrix, and a thread's in the tile.
 struct TilePlace {
@@ -154,8 +108,7 @@ class TileWriter {
     if (row != own) return;
     const int64_t scale_row =
         to.ScaleRowOf(int64_t{place.down} * kScaleBlock + row);
-    static_cast<float*>(
-        to.scales.data)[OffsetAt(to.scales, scale_row, place.across)] = scale;
+    FloatAt(to.scales, scale_row, place.across) = scale;
   }
 
   template <typename A>
@@ -207,16 +160,28 @@ class TileWriter {
   alignas(16) float gains_[2][kScaleBlock];
 };
 
-// One thread's part in a block's tile.
-template <typename A>
+// One thread's part in a block's tile. Only with kRounds does it heed an
+// output's `rounded`, which takes registers.
+template <typename A, bool kRounds = false>
 class Tile {
  public:
   using Index = typename A::Index;
 
-  TREADLE_DEVICE explicit Tile(const TiledProblem& p) : p_(p) {
+  TREADLE_DEVICE explicit Tile(const TiledProblem& p,
+                               unsigned index = blockIdx.x)
+      : p_(p) {
     const auto across = static_cast<unsigned>(p.tiles_across);
-    place_ = {blockIdx.x / across, blockIdx.x % across,
-              threadIdx.x / kTilePacks, threadIdx.x % kTilePacks};
+    place_ = {index / across, index % across, threadIdx.x / kTilePacks,
+              threadIdx.x % kTilePacks};
+  }
+
+  // The compiler cannot see that the rest of the place stays. It would keep
+  // every address that follows from it in a register.
+  TREADLE_DEVICE void MoveDown(unsigned tiles) {
+    place_.down += tiles;
+    asm volatile(""
+                 : "+r"(place_.across), "+r"(place_.pack_down),
+                   "+r"(place_.pack_across));
   }
 
   TREADLE_DEVICE Index pack() const {
@@ -228,6 +193,9 @@ class Tile {
   TREADLE_DEVICE Index WidthAt(int i) const {
     return RowAt(i) < p_.rows ? static_cast<Index>(p_.width) : 0;
   }
+
+  // Whether the thread's row i has any of its pack in the matrix.
+  TREADLE_DEVICE bool Has(int i) const { return pack() * kPack < WidthAt(i); }
 
   // The pack of the thread's row i, in 16 bits. Beyond the matrix it is the
   // last row's or the last pack, which takes fewer instructions than to leave
@@ -274,6 +242,18 @@ class Tile {
       TREADLE_UNROLLED (i, kAtOnce)
         y.rows[first + i] = compute(first + i, loaded[i]);
     }
+    Store(to, y, Writer());
+  }
+
+  // The last step of Write, for a kernel that computes y itself. A barrier must
+  // lie between this and the last use of the writer's memory.
+  TREADLE_DEVICE void Store(const TileOutputs& to, Square& y,
+                            TileWriter& writer) const {
+    if (kRounds && to.rounded) {
+      TREADLE_UNROLLED (i, kPack)
+        y.rows[i] = StoreRounded<A>(to.rounded, RowAt(i), pack(), WidthAt(i),
+                                    y.rows[i]);
+    }
     const Index first_column = pack() * kPack;
     if (first_column + kPack > WidthAt(kPack - 1)) {
       TREADLE_UNROLLED (i, kPack) {
@@ -282,7 +262,14 @@ class Tile {
         }
       }
     }
-    Writer().template Write<A>(to, place_, y);
+    if (!kRounds || to.has_float8()) writer.template Write<A>(to, place_, y);
+  }
+
+  // y = x.
+  TREADLE_DEVICE void Cast(const TileOutputs& to, const Operand& x) const {
+    Write(
+        to, [&](int i) { return Load(x, i); },
+        [&](int, const auto& raw) { return A::Widen(raw, x); });
   }
 
  private:
@@ -295,25 +282,84 @@ class Tile {
   TilePlace place_;
 };
 
-// Calls body(access) with the fastest that serves these inputs and outputs.
-template <typename Body>
-treadle_status WithTileAccess(const TiledProblem& p,
-                              std::initializer_list<const Operand*> inputs,
-                              Body body, const Operand& further_output = {}) {
-  Profile profile(p.width);
-  profile.Add(RowShape{}, inputs);
-  for (const Operand* input : inputs)
-    profile.RequireForPacks(std::abs(input->strides[0]) < INT32_MAX);
-  for (const Operand* out :
-       {&p.y.out.values, &p.y.transposed.values, &further_output}) {
-    profile.RequireDense(!*out || out->step == 1)
-        .RequireForPacks(
-            (reinterpret_cast<uintptr_t>(out->data) | out->strides[0]) %
-                sizeof(uint4) ==
-            0);
+// Adds what a tile's threads have summed, column by column.
+struct ColumnSums {
+  // Into the first `width` floats of a row as wide as the matrix.
+  TREADLE_DEVICE void Store(const TilePlace& place, const Floats& sums,
+                            float* row, int64_t width) {
+    TREADLE_UNROLLED (j, kPack)
+      of_rows[place.pack_down][place.pack_across * kPack + j] = sums[j];
+    __syncthreads();
+    const int64_t column = int64_t{place.across} * kScaleBlock + threadIdx.x;
+    if (threadIdx.x >= kScaleBlock || column >= width) return;
+    float total = 0;
+    TREADLE_UNROLLED (i, kTilePacks) total += of_rows[i][threadIdx.x];
+    row[column] = total;
   }
-  return profile.Choose<kNoExtras>(body);
-}
+
+  alignas(16) float of_rows[kTilePacks][kScaleBlock];
+};
+
+// Problems that share a launch. Each has the blocks after the one before.
+template <typename Problem, int kMost>
+struct TileList {
+  void Add(const Problem& p) {
+    parts[count++] = p;
+    for (int i = count; i <= kMost; ++i)
+      starts[i] += p.tiles_down * p.tiles_across;
+  }
+  int64_t blocks() const { return starts[kMost]; }
+
+  TREADLE_DEVICE int PartOfBlock() const {
+    int part = 0;
+    TREADLE_UNROLLED (i, kMost - 1) part += blockIdx.x >= starts[i + 1] ? 1 : 0;
+    return part;
+  }
+  // Of this block's tile.
+  TREADLE_DEVICE unsigned IndexIn(int part) const {
+    return blockIdx.x - static_cast<unsigned>(starts[part]);
+  }
+
+  int count = 0;
+  int64_t starts[kMost + 1] = {};
+  Problem parts[kMost];
+};
+
+// Finds the fastest Access that serves some problems' inputs and outputs.
+class TileProfile {
+ public:
+  TileProfile& Add(const TiledProblem& p,
+                   std::initializer_list<const Operand*> inputs) {
+    profile_.RequireForPacks(p.width % kPack == 0)
+        .RequireDense(p.width < (int64_t{1} << 30));
+    for (const Operand* input : inputs) {
+      profile_.Add(*input, {input->strides[0]})
+          .RequireForPacks(std::abs(input->strides[0]) < INT32_MAX);
+    }
+    return Add(p.y);
+  }
+
+  TileProfile& Add(const TileOutputs& to) {
+    profile_.Add(to.rounded, {to.rounded.strides[0]});
+    for (const Operand* out : {&to.out.values, &to.transposed.values}) {
+      profile_.RequireDense(!*out || out->step == 1)
+          .RequireForPacks(
+              (reinterpret_cast<uintptr_t>(out->data) | out->strides[0]) %
+                  sizeof(uint4) ==
+              0);
+    }
+    return *this;
+  }
+
+  // Calls body(access).
+  template <typename Body>
+  treadle_status Choose(Body body) const {
+    return profile_.Choose<kNoExtras>(body);
+  }
+
+ private:
+  Profile profile_{0};
+};
 
 template <typename Problem>
 treadle_status LaunchTiles(Kernel<Problem> kernel, const Context& context,
@@ -322,8 +368,6 @@ treadle_status LaunchTiles(Kernel<Problem> kernel, const Context& context,
                 {p.tiles_down * p.tiles_across, kTileThreads, shared_bytes},
                 context, p.device, p);
 }
-
-treadle_status RunCastTiles(const Context& context, const CastTilesProblem& p);
 
 }  // namespace treadle::cuda
 

@@ -9,32 +9,19 @@
 namespace treadle::cuda {
 namespace {
 
-struct Params : HeadTilesProblem {
+// The queries, the keys and the values, which are only cast.
+constexpr int kValues = 2;
+struct Params : TileList<HeadTilesProblem, kValues + 1> {
   // Each tile's sums of the weight's gradient, in its own columns of a row for
   // each 128 tokens.
-  float* partials;
+  float* partials[kValues];
   int64_t partial_stride;
   float inverse_size;  // Of a head.
-  bool follows;
 };
 
-// Adds the sums of a tile's threads, column by column, and stores them.
-TREADLE_DEVICE void WritePartial(const Params& p, const TilePlace& place,
-                                 const Floats& sums) {
-  __shared__ alignas(16) float of_rows[kTilePacks][kScaleBlock];
-  TREADLE_UNROLLED (j, kPack)
-    of_rows[place.pack_down][place.pack_across * kPack + j] = sums[j];
-  __syncthreads();
-  if (threadIdx.x >= kScaleBlock) return;
-  float total = 0;
-  TREADLE_UNROLLED (i, kTilePacks) total += of_rows[i][threadIdx.x];
-  p.partials[place.down * p.partial_stride +
-             int64_t{place.across} * kScaleBlock + threadIdx.x] = total;
-}
-
-template <typename A, bool kNorms>
+template <typename A, bool kNorms, bool kRounds>
 __global__ void __launch_bounds__(kTileThreads, 2)
-    HeadTilesKernel(const __grid_constant__ Params p, Overlap overlap) {
+    HeadTilesKernel(const __grid_constant__ Params all, Overlap overlap) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   struct Rotated {
@@ -44,14 +31,17 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     Raw x;
   };
   using Loaded = std::conditional_t<kNorms, Normed, Rotated>;
-  const Tile<A> tile(p);
+  const int part = all.PartOfBlock();
+  const HeadTilesProblem& p = all.parts[part];
+  const Tile<A, kRounds> tile(p, all.IndexIn(part));
+  WaitAndLaunchNext(overlap);
+  if (part == kValues) return tile.Cast(p.y, p.grad);
+
   const auto head_size = static_cast<Index>(p.head_size);
   const unsigned lanes = p.head_size / kPack % unsigned{kWarp};  // Of a head.
   const Index pack = threadIdx.x & (lanes - 1), pair = pack & (lanes / 2 - 1);
   const float sign = pack == pair ? 1 : -1;
   int64_t position = tile.RowAt(0) % p.table_rows;
-  BeginKernelOfCall(overlap, p.follows);
-
   const Raw weight =
       LoadNeighbours<A>(p.weight, 0, pack, kNorms ? head_size : 0);
   Floats sums = {};
@@ -74,9 +64,9 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     if constexpr (kNorms) {
       Floats x = A::Widen(in.x, p.x);
       const Floats scale = A::Widen(weight, p.weight);
-      const float rstd =
-          Rstd(ReduceLanes<Sum>(SumOfSquares(x), lanes), p.inverse_size, p.eps);
-      const bool exists = tile.pack() * kPack < tile.WidthAt(i);
+      const float rstd = Rstd(ReduceLanes<Sum>(SumOfSquares(x), lanes),
+                              all.inverse_size, p.eps);
+      const bool exists = tile.Has(i);
       float dot = 0;
       TREADLE_UNROLLED (j, kPack) {
         x[j] *= rstd;
@@ -84,13 +74,24 @@ __global__ void __launch_bounds__(kTileThreads, 2)
         grad[j] *= scale[j];
         dot = fmaf(grad[j], x[j], dot);
       }
-      const float mean = ReduceLanes<Sum>(dot, lanes) * p.inverse_size;
+      const float mean = ReduceLanes<Sum>(dot, lanes) * all.inverse_size;
       TREADLE_UNROLLED (j, kPack) grad[j] = rstd * fmaf(-mean, x[j], grad[j]);
     }
     return grad;
   });
-  if constexpr (kNorms) WritePartial(p, tile.place(), sums);
-  EndKernelOfCall(p.follows);
+  if constexpr (kNorms) {
+    __shared__ ColumnSums columns;
+    columns.Store(tile.place(), sums,
+                  all.partials[part] + tile.place().down * all.partial_stride,
+                  p.tiles_across * kScaleBlock);
+  }
+}
+
+template <typename A, bool kRounds = !A::kHalf>
+Kernel<Params> KernelFor(const HeadTilesProblem& p) {
+  if (!kRounds && p.y.rounded) return KernelFor<A, true>(p);
+  return p.weight ? HeadTilesKernel<A, true, kRounds>
+                  : HeadTilesKernel<A, false, kRounds>;
 }
 
 struct RotaryGradientTiles : NativeProvider {
@@ -106,25 +107,28 @@ struct RotaryGradientTiles : NativeProvider {
   }
 
   static treadle_status Run(const Context& context,
-                            RotaryGradientTilesProblem p) {
+                            const RotaryGradientTilesProblem& p) {
     auto* const partials = static_cast<float*>(context.workspace);
     const int64_t width = PartialWidth(p), rows = p.values.tiles_down;
-    int64_t first = 0;
-    for (const HeadTilesProblem& side : p.sides) {
-      const Params params{side, side.weight ? partials + first : nullptr, width,
-                          InverseWidth(side.head_size), first > 0};
-      TREADLE_RETURN_IF_ERROR(WithTileAccess(
-          side, {&side.grad, &side.x, &side.weight, &side.cos, &side.sin},
-          [&]<typename A>(A) {
-            return LaunchTiles(side.weight ? HeadTilesKernel<A, true>
-                                           : HeadTilesKernel<A, false>,
-                               context, params);
-          }));
-      first += side.tiles_across * kScaleBlock;
-    }
-    p.values.follows = first > 0;
-    TREADLE_RETURN_IF_ERROR(RunCastTiles(context, p.values));
     const auto& [query, key] = p.sides;
+    Params params{
+        {},
+        {partials,
+         query.weight ? partials + query.tiles_across * kScaleBlock : nullptr},
+        width,
+        InverseWidth(query.head_size)};
+    TileProfile profile;
+    for (const HeadTilesProblem& side :
+         {query, key, HeadTilesProblem{p.values, p.values.x}}) {
+      params.Add(side);
+      profile.Add(side,
+                  {&side.grad, &side.x, &side.weight, &side.cos, &side.sin});
+    }
+    TREADLE_RETURN_IF_ERROR(profile.Choose([&]<typename A>(A) {
+      return Launch(KernelFor<A>(params.parts[0]),
+                    {params.blocks(), kTileThreads}, context, p.values.device,
+                    params);
+    }));
     if (!query.weight) return TREADLE_OK;
 
     // First over the tokens, and then over the heads.

@@ -16,8 +16,21 @@ TREADLE_DEVICE Span PackedTokens(const Vector& starts, int64_t sequences,
                      sequences * starts.step, tokens);
 }
 
+template <typename Problem>
+TREADLE_DEVICE Span QueriesInside(const Problem& p) {
+  return p.packed() ? PackedTokens(p.query_starts, p.sequences, p.query_tokens)
+                    : Span{0, p.query_tokens};
+}
+
 TREADLE_DEVICE bool Contains(Span span, int64_t token) {
   return token >= span.begin && token < span.end;
+}
+
+// From the sum of a query's |out|. Such a query's grad_out may be NaN, so its
+// gradient is zeroed beforehand. If another query has an out of 0, the main
+// kernel overwrites those zeros.
+TREADLE_DEVICE bool SeesNoKey(float magnitude, Span inside, int64_t token) {
+  return magnitude == 0 || !Contains(inside, token);
 }
 
 // `lanes` threads share the head that starts at `offset`.

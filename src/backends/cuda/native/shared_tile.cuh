@@ -44,6 +44,16 @@ TREADLE_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Makes a group of this thread's copies since the last group.
+TREADLE_DEVICE void EndCopyGroup() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// For all but the last group.
+TREADLE_DEVICE void WaitForOlderCopies() {
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+}
+
 // Four matrices of 8 by 8. Lanes 8 i to 8 i + 7 point to the rows of the i-th.
 template <bool kTransposed>
 TREADLE_DEVICE uint4 LoadMatrices(uint32_t row) {
