@@ -39,14 +39,16 @@ def cast_input(
     if ctx is not None:
         ctx.norm, ctx.shape, ctx.dtype, ctx.layers = norm, x.shape, x.dtype, layers
         ctx.choice, ctx.has_hooks = (None, _policy.thread.policy), bool(x._backward_hooks)
+    for_weights = ctx is not None and layers.trains_weights(needs)
     if norm is None:
-        for_weights = ctx is not None and layers.trains_weights(needs)
         plain, transposed = fp8.cast_input(rows, transposed=for_weights, room=layers.room)
         return plain, rows, (*transposed, None)
     (plain, part), rstd = fp8.empty_with_room(rows, rows.shape, layers.room), empty_per_row(rows)
     normed = None if layers.adapters is None else rows.new_empty(rows.shape, dtype=layers.dtype)
     _NORM(rows, norm_weight, *part, *ABSENT, rstd, *norm, normed=normed)
-    return plain, rows if normed is None else normed, (x, norm_weight, rstd)
+    keeps = for_weights or (ctx is not None and any(ctx.needs_input_grad[:2]))
+    kept = (x, norm_weight, rstd) if keeps else (None,) * KEPT
+    return plain, rows if normed is None else normed, kept
 
 
 def transposed_input(ctx: Context, kept: Sequence[Any], wanted: Wanted) -> Scaled:

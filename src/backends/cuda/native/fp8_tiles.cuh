@@ -56,6 +56,7 @@ struct Square {
 // (side 1). A thread finds the scale of one row of one side.
 class TileWriter {
  public:
+  // A barrier must lie between this and the last use of its memory.
   template <typename A>
   TREADLE_DEVICE void Write(const TileOutputs& to, const TilePlace& place,
                             const Square& y) {
@@ -242,13 +243,12 @@ class Tile {
       TREADLE_UNROLLED (i, kAtOnce)
         y.rows[first + i] = compute(first + i, loaded[i]);
     }
-    Store(to, y, Writer());
+    Finish(to, y);
+    if (!kRounds || to.has_float8()) Writer().template Write<A>(to, place_, y);
   }
 
-  // The last step of Write, for a kernel that computes y itself. A barrier must
-  // lie between this and the last use of the writer's memory.
-  TREADLE_DEVICE void Store(const TileOutputs& to, Square& y,
-                            TileWriter& writer) const {
+  // Rounds and stores y if that is wanted, and zeroes its padding.
+  TREADLE_DEVICE void Finish(const TileOutputs& to, Square& y) const {
     if (kRounds && to.rounded) {
       TREADLE_UNROLLED (i, kPack)
         y.rows[i] = StoreRounded<A>(to.rounded, RowAt(i), pack(), WidthAt(i),
@@ -262,7 +262,6 @@ class Tile {
         }
       }
     }
-    if (!kRounds || to.has_float8()) writer.template Write<A>(to, place_, y);
   }
 
   // y = x.
@@ -284,20 +283,23 @@ class Tile {
 
 // Adds what a tile's threads have summed, column by column.
 struct ColumnSums {
+  TREADLE_DEVICE Floats& Own(const TilePlace& place) {
+    return of_rows[place.pack_down][place.pack_across];
+  }
+
   // Into the first `width` floats of a row as wide as the matrix.
-  TREADLE_DEVICE void Store(const TilePlace& place, const Floats& sums,
-                            float* row, int64_t width) {
-    TREADLE_UNROLLED (j, kPack)
-      of_rows[place.pack_down][place.pack_across * kPack + j] = sums[j];
+  TREADLE_DEVICE void Store(const TilePlace& place, float* row,
+                            int64_t width) const {
     __syncthreads();
     const int64_t column = int64_t{place.across} * kScaleBlock + threadIdx.x;
     if (threadIdx.x >= kScaleBlock || column >= width) return;
     float total = 0;
-    TREADLE_UNROLLED (i, kTilePacks) total += of_rows[i][threadIdx.x];
+    TREADLE_UNROLLED (i, kTilePacks)
+      total += of_rows[i][threadIdx.x / kPack][threadIdx.x % kPack];
     row[column] = total;
   }
 
-  alignas(16) float of_rows[kTilePacks][kScaleBlock];
+  alignas(16) Floats of_rows[kTilePacks][kTilePacks];
 };
 
 // Problems that share a launch. Each has the blocks after the one before.

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   });
   if constexpr (kNorms) {
     __shared__ ColumnSums columns;
-    columns.Store(tile.place(), sums,
+    columns.Own(tile.place()) = sums;
+    columns.Store(tile.place(),
                   all.partials[part] + tile.place().down * all.partial_stride,
                   p.tiles_across * kScaleBlock);
   }

@@ -1,8 +1,7 @@
 // A norm's gradient, in float8 tiles. With g = grad_out * scale and
 // n = x * rstd, it is rstd * (g - n * mean(g * n)). That mean needs whole rows,
 // and the transpose whole tiles.
-#include <algorithm>
-#include <cstdlib>
+#include <cstdint>
 
 #include "backends/cuda/native/fp8_tiles.cuh"
 #include "backends/cuda/native/normalize.cuh"
@@ -55,11 +54,11 @@ TREADLE_DEVICE Floats GradientOf(const Floats& grad_out, const Floats& x,
   return residual;
 }
 
-TREADLE_DEVICE void StorePartial(const Params& p, ColumnSums& memory,
-                                 const TilePlace& place, const Floats& sums) {
+TREADLE_DEVICE void StorePartial(const Params& p, ColumnSums& columns,
+                                 const TilePlace& place) {
   const int64_t stride = PartialStride(p.width);
   if (p.grad_weight)
-    memory.Store(place, sums, p.partials + place.down * stride, stride);
+    columns.Store(place, p.partials + place.down * stride, stride);
 }
 
 // For any layout, two kernels read the inputs. In the first a warp has a row.
@@ -115,7 +114,8 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     return GradientOf(grad_out, x, in.rstd, scale, in.dot * p.inverse_width,
                       A::Widen(in.residual, p.grad_residual));
   });
-  StorePartial(p, columns, tile.place(), sums);
+  columns.Own(tile.place()) = sums;
+  StorePartial(p, columns, tile.place());
 }
 
 // In 16 bits the inputs are read once. The blocks stay resident and walk down
@@ -139,10 +139,8 @@ TREADLE_DEVICE float* DotsOf(const Params& p, const TilePlace& place,
          place.pack_down * kPack;
 }
 
-// Takes the dots of this thread's rows. Lane i returns the whole dot of row
-// i % 8.
-TREADLE_DEVICE float ExchangeDots(const Params& p, const TilePlace& place,
-                                  const Floats& own) {
+TREADLE_DEVICE void PublishDots(const Params& p, const TilePlace& place,
+                                const Floats& own) {
   const float of_tile = ReduceOneEach<Sum, kTilePacks>(own.value);
   if (place.pack_across < kPack) {
     asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(
@@ -151,6 +149,10 @@ TREADLE_DEVICE float ExchangeDots(const Params& p, const TilePlace& place,
                  : "memory");
   }
   __syncwarp();
+}
+
+// Lane i returns the whole dot of the thread's row i % 8.
+TREADLE_DEVICE float CollectDots(const Params& p, const TilePlace& place) {
   Floats dots = {};
   for (unsigned across = place.pack_across; across < p.tiles_across;
        across += kTilePacks) {
@@ -191,72 +193,124 @@ struct StagedTile {
 };
 
 struct ResidentMemory {
-  union {
-    StagedTile grad_out;
-    ColumnSums columns;
-  };
-  StagedTile x;
+  StagedTile grad_out, x;
+  ColumnSums columns;
   union {
     StagedTile residual;
     TileWriter writer;
   };
 };
 
+// A block publishes a tile's dots before it writes the float8 of the tile
+// above. They have then mostly come when its neighbours ask for them.
 template <typename A>
-__global__ void __launch_bounds__(kTileThreads, 2)
-    ResidentKernel(const __grid_constant__ Params p, Overlap overlap) {
-  auto& m = SharedMemory<ResidentMemory>();
-  Tile<A, true> next(p);
-  float next_rstd = 0;  // Lane i has that of row i % 8.
-  const auto start_next = [&] {
-    if (next.place().down < p.tiles_down) {
-      m.grad_out.Start(next, p.grad_out);
-      m.x.Start(next, p.x);
-      next_rstd = RstdAt(p, next.RowAt(threadIdx.x % kPack));
+class ResidentBlock {
+ public:
+  TREADLE_DEVICE explicit ResidentBlock(const Params& p)
+      : p_(p), m_(SharedMemory<ResidentMemory>()), next_(p) {}
+
+  TREADLE_DEVICE void Run(Overlap overlap) {
+    // ClearDotsKernel has waited for the kernels that wrote the inputs.
+    StartNext();
+    weight_ = LoadWeight<A>(p_, next_.pack());
+    m_.columns.Own(next_.place()) = {};
+    WaitAndLaunchNext(overlap);
+    PublishNext();
+    while (HasNext()) {
+      const Tile<A, true> tile = next_;
+      Square y = Advance(tile);
+      tile.Finish(p_.y, y);
+      PublishNext();
+      __syncthreads();
+      if (p_.y.has_float8()) m_.writer.template Write<A>(p_.y, tile.place(), y);
+      __syncthreads();
+    }
+    StorePartial(p_, m_.columns, Tile<A>(p_).place());
+  }
+
+ private:
+  TREADLE_DEVICE bool HasNext() const {
+    return next_.place().down < p_.tiles_down;
+  }
+  TREADLE_DEVICE Floats Scale() const {
+    return A::Scale(weight_, p_.weight, p_.weight_offset);
+  }
+  static TREADLE_DEVICE float OfRow(float own, int i) {
+    return __shfl_sync(kAllLanes, own, i, kPack);
+  }
+
+  TREADLE_DEVICE void StartNext() {
+    if (HasNext()) {
+      next_rstd_ = RstdAt(p_, next_.RowAt(threadIdx.x % kPack));
+      m_.grad_out.Start(next_, p_.grad_out);
+      m_.x.Start(next_, p_.x);
     }
     EndCopyGroup();
-  };
-  // ClearDotsKernel has waited for the kernels that wrote these.
-  start_next();
-  const auto weight = LoadWeight<A>(p, next.pack());
-  WaitAndLaunchNext(overlap);
-  Floats sums = {};
-  while (next.place().down < p.tiles_down) {
-    const Tile<A, true> tile = next;
-    const float rstds = next_rstd;
-    m.residual.Start(tile, p.grad_residual);
-    EndCopyGroup();
-    WaitForOlderCopies();
-    const Floats scale = A::Scale(weight, p.weight, p.weight_offset);
-    typename A::Raw grad_out[kPack], x[kPack];
-    Floats dots;
+  }
+
+  TREADLE_DEVICE void PublishNext() {
+    if (!HasNext()) return;
+    PrefetchResidual();
+    WaitForCopies();
+    const Floats scale = Scale();
+    Floats dots, sums = m_.columns.Own(next_.place());
     TREADLE_UNROLLED (i, kPack) {
-      grad_out[i] = m.grad_out.Read<A>(i);
-      x[i] = m.x.Read<A>(i);
-      dots[i] = AddTerms(A::Widen(grad_out[i], p.grad_out), A::Widen(x[i], p.x),
-                         __shfl_sync(kAllLanes, rstds, i, kPack), scale, sums);
-      // Or the compiler would keep them in f32, and spill.
-      TREADLE_UNROLLED (j, kPack) asm volatile("" : "+f"(sums[j]));
-      TREADLE_UNROLLED (j, kPack / 2)
-        asm volatile("" : "+r"(grad_out[i].word[j]), "+r"(x[i].word[j]));
+      dots[i] = AddTerms(A::Widen(m_.grad_out.Read<A>(i), p_.grad_out),
+                         A::Widen(m_.x.Read<A>(i), p_.x), OfRow(next_rstd_, i),
+                         scale, sums);
     }
-    next.MoveDown(p.blocks_down);
-    start_next();
-    const float means = ExchangeDots(p, tile.place(), dots) * p.inverse_width;
+    m_.columns.Own(next_.place()) = sums;
+    PublishDots(p_, next_.place(), dots);
+  }
+
+  // Its stage is not yet free. Each thread asks for half a row.
+  TREADLE_DEVICE void PrefetchResidual() const {
+    const Operand& residual = p_.grad_residual;
+    const int64_t row =
+        int64_t{next_.place().down} * kScaleBlock + threadIdx.x / 2;
+    const int column = next_.place().across * kScaleBlock +
+                       threadIdx.x % 2 * (kScaleBlock / 2);
+    if (residual && row < p_.rows && column < p_.width)
+      PrefetchToL2(static_cast<uint16_t*>(residual.data) +
+                   row * residual.strides[0] + column);
+  }
+
+  // Returns the staged tile's gradient, and starts the loads of the next.
+  TREADLE_DEVICE Square Advance(const Tile<A, true>& tile) {
+    const float rstd = next_rstd_;
+    next_.MoveDown(p_.blocks_down);
+    m_.residual.Start(tile, p_.grad_residual);
+    EndCopyGroup();
+    const float mean = CollectDots(p_, tile.place()) * p_.inverse_width;
+    typename A::Raw grad_out[kPack], x[kPack];
+    TREADLE_UNROLLED (i, kPack) {
+      grad_out[i] = m_.grad_out.Read<A>(i);
+      x[i] = m_.x.Read<A>(i);
+    }
+    StartNext();
     WaitForOlderCopies();
+    const Floats scale = Scale();
     Square y;
     TREADLE_UNROLLED (i, kPack) {
       y.rows[i] =
-          GradientOf(A::Widen(grad_out[i], p.grad_out), A::Widen(x[i], p.x),
-                     __shfl_sync(kAllLanes, rstds, i, kPack), scale,
-                     __shfl_sync(kAllLanes, means, i, kPack),
-                     A::Widen(m.residual.Read<A>(i), p.grad_residual));
+          GradientOf(A::Widen(grad_out[i], p_.grad_out), A::Widen(x[i], p_.x),
+                     OfRow(rstd, i), scale, OfRow(mean, i),
+                     A::Widen(m_.residual.Read<A>(i), p_.grad_residual));
     }
-    __syncthreads();
-    tile.Store(p.y, y, m.writer);
-    __syncthreads();
+    return y;
   }
-  StorePartial(p, m.columns, Tile<A, true>(p).place(), sums);
+
+  const Params& p_;
+  ResidentMemory& m_;
+  Tile<A, true> next_;   // The one that is staged.
+  float next_rstd_ = 0;  // Lane i has that of row i % 8.
+  typename A::Raw weight_;
+};
+
+template <typename A>
+__global__ void __launch_bounds__(kTileThreads, 2)
+    ResidentKernel(const __grid_constant__ Params p, Overlap overlap) {
+  ResidentBlock<A>(p).Run(overlap);
 }
 
 // The rows of blocks for ResidentKernel, or 0 if it cannot run. Blocks start in
@@ -267,8 +321,6 @@ int64_t ResidentBlocksDown(const NormGradientTilesProblem& p) {
       static_cast<int64_t>(info.shared_bytes / sizeof(ResidentMemory));
   if (of_sm == 0 || p.rows == 0 || p.tiles_across > info.sm_count) return 0;
   const int64_t most = of_sm * info.sm_count / p.tiles_across;
-  if (getenv("KNOB_TWO")) return 0;
-  if (getenv("KNOB_ALL")) return std::min(most, p.tiles_down);
   return CeilDiv(p.tiles_down, CeilDiv(p.tiles_down, most));
 }
 
