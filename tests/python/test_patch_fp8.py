@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import weakref
 
 import peft
 import pytest
@@ -130,6 +131,22 @@ def test_attention_writes_fp8_under_a_mask(place, mask):
     with counted_calls() as counts:
         assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, ids, **inputs)
     assert counts["attention_fp8_tiles"] == counts["gated_gradients_fp8_tiles"] == LAYERS
+
+
+def test_a_backward_in_inference_mode(place):
+    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
+    expected = gradients(copy.deepcopy(model), ids)
+    loss = model.train()(ids, labels=ids, use_cache=False).loss
+    with torch.inference_mode():
+        loss.backward()
+    assert_equal({name: each.grad for name, each in model.named_parameters()}, expected)
+
+
+def test_a_backward_that_stops_between_layers_leaves_nothing_behind(place):
+    model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
+    result = model(ids, labels=ids, output_hidden_states=True)
+    gradient = weakref.ref(torch.autograd.grad(result.loss, result.hidden_states[1])[0])
+    assert gradient() is None
 
 
 def _double_the_data(grad):

@@ -61,6 +61,25 @@ def test_the_norms_activation_and_attention_write_fp8_beside_adapters(place):
     assert [each.shape for each in casts if len(each) == 80 and each.shape[1] >= 128] == [(80, 128)]
 
 
+def test_adapters_of_one_input_may_differ_in_dropout(place):
+    stock = adapt(make_model("Qwen3", place), lora_dropout=1e-9)
+    for name, module in stock.named_modules():
+        if name.endswith(("v_proj", "up_proj")):
+            module.lora_dropout["default"].p = 0
+    assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=33))
+
+
+def test_attention_below_all_that_is_trained_has_no_backward(place):
+    stock = make_model("Qwen3", place, DTYPE_OF_ATTENTION[place], **WIDE_HEADS)
+    model, ids = in_fp8(adapt(stock, target_modules=["o_proj"])), make_ids(place)
+    with counted_calls() as counts:
+        gradients(model, ids)
+    assert counts["attention_backward"] == LAYERS - 1
+    with torch.no_grad():
+        expected = model(ids).logits
+    assert torch.equal(model(ids).logits, expected)
+
+
 def test_the_activation_is_not_kept(place):
     model = in_fp8(adapt(make_model("Qwen3", place, intermediate_size=80)))
     shapes = []

@@ -91,7 +91,8 @@ class Steps:
     ) -> tuple[Tensor, Any]:
         """Updates the cache, and calls the attention function that the config names, or ours.
 
-        With more than one token, a `direct` may be given for `Registry.get_interface`.
+        With more than one token, ours calls any `direct` in place of `attend_directly`. A result
+        that is already [B, S, width] is returned as it is.
         """
         form, modeling = self._form, self._modeling
         if cache is not None and form.cache_takes_kwargs:

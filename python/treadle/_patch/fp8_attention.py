@@ -28,7 +28,7 @@ from treadle._patch.norms import Settings
 from treadle._torch import fp8
 from treadle._torch.fp8 import ABSENT, Cast, Scaled
 from treadle._torch.functional import Context
-from treadle._torch.tensors import as_rows
+from treadle._torch.tensors import as_rows, records
 
 _ROTARY_GRADIENTS = Operator("rotary_gradients_fp8_tiles")
 _ATTENTION = Operator("attention_fp8_tiles")
@@ -168,8 +168,9 @@ class AttendAndProject:
         self._residual, self._readout, self.has_projected = residual, readout, False
 
     def __call__(self, *arguments: Any) -> Tensor:
-        (layers, parameters), query, value = self._readout, arguments[0], arguments[2]
-        if query.shape[1] * value.shape[3] != parameters[0].shape[1]:
+        layers, parameters = self._readout
+        # Attention's backward would run in vain. The separate steps give the same bits.
+        if torch.is_grad_enabled() and not records(*arguments[:4]):
             return attend_directly(*arguments)
         self.has_projected = True
         return _attend_and_project(*arguments, self._residual, layers, *parameters)

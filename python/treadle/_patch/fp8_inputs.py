@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treadle import _policy
@@ -23,6 +24,7 @@ from treadle._torch.functional import Context
 from treadle._torch.tensors import as_rows
 
 _NORM, _NORM_GRADIENT = Operator("rms_norm_fp8_tiles"), Operator("rms_norm_gradient_fp8_tiles")
+_ENGINE = torch.autograd.Variable._execution_engine
 _NOTHING = Wanted(False, False)
 
 # A norm's eps and the offset of its weight, or None without a norm.
@@ -75,8 +77,9 @@ def input_gradients(
         return gradients.of_input(count, ctx.dtype).view(ctx.shape), None
     x, weight, rstd = kept[:KEPT]
     grad, rows = gradients.of_input(count, ctx.layers.dtype), as_rows(x)
-    # A hook could change the gradient through its `data`, which no version shows.
-    taker: Any = None if ctx.has_hooks or x._backward_hooks else _node_before(ctx)
+    # No version would show a change by a hook through `data`, or any change in inference mode.
+    is_exposed = ctx.has_hooks or x._backward_hooks or torch.is_inference_mode_enabled()
+    taker: Any = None if is_exposed else _node_before(ctx)
     wanted = getattr(taker, "wanted_in_fp8", _NOTHING)
     cast, outputs = fp8.empty_for_gradient(rows, rows.shape, wanted)
     grad_x, grad_weight = rows.new_empty(ctx.shape), empty_like(weight) if for_weight else None
@@ -84,6 +87,8 @@ def input_gradients(
     _NORM_GRADIENT(grad, grad_residual, rows, weight, rstd, *results, ctx.norm[1])
     if wanted is not _NOTHING:
         taker.handed_over = grad_x, grad_x._version, cast
+        # A backward may stop before that node.
+        _ENGINE.queue_callback(lambda: setattr(taker, "handed_over", None))
     return grad_x, grad_weight
 
 

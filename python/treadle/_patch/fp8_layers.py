@@ -57,8 +57,8 @@ def attention_half(
     linears = read_layers((output,), x, query.shape[1] * value.shape[3])
     if linears is None or linears[1][0].shape[0] != x.shape[-1]:
         return residual + output(steps.attend(*heads)[0])
-    # Only a head as wide as a tile has its scales to itself.
     fused = AttendAndProject(residual, linears)
+    # Attention works head by head, so it can scale only heads as wide as a tile.
     out, _ = steps.attend(*heads, fused) if value.shape[3] == TILE else steps.attend(*heads)
     if fused.has_projected:
         return out

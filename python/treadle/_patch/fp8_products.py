@@ -124,7 +124,7 @@ class Gradients:
             weights = (*weights, self._factors.lora_a)
         grad_x = fp8.input_gradient(plain, rows, weights, dtype)
         if self._adapters is not None and self._adapters.drops:
-            self._adapters.add_masked_terms(self._factors, self._of_reduced, grad_x)
+            self._adapters.add_terms(self._factors, self._of_reduced, grad_x, only_masked=False)
         return grad_x
 
     def of_parameters(self, transposed: Scaled, rows: Tensor | None = None) -> list[Tensor | None]:
@@ -178,7 +178,7 @@ def _read_adapted(linears: Sequence[Module], x: Tensor, dtype: torch.dtype) -> R
 def read_layers(linears: Sequence[Module], x: Tensor, width: int = 0) -> Readout | None:
     """None unless all run in FP8 and need not be called.
 
-    With a width, their input is not x but its like of that width.
+    With a width, their input has that many columns, and the dtype and rows of x.
     """
     if not is_in_fp8(linears[0]) or torch.compiler.is_compiling():
         return None

@@ -160,18 +160,21 @@ class SharedInput:
             if not dropout:
                 terms.append((grad_reduced[:, ranks], factors.lora_a[ranks].t()))
         grad_x = self._sum(terms, leading, None)
-        self.add_masked_terms(factors, grad_reduced, grad_x)
+        self.add_terms(factors, grad_reduced, grad_x, only_masked=True)
         return grad_x
 
-    def add_masked_terms(self, factors: Factors, grad_reduced: Any, grad_x: Tensor) -> None:
-        """Those of the adapters with dropout, which cannot join a product."""
+    def add_terms(
+        self, factors: Factors, grad_reduced: Any, grad_x: Tensor, *, only_masked: bool
+    ) -> None:
+        """Adds the adapters' terms one by one. A term with dropout cannot join a product."""
         for ranks, dropout, place in self._readers:
-            if dropout:
-                grad_dropped = torch.empty_like(as_rows(grad_x))
-                self._multiply(grad_reduced[:, ranks], factors.lora_a[ranks], grad_dropped)
-                as_rows(grad_x).addcmul_(
-                    grad_dropped, factors.masks[place], value=1 / (1 - dropout)
-                )
+            if dropout or not only_masked:
+                term = torch.empty_like(as_rows(grad_x))
+                self._multiply(grad_reduced[:, ranks], factors.lora_a[ranks], term)
+                if dropout:
+                    as_rows(grad_x).addcmul_(term, factors.masks[place], value=1 / (1 - dropout))
+                else:
+                    as_rows(grad_x).add_(term)
 
     def parameter_gradients(
         self,

@@ -317,8 +317,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
 // order, so a row that fits on the device never waits in vain.
 int64_t ResidentBlocksDown(const NormGradientTilesProblem& p) {
   const DeviceInfo& info = InfoOf(p.device.index);
-  const auto of_sm =
-      static_cast<int64_t>(info.shared_bytes / sizeof(ResidentMemory));
+  const int64_t of_sm = info.BlocksThatFit(sizeof(ResidentMemory));
   if (of_sm == 0 || p.rows == 0 || p.tiles_across > info.sm_count) return 0;
   const int64_t most = of_sm * info.sm_count / p.tiles_across;
   return CeilDiv(p.tiles_down, CeilDiv(p.tiles_down, most));
