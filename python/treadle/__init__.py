@@ -17,6 +17,7 @@ from treadle._ops.norm import add_rms_norm, gemma_rms_norm, rms_norm
 from treadle._ops.product import gemm, linear
 from treadle._ops.quantized import rms_norm_fp8, silu_and_mul_fp8
 from treadle._ops.rotary import apply_rotary, qk_norm_rotary, rotary_embedding
+from treadle._ops.sample import sample
 from treadle._ops.softmax import causal_softmax
 from treadle._policy import policy, set_policy
 from treadle._providers import (
@@ -70,6 +71,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_fp8",
     "rotary_embedding",
+    "sample",
     "set_policy",
     "silu_and_mul",
     "silu_and_mul_fp8",

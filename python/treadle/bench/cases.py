@@ -258,6 +258,13 @@ ARGMAX = Family(
     sweep=[*_grid((1, 8, 128, 1024), (49152, 151936)), (16384, 4096)],
     between=_grid((3, 48), (32000, 262144)),
 )
+SAMPLE = Family(
+    ROW.axes,
+    example=(3, 80),
+    quick=[(1, 151936), (64, 151936)],
+    sweep=_grid((1, 8, 64, 256), (49152, 151936)),
+    between=_grid((3, 48), (50257, 262144)),
+)
 CALL = Family(ROW.axes, example=(1, 64), quick=[(1, 4096)], sweep=[(1, 4096)])
 
 
@@ -326,6 +333,8 @@ OPERATORS = {
     "write_cache": Operator(WRITE_CACHE),
     "embedding": Operator(EMBEDDING),
     "argmax": Operator(ARGMAX),
+    "sample": Operator(SAMPLE, options={"temperature": 0.7, "top_k": 50, "top_p": 0.9}),
+    "sample-top_p": Operator(SAMPLE, options={"temperature": 0.7, "top_p": 0.9}),
     "call": Operator(CALL),
     "call_out": Operator(CALL),
 }

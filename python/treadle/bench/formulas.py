@@ -508,3 +508,34 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
 
 def argmax(x: Tensor) -> Tensor:
     return x.argmax(-1)
+
+
+def sample(logits: Tensor, temperature: float, top_p: float, top_k: int | None = None) -> Tensor:
+    """One sort serves both filters. It draws with torch's generator."""
+    ordered, ids = logits.sort(-1, descending=True)
+    probabilities = (ordered[..., :top_k].float() / temperature).softmax(-1)
+    is_past = probabilities.cumsum(-1) - probabilities >= top_p
+    places = probabilities.masked_fill(is_past, 0).flatten(0, -2).multinomial(1)
+    return ids.gather(-1, places.view(*ids.shape[:-1], 1)).squeeze(-1)
+
+
+def sampled_probabilities(
+    logits: Tensor,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Tensor:
+    """The distribution that `sample` draws from, in float64."""
+    logits = logits.double() / temperature
+    ordered = logits.sort(-1, descending=True).values
+    larger = torch.searchsorted(-ordered, -logits.contiguous())
+    kth = ordered[..., :top_k][..., -1:]
+    masses = ordered.masked_fill(ordered < kth, -torch.inf).softmax(-1)
+    above = (masses.cumsum(-1) - masses).gather(-1, larger)
+    is_kept = (
+        (logits >= kth)
+        & ((above < top_p) | (larger == 0))
+        & ((logits - ordered[..., :1]).exp() >= min_p)
+    )
+    return logits.masked_fill(~is_kept, -torch.inf).softmax(-1)

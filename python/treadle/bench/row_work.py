@@ -10,10 +10,18 @@ import torch
 
 import treadle
 from treadle.bench import formulas
-from treadle.bench.cases import Shape
+from treadle.bench.cases import OPERATORS, Shape
 from treadle.bench.formulas import EPS
 from treadle.bench.memory import Memory
-from treadle.bench.work import Builder, Work, native_work, random_inputs, size_of, with_options
+from treadle.bench.work import (
+    Builder,
+    Work,
+    native_work,
+    random_inputs,
+    size_of,
+    tensors_in,
+    with_options,
+)
 
 _ROTARY_POSITIONS = 4096
 
@@ -181,6 +189,25 @@ def _argmax(op: str, memory: Memory, shape: Shape) -> Work:
     return native_work(op, (x, out), [out], (x,))
 
 
+def _sample(op: str, memory: Memory, shape: Shape) -> Work:
+    logits, out = memory.activations(*shape), memory.empty(*shape[:-1], dtype=torch.int64)
+    seeds = torch.arange(out.numel(), device=out.device).view(out.shape)
+    options: Any = OPERATORS[op].options
+
+    # The sides draw other numbers, so each is checked for ids that the filters keep.
+    def is_kept(ids: Any) -> torch.Tensor:
+        (ids,) = tensors_in(ids)
+        # An f32 sum may end the nucleus a little later.
+        wider = {**options, "top_p": options["top_p"] + 1e-4}
+        return (
+            formulas.sampled_probabilities(logits, **wider).gather(-1, ids[..., None]) > 0
+        ).float()
+
+    work = native_work(op, (logits, seeds, seeds), [out], (logits,), decode=is_kept)
+    work.bytes_read = size_of(logits)
+    return with_options(work, {**options, "out": out}, **options)
+
+
 def _embedding(op: str, memory: Memory, shape: Shape) -> Work:
     tokens, vocabulary, width = shape
     ids, table = memory.indices(vocabulary, tokens), memory.random(vocabulary, width)
@@ -228,6 +255,7 @@ BUILDERS: dict[str, Builder] = {
     "rms_norm_fp8": _quantized,
     "silu_and_mul_fp8": _quantized,
     "argmax": _argmax,
+    **dict.fromkeys(("sample", "sample-top_p"), _sample),
     "embedding": _embedding,
     "call": _call,
     "call_out": _call,

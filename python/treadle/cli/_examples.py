@@ -35,11 +35,11 @@ _DTYPES = {
     **dict.fromkeys(
         ("log_prob", "entropy", "logsumexp", "grad_log_prob", "grad_entropy"), _FLOAT32
     ),
-    **dict.fromkeys(("positions", "target", "ids", "top1", "slots"), _INT64),
+    **dict.fromkeys(("positions", "target", "ids", "top1", "slots", "seeds", "offsets"), _INT64),
     **dict.fromkeys(("lengths", "block_table"), _INT32),
 }
 _OWN_DTYPES = {
-    "argmax": {"out": _INT64},
+    **{op: {"out": _INT64} for op in ("argmax", "sample")},
     **{op: {"out": _FLOAT8} for op in ("rms_norm_fp8", "silu_and_mul_fp8")},
     "linear_fp8": {"x": _FLOAT8, "weight": _FLOAT8},
 }
@@ -134,6 +134,7 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         "paged_attention": {**paged, "block_table": (shape[0], pages), "lengths": shape[:1]},
         "embedding": {"ids": rows, "table": (features, width)},
         "argmax": {"out": rows},
+        "sample": dict.fromkeys(("seeds", "offsets", "out"), rows),
         "stream_probe": {"destination0": shape},
     }
     shapes = by_operator.get(op.removesuffix("_backward"), {})

@@ -70,6 +70,15 @@ TREADLE_DEVICE int64_t LoadIndex(const Vector& tensor, int64_t offset) {
   return static_cast<const int32_t*>(tensor.data)[offset];
 }
 
+TREADLE_DEVICE void StoreIndex(const Vector& tensor, int64_t offset,
+                               int64_t index) {
+  if (tensor.dtype == DataType::kInt64) {
+    static_cast<int64_t*>(tensor.data)[offset] = index;
+  } else {
+    static_cast<int32_t*>(tensor.data)[offset] = static_cast<int32_t>(index);
+  }
+}
+
 // For results of 16 bits, where the error of about 1e-6 is far inside the
 // rounding. It flushes what is below 1e-38 to zero.
 TREADLE_DEVICE float FastExp(float x) { return Exp2(x * kLog2E); }
@@ -343,6 +352,26 @@ struct Access {
     return raw;
   }
 };
+
+// Eight neighbours in any layout, which A::Widen takes. Columns from `width` on
+// read as 0.
+template <typename A, typename I>
+TREADLE_DEVICE typename A::Raw LoadNeighbours(const Vector& from, I pack,
+                                              I width) {
+  if constexpr (A::kPacked) {
+    return A::Load(from, pack, width);
+  } else {
+    typename A::Raw raw = {};
+    TREADLE_UNROLLED (j, kPack) {
+      const I column = pack * kPack + j;
+      if (column >= width) continue;
+      const int64_t at = column * from.step;
+      raw.word[j] = from.dtype == kF32 ? static_cast<uint32_t*>(from.data)[at]
+                                       : static_cast<uint16_t*>(from.data)[at];
+    }
+    return raw;
+  }
+}
 
 using MixedAccess = Access<kAnyFloat, Layout::kPacks>;
 using QuadAccess = Access<kAnyFloat, Layout::kQuads>;

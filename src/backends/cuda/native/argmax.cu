@@ -47,15 +47,6 @@ struct ArgmaxParams : ArgmaxProblem {
   Candidate* winners;
 };
 
-TREADLE_DEVICE void StoreIndex(const Vector& tensor, int64_t offset,
-                               int64_t index) {
-  if (tensor.dtype == DataType::kInt64) {
-    static_cast<int64_t*>(tensor.data)[offset] = index;
-  } else {
-    static_cast<int32_t*>(tensor.data)[offset] = static_cast<int32_t>(index);
-  }
-}
-
 template <typename A>
 __global__ void __launch_bounds__(kWarpsOfBlock* kWarp)
     ArgmaxKernel(const __grid_constant__ ArgmaxParams p, Overlap overlap) {

@@ -15,25 +15,10 @@ TREADLE_DEVICE float ScaleOfBlock(float amax) {
   return fmaxf(amax, kSmallestAmax) / kFloat8Max;
 }
 
-// Eight neighbours in any layout, which A::Widen takes. Columns from `width` on
-// read as 0.
 template <typename A, typename I>
 TREADLE_DEVICE typename A::Raw LoadNeighbours(const Operand& matrix,
                                               int64_t row, I pack, I width) {
-  const Vector from = A::At(matrix, OffsetAt(matrix, row));
-  if constexpr (A::kPacked) {
-    return A::Load(from, pack, width);
-  } else {
-    typename A::Raw raw = {};
-    TREADLE_UNROLLED (j, kPack) {
-      const I column = pack * kPack + j;
-      if (column >= width) continue;
-      const int64_t at = column * from.step;
-      raw.word[j] = from.dtype == kF32 ? static_cast<uint32_t*>(from.data)[at]
-                                       : static_cast<uint16_t*>(from.data)[at];
-    }
-    return raw;
-  }
+  return LoadNeighbours<A>(A::At(matrix, OffsetAt(matrix, row)), pack, width);
 }
 
 TREADLE_DEVICE uint8_t* ByteAt(const Operand& matrix, int64_t row,
