@@ -49,7 +49,7 @@ bool CheckOption(Checker& c, const treadle_tensor& logits, const Option& o) {
 }
 
 bool CheckSample(Checker& c, const SampleArgs& a) {
-  if (!c.Rank("logits", a.logits, 1)) return false;
+  if (!c.Rank("logits", a.logits, 1, 2)) return false;
   const treadle_tensor& logits = *a.logits;
   constexpr int64_t kWidest = int64_t{1} << 29;
   if (Extent(logits, -1) == 0 || Extent(logits, -1) > kWidest) {

@@ -78,12 +78,12 @@ struct SampleProblem {
   TREADLE_HOST_DEVICE T Own(const Operand& of_rows, int64_t row,
                             T shared) const {
     return of_rows ? static_cast<const Stored*>(
-                         of_rows.data)[rows.Offset(of_rows, row)]
+                         of_rows.data)[row * of_rows.strides[0]]
                    : shared;
   }
 
   Device device;
-  RowShape rows;
+  RowShape rows;  // Of rank 1.
   int width = 0;  // At least 1.
   Operand logits, seeds, offsets, temperatures, top_ks, top_ps, min_ps, out;
   int64_t top_k = 0;
@@ -111,10 +111,10 @@ inline SampleProblem Lower(const SampleArgs& a) {
   return p;
 }
 
-// `Row` has one row's logits. A weight is exp((logit - largest) / temperature).
+// For a row that is not greedy. `Row` has its logits. A weight is exp((logit -
+// largest) / temperature).
 //
-//   largest()      The largest logit, or NaN.
-//   Argmax()
+//   largest()      The largest logit.
 //   KthLargest(k)
 //   Weigh(floor)   The sum of the weights of the logits from `floor` up.
 //   Pick(uniform)  An index, drawn from what was last weighed.
@@ -124,7 +124,6 @@ inline SampleProblem Lower(const SampleArgs& a) {
 #endif
 template <typename Row>
 TREADLE_HOST_DEVICE int DrawFrom(Row& row, const SampleOptions& options) {
-  if (options.IsGreedy(row.largest())) return row.Argmax();
   const float of_top_k = options.top_k > 0
                              ? std::max(row.KthLargest(options.top_k), -FLT_MAX)
                              : -FLT_MAX;

@@ -71,7 +71,7 @@ def test_the_random_numbers_are_philox_s(device):
 
 
 def test_a_draw_depends_only_on_its_own_row(device):
-    logits = torch.randn(9, 5000).to(device, torch.bfloat16)
+    logits = torch.randn(9, 20000).to(device, torch.bfloat16)
     seeds, offsets = torch.randint(-(2**63), 2**63 - 1, (2, 9), device=device)
     options = {
         "temperature": torch.linspace(0, 2, 9, device=device),
@@ -163,6 +163,7 @@ def test_a_device_s_bad_options_count_as_the_nearest_good_ones():
         ({"top_k": torch.ones(2)}, TypeError, "top_ks has dtype"),
         ({"seeds": torch.zeros(1, dtype=torch.int64)}, ValueError, "seeds has shape"),
         ({"offsets": torch.zeros(2)}, TypeError, "offsets has dtype"),
+        ({"logits": torch.zeros(2, 1, 9)}, ValueError, "logits has"),
         ({"logits": torch.zeros(2, 0)}, ValueError, "expected a last extent from 1"),
     ],
 )
@@ -176,12 +177,12 @@ def test_a_bad_call_is_refused_and_nothing_is_written(options, error, message):
 
 
 def test_numpy_and_torch_compile_give_the_same_draws():
-    logits, seeds = torch.randn(2, 3, 400, requires_grad=True), torch.arange(6).view(2, 3)
+    logits, seeds = torch.randn(6, 400, requires_grad=True), torch.arange(6)
 
     def draw(logits, seeds, top_p):
         return treadle.sample(logits, seeds, seeds + 1, top_k=90, top_p=top_p)
 
-    inputs = logits, seeds, torch.rand(2, 3)
+    inputs = logits, seeds, torch.rand(6)
     expected = draw(*inputs)
     assert np.array_equal(draw(*(each.detach().numpy() for each in inputs)), expected)
     assert torch.equal(torch.compile(draw, backend="aot_eager", fullgraph=True)(*inputs), expected)

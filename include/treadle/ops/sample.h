@@ -16,15 +16,15 @@ extern "C" {
 // infinity.
 typedef struct treadle_sample_args {
   TREADLE_SIZED(treadle_sample_args);
-  TREADLE_TENSOR(logits);   // [..., V].
-  TREADLE_TENSOR(seeds);    // int64, [...].
-  TREADLE_TENSOR(offsets);  // int64, [...]. Give each draw of a seed its own.
-  // Optional, [...]: each row's value of an option below, which is then unused.
+  TREADLE_TENSOR(logits);   // [B, V], or [V] with no B below.
+  TREADLE_TENSOR(seeds);    // int64, [B].
+  TREADLE_TENSOR(offsets);  // int64, [B]. Give each draw of a seed its own.
+  // Optional, [B]: each row's value of an option below, which is then unused.
   TREADLE_TENSOR(temperatures);  // f32.
   TREADLE_TENSOR(top_ks);        // int32 or int64.
   TREADLE_TENSOR(top_ps);        // f32.
   TREADLE_TENSOR(min_ps);        // f32.
-  TREADLE_TENSOR(out);           // int32 or int64, [...].
+  TREADLE_TENSOR(out);           // int32 or int64, [B].
   TREADLE_REAL(temperature, 1.0);
   // Keeps what has fewer than this many larger logits. 0 keeps all.
   TREADLE_INTEGER(top_k, 0);

@@ -42,7 +42,7 @@ def sample(
 ) -> Array:
     """Draws an index from `softmax(logits / temperature)`, after `top_k`, `top_p` and `min_p`.
 
-    `logits` is [..., V], and `seeds` and `offsets` are int64 [...]. A row's draw depends on those
+    `logits` is [B, V], and `seeds` and `offsets` are int64 [B]. A row's draw depends on those
     and its options alone, so raise the offset for each token. An option is a number, or has a value
     for each row. A temperature of 0 gives `argmax`.
     """

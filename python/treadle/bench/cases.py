@@ -259,7 +259,7 @@ ARGMAX = Family(
     between=_grid((3, 48), (32000, 262144)),
 )
 SAMPLE = Family(
-    ROW.axes,
+    ("rows", "vocabulary"),
     example=(3, 80),
     quick=[(1, 151936), (64, 151936)],
     sweep=_grid((1, 8, 64, 256), (49152, 151936)),

@@ -515,8 +515,7 @@ def sample(logits: Tensor, temperature: float, top_p: float, top_k: int | None =
     ordered, ids = logits.sort(-1, descending=True)
     probabilities = (ordered[..., :top_k].float() / temperature).softmax(-1)
     is_past = probabilities.cumsum(-1) - probabilities >= top_p
-    places = probabilities.masked_fill(is_past, 0).flatten(0, -2).multinomial(1)
-    return ids.gather(-1, places.view(*ids.shape[:-1], 1)).squeeze(-1)
+    return ids.gather(-1, probabilities.masked_fill(is_past, 0).multinomial(1)).squeeze(-1)
 
 
 def sampled_probabilities(

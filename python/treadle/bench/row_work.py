@@ -191,7 +191,7 @@ def _argmax(op: str, memory: Memory, shape: Shape) -> Work:
 
 def _sample(op: str, memory: Memory, shape: Shape) -> Work:
     logits, out = memory.activations(*shape), memory.empty(*shape[:-1], dtype=torch.int64)
-    seeds = torch.arange(out.numel(), device=out.device).view(out.shape)
+    seeds = torch.arange(len(out), device=out.device)
     options: Any = OPERATORS[op].options
 
     # The sides draw other numbers, so each is checked for ids that the filters keep.

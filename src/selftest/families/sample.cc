@@ -91,7 +91,8 @@ void SolveSample(Call& call) {
 }
 
 void DescribeSample(Builder& b) {
-  const Shape rows = Leading(b.shape());
+  const Shape rows =
+      b.shape().size() > 1 ? Shape{Product(Leading(b.shape()))} : Shape{};
   const int64_t width = std::max<int64_t>(b.shape().back(), 1);
   Array& logits = b.Activation("logits", Join(rows, {width}), b.Dtype(),
                                b.Has("flat") ? 1 : 24);
@@ -128,7 +129,9 @@ void AddSampleFamilies(std::vector<Family>& families) {
       "sample", "", DescribeSample, SolveSample,
       "top_k,top_p,min_p,top_k top_p cold,top_p min_p flat,tiny_p flat,greedy "
       "ties,by_row,by_row int32,top_k top_p ties,top_k masked,nan,infinity"));
-  families.back().chosen = {Quick({16, 5003}, kBF16, "top_k top_p"),
+  families.back().chosen = {Quick({16, 8003}, kBF16, "top_k top_p"),
+                            Chosen({32, 20000}, kF32, "by_row"),
+                            Chosen({16, 9000}, kF16, "top_k masked min_p"),
                             Quick({16, 6000}, kF32, "vast_k flat"),
                             Chosen({64, 3000}, kF16, "by_row"),
                             Chosen({16, 9000}, kBF16, "top_k ties"),

@@ -153,17 +153,20 @@ struct Sample : Provider {
   }
 
   static treadle_status Run(const Context& context, const SampleProblem& p) {
-    ParallelFor(context, p.rows.count, Tasks(context, p),
-                [&](int64_t task, Range rows) {
-                  float* const scratch = TaskFloats(
-                      context, task, ChunkedRow::ScratchFloats(p.width));
-                  for (int64_t i = rows.begin; i < rows.end; ++i) {
-                    const SampleOptions options = p.OptionsOf(i);
-                    ChunkedRow row(p.rows.Row(p.logits, i), p.width,
-                                   options.InverseTemperature(), scratch);
-                    SetIndex(p.rows.Row(p.out, i), DrawFrom(row, options));
-                  }
-                });
+    ParallelFor(
+        context, p.rows.count, Tasks(context, p),
+        [&](int64_t task, Range rows) {
+          float* const scratch =
+              TaskFloats(context, task, ChunkedRow::ScratchFloats(p.width));
+          for (int64_t i = rows.begin; i < rows.end; ++i) {
+            const SampleOptions options = p.OptionsOf(i);
+            ChunkedRow row(p.rows.Row(p.logits, i), p.width,
+                           options.InverseTemperature(), scratch);
+            SetIndex(p.rows.Row(p.out, i), options.IsGreedy(row.largest())
+                                               ? row.Argmax()
+                                               : DrawFrom(row, options));
+          }
+        });
     return TREADLE_OK;
   }
 };

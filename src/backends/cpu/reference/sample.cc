@@ -67,7 +67,9 @@ struct Sample : Provider {
       PlainRow row(p.rows.Row(p.logits, i), p.width,
                    options.InverseTemperature(),
                    static_cast<double*>(context.workspace));
-      SetIndex(p.rows.Row(p.out, i), DrawFrom(row, options));
+      SetIndex(p.rows.Row(p.out, i), options.IsGreedy(row.largest())
+                                         ? row.Argmax()
+                                         : DrawFrom(row, options));
     }
     return TREADLE_OK;
   }

@@ -4,118 +4,20 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "backends/cuda/native/reduce.cuh"
-#include "ops/sample.h"
+#include "backends/cuda/native/sample.cuh"
 
 namespace treadle::cuda {
 namespace {
 
-constexpr int kMostChunks = kMostThreads;  // A thread has one.
-constexpr int kWarpColumns = kWarp * kPack;
-
-struct ChunkSummary {
-  float largest;  // Or NaN.
-  float mass;     // The sum of its weights, relative to its own largest.
-};
-
-struct Params : SampleProblem {
-  int chunks, chunk_width;
-  ChunkSummary* summaries;
-};
-
-// Integers in the order of the floats, with NaN at the top.
-TREADLE_DEVICE uint32_t KeyOf(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return isnan(value) ? UINT32_MAX : bits >> 31 != 0 ? ~bits : bits | 1U << 31;
-}
-TREADLE_DEVICE float ValueOf(uint32_t key) {
-  return __uint_as_float(key >> 31 != 0 ? key & ~(1U << 31) : ~key);
-}
-
-// Keeps a NaN, which fmaxf would drop.
-TREADLE_DEVICE float Larger(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-TREADLE_DEVICE float LargestOfWarp(float own) {
-  return ValueOf(__reduce_max_sync(kAllLanes, KeyOf(own)));
-}
-
-// A row, as warps read it.
-template <typename A>
-class Logits {
- public:
-  TREADLE_DEVICE Logits(const Params& p, int64_t row,
-                        const SampleOptions& options)
-      : row_(A::At(p.logits, p.rows.Offset(p.logits, row))),
-        width_(p.width),
-        chunk_width_(p.chunk_width),
-        scale_log2_(options.InverseTemperature() * kLog2E) {}
-
-  TREADLE_DEVICE float At(int index) const {
-    return index < width_ ? LoadFloat(row_, index * row_.step)
-                          : MinusInfinity();
-  }
-
-  // The weight of a logit beside a larger one, or 0 below the floor.
-  TREADLE_DEVICE float Weight(float logit, float largest, float floor) const {
-    return logit >= floor ? Exp2((logit - largest) * scale_log2_) : 0;
-  }
-
-  // Calls visit(i, logits) with this lane's packs of each chunks[i]. A negative
-  // chunk, and the end of the last, reads as minus infinity.
-  template <int kCount, typename Visit>
-  TREADLE_DEVICE void Read(const int (&chunks)[kCount], Visit visit) const {
-    for (int column = threadIdx.x % kWarp * kPack; column < chunk_width_;
-         column += kWarpColumns) {
-      const auto first_of = [&](int i) {
-        return chunks[i] < 0 ? width_ : chunks[i] * chunk_width_ + column;
-      };
-      typename A::Raw raw[kCount];
-      TREADLE_UNROLLED (i, kCount)
-        raw[i] = LoadNeighbours<A>(row_, first_of(i) / kPack,
-                                   chunks[i] < 0 ? 0 : width_);
-      TREADLE_UNROLLED (i, kCount) {
-        Floats logits = A::Widen(raw[i], row_);
-        if (first_of(i) + kPack > width_) {
-          TREADLE_UNROLLED (j, kPack) {
-            if (first_of(i) + j >= width_) logits[j] = MinusInfinity();
-          }
-        }
-        visit(i, logits);
-      }
-    }
-  }
-
-  // Each chunk's mass from the floor up, relative to its own largest logit.
-  template <int kCount>
-  TREADLE_DEVICE void Weigh(const int (&chunks)[kCount],
-                            const float (&largest)[kCount], float floor,
-                            float (&masses)[kCount]) const {
-    TREADLE_UNROLLED (i, kCount) masses[i] = 0;
-    Read(chunks, [&](int i, const Floats& logits) {
-      TREADLE_UNROLLED (j, kPack)
-        masses[i] += Weight(logits[j], largest[i], floor);
-    });
-    TREADLE_UNROLLED (i, kCount) masses[i] = Sum::OverWarp(masses[i]);
-  }
-
- private:
-  Vector row_;
-  int width_, chunk_width_;
-  float scale_log2_;
-};
-
-constexpr int kChunksAtOnce = 4;  // Of a warp.
 constexpr int kSummaryWarps = 4;  // Of a block.
 
-TREADLE_HOST_DEVICE inline int SummaryBlocks(const Params& p) {
+TREADLE_HOST_DEVICE inline int SummaryBlocks(const SampleParams& p) {
   return static_cast<int>(CeilDiv(p.chunks, kChunksAtOnce * kSummaryWarps));
 }
 
 template <typename A>
 __global__ void __launch_bounds__(kSummaryWarps* kWarp)
-    SummaryKernel(const __grid_constant__ Params p, Overlap overlap) {
+    SummaryKernel(const __grid_constant__ SampleParams p, Overlap overlap) {
   const unsigned blocks = SummaryBlocks(p), row = blockIdx.x / blocks;
   const int first =
       (blockIdx.x % blocks * kSummaryWarps + threadIdx.x / kWarp) *
@@ -129,7 +31,7 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarp)
     chunks[i] = first + i < p.chunks ? first + i : -1;
     largest[i] = MinusInfinity();
   }
-  logits.Read(chunks, [&](int i, const Floats& values) {
+  logits.Read(chunks, [&](int i, int, const Floats& values) {
     TREADLE_UNROLLED (j, kPack) largest[i] = Larger(largest[i], values[j]);
   });
   TREADLE_UNROLLED (i, kChunksAtOnce) largest[i] = LargestOfWarp(largest[i]);
@@ -142,44 +44,12 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarp)
   }
 }
 
-// One warp finds the first of `count` items at which their weights pass this
-// share of their total, which is positive. It leaves the share within that
-// item.
-template <typename Weight>
-TREADLE_DEVICE int PickItem(int count, double& share, Weight weight_of) {
-  const int lane = threadIdx.x % kWarp;
-  int first = 0;
-  while (count > 1) {
-    const int each = (count + kWarp - 1) / kWarp;
-    double own = 0;
-#pragma unroll 8
-    for (int i = 0; i < each; ++i) {
-      if (lane * each + i < count) own += weight_of(first + lane * each + i);
-    }
-    double sum = own;
-    TREADLE_UNROLLED (level, 5) {
-      const double before = __shfl_up_sync(kAllLanes, sum, 1 << level);
-      if (lane >= 1 << level) sum += before;
-    }
-    const double target = share * __shfl_sync(kAllLanes, sum, kWarp - 1);
-    const unsigned weighty = __ballot_sync(kAllLanes, own > 0);
-    const unsigned passed = __ballot_sync(kAllLanes, sum > target) & weighty;
-    // Rounding may leave the target at the very end.
-    const int picked = passed != 0 ? __ffs(passed) - 1 : 31 - __clz(weighty);
-    share = __shfl_sync(kAllLanes, own > 0 ? (target - (sum - own)) / own : 0,
-                        picked);
-    first += picked * each;
-    count = min(each, count - picked * each);
-  }
-  return first;
-}
-
 // The row of DrawFrom, for a whole block. Neighbouring chunks belong to
 // different warps, since the likely tokens have neighbouring ids.
 template <typename A>
 class BlockRow {
  public:
-  TREADLE_DEVICE BlockRow(const Params& p, const SampleOptions& options)
+  TREADLE_DEVICE BlockRow(const SampleParams& p, const SampleOptions& options)
       : p_(p),
         logits_(p, blockIdx.x, options),
         m_(Memory()),
@@ -188,11 +58,24 @@ class BlockRow {
       own_ = p.summaries[int64_t{blockIdx.x} * p.chunks + chunk_];
     has_whole_mass_ = options.top_k == 0;
     m_.largest[chunk_] = own_.largest;
+    if (threadIdx.x == 0) m_.count = 0;
     largest_ = LargestOfWarp(OfEachWarp(LargestOfWarp(own_.largest)));
   }
 
   TREADLE_DEVICE float largest() const { return largest_; }
   TREADLE_DEVICE float At(int index) const { return logits_.At(index); }
+
+  // Only thread 0 gets the id.
+  TREADLE_DEVICE int Draw(const SampleOptions& options) {
+    if (options.IsGreedy(largest_)) return Argmax();
+    const int k = options.top_k;
+    const int count =
+        k > 0 && k <= min(kLargestShortK, p_.chunks) ? MakeShortList(k) : 0;
+    if (count == 0) return DrawFrom(*this, options);
+    if (threadIdx.x >= kWarp) return 0;
+    ShortRow<A> row(logits_, m_.list, count, largest_);
+    return m_.list[DrawFrom(row, options)].id;
+  }
 
   TREADLE_DEVICE int Argmax() {
     const auto is_top = [&](float logit) {
@@ -226,6 +109,7 @@ class BlockRow {
         high = pivot;
       }
       if (high - low <= 1) return ValueOf(low);
+      __syncthreads();
       // Halving the values suits logits, and halving the keys bounds the steps.
       pivot = KeyOf(ValueOf(low) / 2 + ValueOf(high) / 2);
       if (step % 2 == 1 || pivot <= low || pivot >= high)
@@ -264,28 +148,80 @@ class BlockRow {
   struct Shared {
     float largest[kMostChunks], masses[kMostChunks];
     float gathered[kMostThreads];
-    float of_warps[kWarp];
-    int count, picked;
+    int gathered_ids[kMostThreads];
+    Candidate list[kShortList];
+    float of_warps[2][kWarp];
+    unsigned count;
+    int picked;
   };
   static TREADLE_DEVICE Shared& Memory() {
     __shared__ Shared memory;
     return memory;
   }
 
-  // Lane i gets the value of warp i. Its barriers also show what the block has
+  // Lane i gets the value of warp i. Its barrier also shows what the block has
   // stored before.
   TREADLE_DEVICE float OfEachWarp(float value) {
-    if (threadIdx.x % kWarp == 0) m_.of_warps[threadIdx.x / kWarp] = value;
+    float* const of_warps = m_.of_warps[turn_ ^= 1];
+    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
     __syncthreads();
-    value = m_.of_warps[threadIdx.x % kWarp];
+    return of_warps[threadIdx.x % kWarp];
+  }
+
+  // A floor under k logits, from a few of each warp's largest maxima.
+  TREADLE_DEVICE float FloorOfFew(int k) {
+    const int each = (k + kWarp - 1) / kWarp + 1;
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    float rest = own_.largest;
+#pragma unroll 1
+    for (int i = 0; i < each; ++i) {
+      const float top = LargestOfWarp(rest);
+      if (lane == __ffs(__ballot_sync(kAllLanes, rest == top)) - 1) {
+        m_.masses[i * kWarp + warp] = top;
+        rest = MinusInfinity();
+      }
+    }
     __syncthreads();
-    return value;
+    float floor = -FLT_MAX;
+#pragma unroll 1
+    for (int i = 0; i < each; ++i) {
+      const float top = m_.masses[i * kWarp + warp];
+      int rank = 0;
+#pragma unroll 1
+      for (int j = 0; j < each; ++j)
+        rank += m_.masses[j * kWarp + lane] >= top ? 1 : 0;
+      if (__reduce_add_sync(kAllLanes, rank) >= k) floor = fmaxf(floor, top);
+    }
+    return LargestOfWarp(OfEachWarp(floor));
+  }
+
+  // Lists the k largest logits and some more. Returns their number, or 0 if
+  // they are too many.
+  TREADLE_DEVICE int MakeShortList(int k) {
+    const int count = Gather(FloorOfFew(k), -MinusInfinity());
+    if (count > kShortList) return 0;
+#pragma unroll 1
+    for (int i = threadIdx.x / kWarp; i < count; i += kWarp) {
+      Candidate own = {m_.gathered[i], m_.gathered_ids[i], 0};
+      int place = 0;
+#pragma unroll 1
+      for (int j = threadIdx.x % kWarp; j < count; j += kWarp) {
+        own.rank += m_.gathered[j] >= own.logit ? 1 : 0;
+        place += m_.gathered_ids[j] < own.id ? 1 : 0;
+      }
+      own.rank = __reduce_add_sync(kAllLanes, own.rank);
+      place = __reduce_add_sync(kAllLanes, place);
+      if (threadIdx.x % kWarp == 0) m_.list[place] = own;
+    }
+    __syncthreads();
+    return count;
   }
 
   // The leading bits of the key of the k-th largest of the threads' values.
   static TREADLE_DEVICE uint32_t KthKeyOfBlock(float own, int k, int bits) {
     const uint32_t key = KeyOf(own);
     uint32_t found = 0;
+#pragma unroll 1
     for (uint32_t bit = 1U << 31; bits-- > 0; bit >>= 1) {
       if (__syncthreads_count(key >= (found | bit)) >= k) found |= bit;
     }
@@ -307,27 +243,30 @@ class BlockRow {
     }
   }
 
-  // Counts the logits in [low, high), and keeps as many as fit, in any order.
+  // Counts the logits in [low, high), and keeps as many as fit, in any order. A
+  // barrier must lie between two calls.
   TREADLE_DEVICE int Gather(float low, float high) {
-    __syncthreads();
-    if (threadIdx.x == 0) m_.count = 0;
-    __syncthreads();
+    // The counter runs on, so that no barrier need guard its reset.
+    const unsigned before = gathered_before_;
     ForChunksFrom(low, [&](const int (&chunks)[kChunksAtOnce]) {
-      logits_.Read(chunks, [&](int, const Floats& logits) {
+      logits_.Read(chunks, [&](int, int first, const Floats& logits) {
         const auto is_inside = [&](int j) {
           return logits[j] >= low && logits[j] < high;
         };
         int count = 0;
         TREADLE_UNROLLED (j, kPack) count += is_inside(j) ? 1 : 0;
         if (count == 0) return;
-        int at = atomicAdd(&m_.count, count);
+        unsigned at = atomicAdd(&m_.count, count) - before;
         TREADLE_UNROLLED (j, kPack) {
-          if (is_inside(j) && at < kMostThreads) m_.gathered[at++] = logits[j];
+          if (!is_inside(j) || at >= kMostThreads) continue;
+          m_.gathered[at] = logits[j];
+          m_.gathered_ids[at++] = first + j;
         }
       });
     });
     __syncthreads();
-    return m_.count;
+    gathered_before_ = m_.count;
+    return static_cast<int>(gathered_before_ - before);
   }
 
   // A chunk by the masses, and then one of its logits by weight_of.
@@ -346,28 +285,27 @@ class BlockRow {
     return m_.picked;
   }
 
-  const Params& p_;
+  const SampleParams& p_;
   const Logits<A> logits_;
   Shared& m_;
   const int chunk_;
   ChunkSummary own_ = {MinusInfinity(), 0};
   bool has_whole_mass_;
+  unsigned turn_ = 0, gathered_before_ = 0;
   float largest_, floor_;
 };
 
 template <typename A>
 __global__ void __launch_bounds__(kMostThreads)
-    DrawKernel(const __grid_constant__ Params p, Overlap overlap) {
+    DrawKernel(const __grid_constant__ SampleParams p, Overlap overlap) {
   WaitAndLaunchNext(overlap);
   const SampleOptions options = p.OptionsOf(blockIdx.x);
-  BlockRow<A> row(p, options);
-  const int index = DrawFrom(row, options);
-  if (threadIdx.x == 0)
-    StoreIndex(p.out, p.rows.Offset(p.out, blockIdx.x), index);
+  const int index = BlockRow<A>(p, options).Draw(options);
+  if (threadIdx.x == 0) StoreIndex(p.out, blockIdx.x * p.out.strides[0], index);
 }
 
 struct Sample : NativeProvider {
-  static Params ParamsOf(const SampleProblem& p, void* workspace) {
+  static SampleParams ParamsOf(const SampleProblem& p, void* workspace) {
     const int64_t chunk_width =
         RoundUp(CeilDiv(p.width, kMostChunks), kWarpColumns);
     return {p, static_cast<int>(CeilDiv(p.width, chunk_width)),
@@ -382,7 +320,7 @@ struct Sample : NativeProvider {
 
   static treadle_status Run(const Context& context,
                             const SampleProblem& problem) {
-    const Params p = ParamsOf(problem, context.workspace);
+    const SampleParams p = ParamsOf(problem, context.workspace);
     return Profile(p.width)
         .Add(p.rows, {&p.logits})
         .Choose<kNoExtras>([&]<typename A>(A) {
