@@ -133,7 +133,7 @@ auto Checkpoint::Read(const std::filesystem::path& path, Parse parse) {
 }
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder)
-    : config_(Read(folder / "config.json", ParseConfig)) {
+    : folder_(folder), config_(Read(folder / "config.json", ParseConfig)) {
   if (exists(folder / "adapter_config.json")) {
     Fail("adapter_config.json is not supported: merge the adapter first");
   }
@@ -147,6 +147,15 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
     tensors_.merge(shard);
     if (!shard.empty()) Fail(shard.begin()->first + " is in two shards");
   }
+}
+
+std::vector<int32_t> Checkpoint::EndTokens() {
+  for (const char* name : {"generation_config.json", "config.json"}) {
+    if (!exists(folder_ / name)) continue;
+    std::vector<int32_t> tokens = Read(folder_ / name, ParseEndTokens);
+    if (!tokens.empty()) return tokens;
+  }
+  Fail("neither generation_config.json nor config.json has an eos_token_id");
 }
 
 StoredTensor Checkpoint::Take(const std::string& name,

@@ -34,6 +34,10 @@ class Checkpoint {
   const Config& config() const { return config_; }
   bool Has(const std::string& name) const { return tensors_.contains(name); }
 
+  // The tokens that end a text, from generation_config.json or else
+  // config.json.
+  std::vector<int32_t> EndTokens();
+
   // The result lasts as long as the checkpoint.
   StoredTensor Take(const std::string& name, const std::vector<int64_t>& shape);
 
@@ -46,6 +50,7 @@ class Checkpoint {
   template <typename Parse>
   auto Read(const std::filesystem::path& path, Parse parse);
 
+  std::filesystem::path folder_;
   std::vector<std::shared_ptr<void>> mappings_;
   Config config_;
   StoredTensors tensors_;

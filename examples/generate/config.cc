@@ -17,6 +17,12 @@ constexpr int64_t kMaxSize = 1 << 24;
 constexpr int64_t kMaxHeads = 1 << 12;
 constexpr int64_t kMaxLayers = 1 << 16;
 
+enum class Family { kLlama, kMistral, kQwen2, kQwen3 };
+
+bool IsQwen(Family family) {
+  return family == Family::kQwen2 || family == Family::kQwen3;
+}
+
 void Require(bool holds, const std::string& problem) {
   if (!holds) throw std::runtime_error(problem);
 }
@@ -133,21 +139,27 @@ std::vector<float> Frequencies(const Json& json, const Config& c) {
 }
 
 // The window of those layers that have one.
-std::optional<int64_t> Window(const Json& json, bool is_qwen) {
+std::optional<int64_t> Window(const Json& json, Family family) {
   std::optional<Json> size = json.Find("sliding_window");
-  if (is_qwen) {
-    if (!Flag(json, "use_sliding_window")) return std::nullopt;
-    if (!json.Has("sliding_window")) return 4096;
-  } else {
+  if (IsQwen(family) && !Flag(json, "use_sliding_window")) return std::nullopt;
+  if (family == Family::kLlama) {
     size = Either(size, json.Find("attention_chunk_size"));
+  } else if (!json.Has("sliding_window")) {
+    return 4096;
   }
   return size ? std::optional(size->Integer(2, kMaxSize)) : std::nullopt;
 }
 
-std::vector<int64_t> Windows(const Json& json, const Config& c, bool is_qwen) {
+std::vector<int64_t> Windows(const Json& json, const Config& c, Family family) {
   std::vector<int64_t> windows(c.layers, c.max_positions);
-  if (!is_qwen && !Flag(json, "use_cache", true)) return windows;
-  const std::optional<int64_t> window = Window(json, is_qwen);
+  if (family == Family::kLlama && !Flag(json, "use_cache", true))
+    return windows;
+  if (family == Family::kMistral) {
+    // With the first, transformers loads a Ministral.
+    Require(!json.Has("layer_types") && !json.Find("attention_chunk_size"),
+            "a mistral must have no layer_types or attention_chunk_size");
+  }
+  const std::optional<int64_t> window = Window(json, family);
   if (const std::optional<Json> list = json.Find("layer_types")) {
     const std::vector<Json> types = list->Items();
     Require(types.size() >= windows.size(),
@@ -166,22 +178,33 @@ std::vector<int64_t> Windows(const Json& json, const Config& c, bool is_qwen) {
   } else if (window) {
     const std::optional<Json> full = json.Find("max_window_layers");
     int64_t first = 0;
-    if (is_qwen) first = full ? full->Integer(0, kMaxSize) : 28;
+    if (IsQwen(family)) first = full ? full->Integer(0, kMaxSize) : 28;
     for (int64_t i = first; i < c.layers; ++i) windows[i] = *window;
   }
   return windows;
+}
+
+Family FamilyOf(const Json& json) {
+  const std::string name = json.At("model_type").String();
+  const std::map<std::string, Family> families = {{"llama", Family::kLlama},
+                                                  {"mistral", Family::kMistral},
+                                                  {"qwen2", Family::kQwen2},
+                                                  {"qwen3", Family::kQwen3}};
+  Require(
+      families.contains(name),
+      "model_type is " + name + ", expected llama, mistral, qwen2 or qwen3");
+  return families.at(name);
 }
 
 }  // namespace
 
 Config ParseConfig(std::string_view text) {
   const Json json = Json::Parse(text);
-  const std::string family = json.At("model_type").String();
-  Require(family == "llama" || family == "qwen3",
-          "model_type is " + family + ", expected llama or qwen3");
+  const Family family = FamilyOf(json);
   RefuseOtherModels(json);
 
-  const bool is_qwen = family == "qwen3";
+  const bool is_llama = family == Family::kLlama, is_qwen = IsQwen(family),
+             is_qwen3 = family == Family::kQwen3;
   Config c{};
   c.vocabulary = json.At("vocab_size").Integer(1, kMaxSize);
   c.hidden = json.At("hidden_size").Integer(1, kMaxSize);
@@ -189,29 +212,41 @@ Config ParseConfig(std::string_view text) {
   c.layers = json.At("num_hidden_layers").Integer(1, kMaxLayers);
   c.heads = json.At("num_attention_heads").Integer(1, kMaxHeads);
   c.kv_heads = SizeOr(json, "num_key_value_heads", kMaxHeads, c.heads);
-  // Qwen3's default is 32, though null means the same as for Llama.
-  if (is_qwen && !json.Has("num_key_value_heads")) {
-    c.kv_heads = std::min<int64_t>(c.heads, 32);
+  // The others have a default of their own, though null means as for Llama.
+  if (!is_llama && !json.Has("num_key_value_heads")) {
+    c.kv_heads = std::min<int64_t>(c.heads, is_qwen ? 32 : 8);
   }
   c.head_size =
-      SizeOr(json, "head_dim", kMaxHeads, is_qwen ? 128 : c.hidden / c.heads);
-  c.max_positions =
-      SizeOr(json, "max_position_embeddings", kMaxSize, is_qwen ? 32768 : 2048);
+      SizeOr(json, "head_dim", kMaxHeads, is_qwen3 ? 128 : c.hidden / c.heads);
+  c.max_positions = SizeOr(json, "max_position_embeddings", kMaxSize,
+                           is_llama  ? 2048
+                           : is_qwen ? 32768
+                                     : 131072);
   Require(c.heads % c.kv_heads == 0,
           "num_attention_heads must be a multiple of num_key_value_heads");
   Require(c.head_size > 0 && c.head_size <= kMaxHeads && c.head_size % 2 == 0,
           "head_dim must be even, and from 2 to " + std::to_string(kMaxHeads));
   const std::optional<Json> eps = json.Find("rms_norm_eps");
   c.eps = eps ? Positive(*eps) : 1e-6;
-  c.has_qk_norm = is_qwen;
-  c.has_attention_bias = Flag(json, "attention_bias");
-  c.has_mlp_bias = !is_qwen && Flag(json, "mlp_bias");
+  c.has_qk_norm = is_qwen3;
+  c.has_output_bias = (is_llama || is_qwen3) && Flag(json, "attention_bias");
+  c.has_qkv_bias = c.has_output_bias || family == Family::kQwen2;
+  c.has_mlp_bias = is_llama && Flag(json, "mlp_bias");
   c.ties_embeddings = Flag(json, "tie_word_embeddings");
   c.frequencies = Frequencies(json, c);
-  c.windows = Windows(json, c, is_qwen);
-  c.prompt_has_windows = is_qwen;
+  c.windows = Windows(json, c, family);
+  c.prompt_has_windows = !is_llama;
   c.dtype = Dtype(json);
   return c;
+}
+
+std::vector<int32_t> ParseEndTokens(std::string_view text) {
+  const std::optional<Json> ids = Json::Parse(text).Find("eos_token_id");
+  std::vector<int32_t> tokens;
+  if (!ids) return tokens;
+  for (const Json& id : ids->IsArray() ? ids->Items() : std::vector{*ids})
+    tokens.push_back(static_cast<int32_t>(id.Integer(0, kMaxSize)));
+  return tokens;
 }
 
 }  // namespace generate

@@ -1,4 +1,4 @@
-// What config.json says of a Llama or Qwen3 model.
+// What config.json says of a Llama, Mistral, Qwen2 or Qwen3 model.
 #ifndef EXAMPLES_GENERATE_CONFIG_H_
 #define EXAMPLES_GENERATE_CONFIG_H_
 
@@ -15,7 +15,8 @@ struct Config {
   int64_t vocabulary, hidden, intermediate, layers;
   int64_t heads, kv_heads, head_size, max_positions;
   double eps;
-  bool has_qk_norm, has_attention_bias, has_mlp_bias, ties_embeddings;
+  bool has_qk_norm, has_qkv_bias, has_output_bias, has_mlp_bias,
+      ties_embeddings;
   // The angle by which each pair of channels turns for a position.
   std::vector<float> frequencies;
   // For each layer, how many of the latest tokens a token attends to, itself
@@ -29,6 +30,9 @@ struct Config {
 
 // Throws std::runtime_error for a model that this program would run wrongly.
 Config ParseConfig(std::string_view text);
+
+// The eos_token_id of a config.json or a generation_config.json, if it has any.
+std::vector<int32_t> ParseEndTokens(std::string_view text);
 
 }  // namespace generate
 

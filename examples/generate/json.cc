@@ -37,6 +37,8 @@ void Json::Require(bool holds, const std::string& expected) const {
 
 bool Json::IsObject() const { return value_->is_object(); }
 
+bool Json::IsArray() const { return value_->is_array(); }
+
 bool Json::IsFalsy() const {
   if (value_->is_boolean()) return !Bool();
   if (value_->is_number()) return Number() == 0;

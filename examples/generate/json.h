@@ -24,6 +24,7 @@ class Json {
   std::string name() const { return std::string(name_); }
 
   bool IsObject() const;
+  bool IsArray() const;
   // Whether Python would take it for false, as it does {}, [], "" and 0.
   bool IsFalsy() const;
 

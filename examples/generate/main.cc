@@ -1,19 +1,18 @@
-// Continues a sequence of token ids with a Llama or Qwen3 model, greedily.
+// Continues a sequence of token ids with a Llama, Mistral or Qwen model.
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <functional>
-#include <map>
-#include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "checkpoint.h"
 #include "model.h"
+#include "options.h"
 #include "runtime.h"
 #include "weights.h"
 
@@ -22,73 +21,6 @@ namespace {
 
 using treadle::DataType;
 using treadle::DeviceType;
-
-constexpr const char* kUsage =
-    "usage: generate FOLDER TOKEN_ID... [--tokens COUNT] [--device cpu|cuda] "
-    "[--dtype f32|f16|bf16]";
-
-struct Options {
-  std::string folder;
-  std::vector<int32_t> prompt;
-  int64_t tokens = 32;
-  DeviceType device = DeviceType::kCpu;
-  std::optional<DataType> dtype;
-};
-
-[[noreturn]] void FailUsage(const std::string& problem) {
-  throw std::runtime_error(problem + "\n" + kUsage);
-}
-
-int32_t ParseNumber(const std::string& text, int32_t least) {
-  int32_t number = 0;
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, number);
-  if (result.ec != std::errc() || result.ptr != end || number < least) {
-    FailUsage("'" + text + "' is not a whole number of " +
-              std::to_string(least) + " or more");
-  }
-  return number;
-}
-
-template <typename T>
-T Choose(const std::string& name, const std::map<std::string, T>& choices) {
-  if (!choices.contains(name)) FailUsage("'" + name + "' is not a choice");
-  return choices.at(name);
-}
-
-Options ParseOptions(const std::vector<std::string>& words) {
-  Options options;
-  for (size_t i = 0; i < words.size(); ++i) {
-    const std::string& word = words[i];
-    const auto value = [&] {
-      if (++i == words.size()) FailUsage(word + " needs a value");
-      return words[i];
-    };
-    if (word == "--tokens") {
-      options.tokens = ParseNumber(value(), 1);
-    } else if (word == "--device") {
-      options.device = Choose<DeviceType>(
-          value(), {{"cpu", DeviceType::kCpu}, {"cuda", DeviceType::kCuda}});
-    } else if (word == "--dtype") {
-      options.dtype =
-          Choose<DataType>(value(), {{"f32", DataType::kFloat32},
-                                     {"f16", DataType::kFloat16},
-                                     {"bf16", DataType::kBFloat16},
-                                     {"float32", DataType::kFloat32},
-                                     {"float16", DataType::kFloat16},
-                                     {"bfloat16", DataType::kBFloat16}});
-    } else if (word.starts_with("--")) {
-      FailUsage("unknown option " + word);
-    } else if (options.folder.empty()) {
-      options.folder = word;
-    } else {
-      options.prompt.push_back(ParseNumber(word, 0));
-    }
-  }
-  if (options.prompt.empty())
-    FailUsage("expected a folder and a token id or more");
-  return options;
-}
 
 double Seconds(Runtime& runtime, const std::function<void()>& work) {
   runtime.Synchronize();
@@ -122,6 +54,22 @@ double Bandwidth(Runtime& runtime, int64_t bytes) {
   return best;
 }
 
+// Adds up to `most` tokens, and returns how many. Looking for an end token
+// waits for the device, so a GPU runs a few steps between looks.
+int64_t Decode(Model& model, int64_t most, const std::vector<int32_t>& ends,
+               size_t prompt_size, DeviceType device) {
+  const int64_t between_looks = device == DeviceType::kCpu ? 1 : 8;
+  for (int64_t steps = 0; steps < most; ++steps) {
+    if (!ends.empty() && steps % between_looks == 0) {
+      const std::vector<int32_t> sequence = model.Sequence();
+      const auto added = std::span(sequence).subspan(prompt_size);
+      if (std::ranges::find_first_of(added, ends) != added.end()) return steps;
+    }
+    model.Decode();
+  }
+  return most;
+}
+
 void Generate(const Options& options) {
   Checkpoint checkpoint(options.folder);
   const Config& config = checkpoint.config();
@@ -137,22 +85,28 @@ void Generate(const Options& options) {
                              std::to_string(config.max_positions) +
                              " positions");
   }
+  const std::vector<int32_t> ends =
+      options.stops_at_end ? checkpoint.EndTokens() : std::vector<int32_t>();
   Runtime runtime(options.device);
   const Weights weights = LoadWeights(checkpoint, runtime, options.dtype);
-  Model model(config, weights, runtime, prompt_size + options.tokens);
+  Model model(config, weights, runtime, prompt_size + options.tokens,
+              options.sampling);
 
   // A GPU loads each kernel at its first use, which is no part of the speed.
   if (options.device == DeviceType::kCuda) model.Prefill(options.prompt);
-  const int64_t steps = options.tokens - 1;
+  int64_t steps = 0;
   const double prefill =
       Seconds(runtime, [&] { model.Prefill(options.prompt); });
   const double decode = Seconds(runtime, [&] {
-    for (int64_t i = 0; i < steps; ++i) model.Decode();
+    steps =
+        Decode(model, options.tokens - 1, ends, prompt_size, options.device);
   });
   const std::vector<int32_t> sequence = model.Sequence();
   std::printf("tokens:");
-  for (size_t i = prompt_size; i < sequence.size(); ++i)
+  for (size_t i = prompt_size; i < sequence.size(); ++i) {
     std::printf(" %d", sequence[i]);
+    if (std::ranges::count(ends, sequence[i]) > 0) break;
+  }
   std::printf("\nprefill: %.1f tokens/s\n", prompt_size / prefill);
   if (steps == 0) return;
   const double bandwidth = Bandwidth(runtime, weights.bytes_per_token);

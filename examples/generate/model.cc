@@ -38,10 +38,11 @@ bool HasAttention(const Config& config, DataType dtype, Runtime& runtime) {
 }  // namespace
 
 Model::Model(const Config& config, const Weights& weights, Runtime& runtime,
-             int64_t capacity)
+             int64_t capacity, const Sampling& sampling)
     : config_(config),
       weights_(weights),
       runtime_(runtime),
+      sampling_(sampling),
       capacity_(capacity),
       narrowest_window_(std::ranges::min(config.windows)),
       has_attention_(HasAttention(config, weights.dtype, runtime)),
@@ -84,6 +85,7 @@ Model::Model(const Config& config, const Weights& weights, Runtime& runtime,
   runtime.Copy(counting_.Slice(0, 0, 1), token_);
   runtime.Copy(counting_.Slice(0, 0, 1), position_);
   FillRotaryTable();
+  PrepareSampling();
   // The token and its position are on the device, so one graph serves every
   // step.
   step_ = runtime.Record([this] {
@@ -107,6 +109,22 @@ void Model::FillRotaryTable() {
   runtime_.Upload(table.data(), DataType::kFloat32, rotary_table_);
 }
 
+void Model::PrepareSampling() {
+  seed_ = runtime_.Allocate(DataType::kInt64, {1});
+  offset_ = runtime_.Allocate(DataType::kInt64, {1});
+  offsets_ = runtime_.Allocate(DataType::kInt64, {capacity_});
+  std::vector<int64_t> offsets(capacity_);
+  std::iota(offsets.begin(), offsets.end(), 0);
+  runtime_.Upload(&sampling_.seed, DataType::kInt64, seed_);
+  runtime_.Upload(offsets.data(), DataType::kInt64, offsets_);
+  SetOffset(0);
+}
+
+void Model::SetOffset(int64_t position) {
+  if (sampling_.temperature > 0)
+    runtime_.Copy(offsets_.Slice(0, position, 1), offset_);
+}
+
 void Model::Prefill(const std::vector<int32_t>& prompt) {
   length_ = static_cast<int64_t>(prompt.size());
   runtime_.Upload(prompt.data(), DataType::kInt32,
@@ -121,7 +139,9 @@ void Model::Prefill(const std::vector<int32_t>& prompt) {
     const Chunk chunk{sequence_.Slice(0, start, size),
                       counting_.Slice(0, start, size), start, false};
     Forward(chunk);
-    if (start + size == length_) ChooseToken(chunk);
+    if (start + size < length_) continue;
+    SetOffset(length_ - 1);
+    ChooseToken(chunk);
   }
   for (int64_t position = together; position < length_; ++position) {
     runtime_.Copy(sequence_.Slice(0, position, 1), token_);
@@ -137,6 +157,7 @@ void Model::Decode() {
 
 void Model::Step(int64_t position) {
   runtime_.Copy(counting_.Slice(0, position, 1), position_);
+  SetOffset(position);
   if (position < narrowest_window_) {
     step_();
     return;
@@ -185,7 +206,18 @@ void Model::Forward(const Chunk& chunk) {
 
 void Model::ChooseToken(const Chunk& chunk) {
   Project(weights_.head, normal_.Slice(0, chunk.size() - 1, 1), logits_);
-  runtime_.Run(treadle::ArgmaxArgs{.x = &logits_, .out = &token_});
+  if (sampling_.temperature == 0) {
+    runtime_.Run(treadle::ArgmaxArgs{.x = &logits_, .out = &token_});
+    return;
+  }
+  runtime_.Run(treadle::SampleArgs{.logits = &logits_,
+                                   .seeds = &seed_,
+                                   .offsets = &offset_,
+                                   .out = &token_,
+                                   .temperature = sampling_.temperature,
+                                   .top_k = sampling_.top_k,
+                                   .top_p = sampling_.top_p,
+                                   .min_p = sampling_.min_p});
 }
 
 // From qkv_ to attended_, adding the chunk's keys and values to the cache.
@@ -221,11 +253,8 @@ void Model::Attend(const Chunk& chunk, size_t layer_index) {
 
 void Model::AttendToPrompt(const Chunk& chunk, size_t layer_index) {
   const Cache& cache = caches_[layer_index];
-  // Looking up every row in turn copies the values into the cache.
-  const Tensor rows = chunk.Rows(counting_), value = QkvPart(chunk, 2);
-  const Tensor cached = cache.values.Slice(0, chunk.start, chunk.size());
-  runtime_.Run(
-      treadle::EmbeddingArgs{.ids = &rows, .table = &value, .out = &cached});
+  runtime_.Copy(QkvPart(chunk, 2),
+                cache.values.Slice(0, chunk.start, chunk.size()));
   if (!has_attention_) {
     AttendByProducts(chunk, cache);
     return;

@@ -1,4 +1,4 @@
-// Greedy decoding of one sequence, with a KV cache.
+// Decoding of one sequence, with a KV cache.
 #ifndef EXAMPLES_GENERATE_MODEL_H_
 #define EXAMPLES_GENERATE_MODEL_H_
 
@@ -12,12 +12,20 @@
 
 namespace generate {
 
+// The options of treadle_sample. A temperature of 0 is greedy.
+struct Sampling {
+  double temperature = 0;
+  int64_t top_k = 0;
+  double top_p = 1, min_p = 0;
+  int64_t seed = 0;
+};
+
 class Model {
  public:
   // The sequence may grow to `capacity` tokens. The arguments must outlast the
   // model.
   Model(const Config& config, const Weights& weights, Runtime& runtime,
-        int64_t capacity);
+        int64_t capacity, const Sampling& sampling);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -47,6 +55,9 @@ class Model {
   };
 
   void FillRotaryTable();
+  void PrepareSampling();
+  // A draw's offset is the position of the token before it.
+  void SetOffset(int64_t position);
   void Forward(const Chunk& chunk);
   void ChooseToken(const Chunk& chunk);
   // Runs token_ at this position, and leaves the next token there.
@@ -66,6 +77,7 @@ class Model {
   const Config& config_;
   const Weights& weights_;
   Runtime& runtime_;
+  Sampling sampling_;
   int64_t capacity_;
   int64_t narrowest_window_;
   bool has_attention_;
@@ -74,6 +86,7 @@ class Model {
 
   Tensor sequence_, counting_;  // The tokens so far; 0, 1, 2, ...
   Tensor token_, position_;     // What the next step reads.
+  Tensor seed_, offset_, offsets_;
   Tensor rotary_table_, angles_;
   Tensor residual_, normal_, update_, qkv_, query_, key_, attended_;
   Tensor gate_up_, activated_, logits_;

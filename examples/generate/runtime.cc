@@ -1,13 +1,7 @@
 #include "runtime.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
-#include <string>
-
-#ifdef GENERATE_WITH_CUDA
-#include <cuda_runtime_api.h>
-#endif
 
 namespace generate {
 namespace {
@@ -17,14 +11,6 @@ using treadle::DeviceType;
 using treadle::Tensor;
 
 void Check(treadle_status status) { generate::Check(treadle::Status(status)); }
-
-#ifdef GENERATE_WITH_CUDA
-void Check(cudaError_t error) {
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
-  }
-}
-#endif
 
 }  // namespace
 
@@ -39,17 +25,11 @@ int64_t ByteCount(const Tensor& tensor) {
 }
 
 Runtime::Runtime(DeviceType type) : device_{type, 0} {
-  int32_t count = 0;
-  Check(treadle_device_count(static_cast<int32_t>(type), &count));
-  if (type == DeviceType::kCpu) return;
-#ifdef GENERATE_WITH_CUDA
-  cudaStream_t stream = nullptr;
-  Check(cudaStreamCreate(&stream));
-  resources_.emplace_back(stream, cudaStreamDestroy);
-  context_.stream = stream;
-#else
-  throw std::runtime_error("this program was built without the CUDA toolkit");
-#endif
+  const auto number = static_cast<int32_t>(type);
+  Check(treadle_stream_create(number, 0, &context_.stream));
+  resources_.emplace_back(context_.stream, [number](void* stream) {
+    treadle_stream_destroy(number, 0, stream);
+  });
 }
 
 Tensor Runtime::Allocate(DataType dtype, const std::vector<int64_t>& shape) {
@@ -65,16 +45,13 @@ void Runtime::Upload(const void* host, DataType host_dtype, const Tensor& to) {
   const auto dtype = static_cast<DataType>(to.dtype);
   std::vector<char> converted;
   if (host_dtype != dtype) {
-    // Looking up the only row of a table converts it.
     const int64_t count = ByteCount(to) / SizeOf(dtype);
     const auto* bytes = static_cast<const char*>(host);
     const std::vector<char> aligned(bytes, bytes + count * SizeOf(host_dtype));
     converted.resize(ByteCount(to));
-    const int32_t zero = 0;
-    const Tensor ids(&zero, DataType::kInt32, {1});
-    const Tensor table(aligned.data(), host_dtype, {1, count});
-    const Tensor out(converted.data(), dtype, {1, count});
-    Check(treadle::Embedding({}, {.ids = &ids, .table = &table, .out = &out}));
+    const Tensor x(aligned.data(), host_dtype, {count});
+    const Tensor out(converted.data(), dtype, {count});
+    Check(treadle::Copy({}, {.x = &x, .out = &out}));
     host = converted.data();
   }
   Check(treadle_device_upload(to.device_type, 0, to.data, host, ByteCount(to)));
@@ -86,18 +63,12 @@ void Runtime::Download(const Tensor& from, void* host) {
 }
 
 void Runtime::Synchronize() {
-  Check(treadle_device_synchronize(static_cast<int32_t>(device_.type), 0));
+  Check(treadle_stream_synchronize(static_cast<int32_t>(device_.type), 0,
+                                   context_.stream));
 }
 
 void Runtime::Copy(const Tensor& from, const Tensor& to) {
-#ifdef GENERATE_WITH_CUDA
-  if (auto* stream = static_cast<cudaStream_t>(context_.stream)) {
-    Check(cudaMemcpyAsync(to.data, from.data, ByteCount(to),
-                          cudaMemcpyDeviceToDevice, stream));
-    return;
-  }
-#endif
-  std::memcpy(to.data, from.data, ByteCount(to));
+  Run(treadle::CopyArgs{.x = &from, .out = &to});
 }
 
 // The old workspace stays, since queued calls and graphs may use it.
@@ -109,20 +80,17 @@ void Runtime::GrowWorkspace(size_t size) {
 
 std::function<void()> Runtime::Record(const std::function<void()>& work) {
   work();  // What a first call allocates, it must not allocate during capture.
-#ifdef GENERATE_WITH_CUDA
-  if (auto* stream = static_cast<cudaStream_t>(context_.stream)) {
-    cudaGraph_t graph = nullptr;
-    Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    work();
-    Check(cudaStreamEndCapture(stream, &graph));
-    resources_.emplace_back(graph, cudaGraphDestroy);
-    cudaGraphExec_t runnable = nullptr;
-    Check(cudaGraphInstantiate(&runnable, graph, 0));
-    resources_.emplace_back(runnable, cudaGraphExecDestroy);
-    return [runnable, stream] { Check(cudaGraphLaunch(runnable, stream)); };
-  }
-#endif
-  return work;
+  const auto type = static_cast<int32_t>(device_.type);
+  void* const stream = context_.stream;
+  const treadle_status status = treadle_graph_begin(type, 0, stream);
+  if (status == TREADLE_UNSUPPORTED) return work;
+  Check(status);
+  work();
+  void* graph = nullptr;
+  Check(treadle_graph_end(type, 0, stream, &graph));
+  resources_.emplace_back(
+      graph, [type](void* own) { treadle_graph_destroy(type, 0, own); });
+  return [=] { Check(treadle_graph_launch(type, 0, graph, stream)); };
 }
 
 }  // namespace generate

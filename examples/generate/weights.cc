@@ -50,13 +50,13 @@ struct Loader {
     layer.qkv = Project({{attention + "q_proj", c.heads * c.head_size},
                          {attention + "k_proj", c.kv_heads * c.head_size},
                          {attention + "v_proj", c.kv_heads * c.head_size}},
-                        c.hidden, c.has_attention_bias);
+                        c.hidden, c.has_qkv_bias);
     if (c.has_qk_norm) {
       layer.query_norm = Norm(attention + "q_norm", c.head_size);
       layer.key_norm = Norm(attention + "k_norm", c.head_size);
     }
     layer.output = Project({{attention + "o_proj", c.hidden}},
-                           c.heads * c.head_size, c.has_attention_bias);
+                           c.heads * c.head_size, c.has_output_bias);
     layer.mlp_norm = Norm(prefix + "post_attention_layernorm", c.hidden);
     layer.gate_up = Project({{mlp + "gate_proj", c.intermediate},
                              {mlp + "up_proj", c.intermediate}},

@@ -1,4 +1,5 @@
-// Devices and their memory, for programs that have no framework.
+// Devices, their memory, streams and graphs, for programs that have no
+// framework.
 #ifndef TREADLE_DEVICE_H_
 #define TREADLE_DEVICE_H_
 
@@ -40,6 +41,31 @@ TREADLE_API treadle_status treadle_device_download(int32_t device_type,
 // Waits for all of the device's work.
 TREADLE_API treadle_status treadle_device_synchronize(int32_t device_type,
                                                       int32_t index);
+
+// A stream for a context. It is the device's own kind, such as a cudaStream_t,
+// and does not wait for the default stream. The CPU's is null.
+TREADLE_API treadle_status treadle_stream_create(int32_t device_type,
+                                                 int32_t index, void** stream);
+// Waits for its work first.
+TREADLE_API treadle_status treadle_stream_destroy(int32_t device_type,
+                                                  int32_t index, void* stream);
+TREADLE_API treadle_status treadle_stream_synchronize(int32_t device_type,
+                                                      int32_t index,
+                                                      void* stream);
+
+// Between these two, a thread's calls on a created stream are recorded in a
+// graph and not run. It must not allocate, upload, download or wait meanwhile.
+// A device other than CUDA answers TREADLE_UNSUPPORTED.
+TREADLE_API treadle_status treadle_graph_begin(int32_t device_type,
+                                               int32_t index, void* stream);
+TREADLE_API treadle_status treadle_graph_end(int32_t device_type, int32_t index,
+                                             void* stream, void** graph);
+// Queues the recorded calls, on the same tensors and workspaces.
+TREADLE_API treadle_status treadle_graph_launch(int32_t device_type,
+                                                int32_t index, void* graph,
+                                                void* stream);
+TREADLE_API treadle_status treadle_graph_destroy(int32_t device_type,
+                                                 int32_t index, void* graph);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -70,6 +70,22 @@ typedef struct treadle_device_api {
   treadle_status (*download)(int32_t index, void* host, const void* device,
                              size_t bytes) TREADLE_DEFAULT(nullptr);
   treadle_status (*synchronize)(int32_t index) TREADLE_DEFAULT(nullptr);
+  // Null where the device has no streams.
+  treadle_status (*create_stream)(int32_t index, void** stream)
+      TREADLE_DEFAULT(nullptr);
+  treadle_status (*destroy_stream)(int32_t index, void* stream)
+      TREADLE_DEFAULT(nullptr);
+  treadle_status (*synchronize_stream)(int32_t index, void* stream)
+      TREADLE_DEFAULT(nullptr);
+  // Null where it has no graphs.
+  treadle_status (*begin_graph)(int32_t index, void* stream)
+      TREADLE_DEFAULT(nullptr);
+  treadle_status (*end_graph)(int32_t index, void* stream, void** graph)
+      TREADLE_DEFAULT(nullptr);
+  treadle_status (*launch_graph)(int32_t index, void* graph, void* stream)
+      TREADLE_DEFAULT(nullptr);
+  treadle_status (*destroy_graph)(int32_t index, void* graph)
+      TREADLE_DEFAULT(nullptr);
 } treadle_device_api;
 
 // All that it points to must last as long as the process.

@@ -8,6 +8,7 @@
 #include "treadle/operators.h"
 #include "treadle/ops/adam.h"
 #include "treadle/ops/attention.h"
+#include "treadle/ops/copy.h"
 #include "treadle/ops/decode.h"
 #include "treadle/ops/fp8_attention.h"
 #include "treadle/ops/fp8_product.h"

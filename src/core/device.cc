@@ -29,6 +29,33 @@ treadle_status WithDevice(const char* function, int32_t device_type,
   });
 }
 
+// Calls a function that a device without streams lacks, and does not need.
+template <typename Member, typename Stream>
+treadle_status WithStreams(const char* function, int32_t device_type,
+                           int32_t index, Member member, Stream stream) {
+  return WithDevice(function, device_type, index, [&](const Backend& backend) {
+    return backend.api->*member == nullptr
+               ? TREADLE_OK
+               : (backend.api->*member)(index, stream);
+  });
+}
+
+// `handle` is the stream or graph that the function cannot do without.
+template <typename Member, typename... Rest>
+treadle_status WithGraphs(const char* function, int32_t device_type,
+                          int32_t index, Member member, const char* name,
+                          void* handle, Rest... rest) {
+  return WithDevice(function, device_type, index, [&](const Backend& backend) {
+    if (backend.api->*member == nullptr) {
+      return treadle_fail(TREADLE_UNSUPPORTED,
+                          "%s: Treadle has no graphs on %s", function,
+                          treadle_device_type_name(device_type));
+    }
+    if (handle == nullptr) return FailForNull(function, name);
+    return (backend.api->*member)(index, handle, rest...);
+  });
+}
+
 }  // namespace
 
 treadle_status CheckDeviceType(const char* function, int32_t device_type) {
@@ -44,6 +71,8 @@ treadle_status CheckDeviceType(const char* function, int32_t device_type) {
 using treadle::Backend;
 using treadle::FailForNull;
 using treadle::WithDevice;
+using treadle::WithGraphs;
+using treadle::WithStreams;
 
 treadle_status treadle_device_count(int32_t device_type, int32_t* count) {
   if (count == nullptr) return FailForNull(__func__, "count");
@@ -104,4 +133,57 @@ treadle_status treadle_device_synchronize(int32_t device_type, int32_t index) {
   return WithDevice(__func__, device_type, index, [&](const Backend& backend) {
     return backend.api->synchronize(index);
   });
+}
+
+treadle_status treadle_stream_create(int32_t device_type, int32_t index,
+                                     void** stream) {
+  if (stream == nullptr) return FailForNull(__func__, "stream");
+  *stream = nullptr;
+  return WithStreams(__func__, device_type, index,
+                     &treadle_device_api::create_stream, stream);
+}
+
+treadle_status treadle_stream_destroy(int32_t device_type, int32_t index,
+                                      void* stream) {
+  if (stream == nullptr) return TREADLE_OK;
+  const treadle_status earlier_work =
+      WithStreams(__func__, device_type, index,
+                  &treadle_device_api::synchronize_stream, stream);
+  TREADLE_RETURN_IF_ERROR(WithStreams(__func__, device_type, index,
+                                      &treadle_device_api::destroy_stream,
+                                      stream));
+  return earlier_work;
+}
+
+treadle_status treadle_stream_synchronize(int32_t device_type, int32_t index,
+                                          void* stream) {
+  return WithStreams(__func__, device_type, index,
+                     &treadle_device_api::synchronize_stream, stream);
+}
+
+treadle_status treadle_graph_begin(int32_t device_type, int32_t index,
+                                   void* stream) {
+  return WithGraphs(__func__, device_type, index,
+                    &treadle_device_api::begin_graph, "stream", stream);
+}
+
+treadle_status treadle_graph_end(int32_t device_type, int32_t index,
+                                 void* stream, void** graph) {
+  if (graph == nullptr) return FailForNull(__func__, "graph");
+  *graph = nullptr;
+  return WithGraphs(__func__, device_type, index,
+                    &treadle_device_api::end_graph, "stream", stream, graph);
+}
+
+treadle_status treadle_graph_launch(int32_t device_type, int32_t index,
+                                    void* graph, void* stream) {
+  return WithGraphs(__func__, device_type, index,
+                    &treadle_device_api::launch_graph, "graph", graph, stream);
+}
+
+treadle_status treadle_graph_destroy(int32_t device_type, int32_t index,
+                                     void* graph) {
+  if (graph == nullptr) return TREADLE_OK;
+  return WithGraphs(__func__, device_type, index,
+                    &treadle_device_api::destroy_graph, "graph", graph);
 }

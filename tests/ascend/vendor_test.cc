@@ -103,13 +103,17 @@ TEST_F(Vendor, RunsOnTheCallersStreamAndNeverWaits) {
     Arena arena;
     const Rotation rotation(arena);
     void* stream = nullptr;
-    ASSERT_EQ(aclrtCreateStream(&stream), 0);
+    ASSERT_EQ(treadle_stream_create(TREADLE_DEVICE_ASCEND, 0, &stream),
+              TREADLE_OK);
     arena.Run(rotation.args(), {.stream = stream, .provider = provider});
     const size_t one_call = StandInPendingTasks();
     arena.Run(rotation.args(), {.stream = stream, .provider = provider});
     EXPECT_GT(one_call, 0);
     EXPECT_EQ(StandInPendingTasks(), 2 * one_call);
-    EXPECT_EQ(aclrtDestroyStream(stream), 0);
+    EXPECT_EQ(treadle_graph_begin(TREADLE_DEVICE_ASCEND, 0, stream),
+              TREADLE_UNSUPPORTED);
+    EXPECT_EQ(treadle_stream_destroy(TREADLE_DEVICE_ASCEND, 0, stream),
+              TREADLE_OK);
     EXPECT_EQ(StandInPendingTasks(), 0);
     EXPECT_EQ(arena.Read(rotation.query), Values(128, -1));
   }

@@ -9,6 +9,8 @@ import transformers
 from commands import build_project, run
 from safetensors.torch import load_file, save_file
 
+import treadle
+
 SIZES = {
     "vocab_size": 199,
     "hidden_size": 48,
@@ -29,6 +31,8 @@ LLAMA3 = {
 MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "head_dim": 64}),
+    "mistral": ("mistral", {"head_dim": 16}),
+    "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
 }
 PROMPT = [5, 17, 0, 198, 42]
@@ -136,6 +140,49 @@ def test_16_bit_weights(program, saved, tmp_path, name, dtype, device):
     assert shortfall.max() < 8 * torch.finfo(dtype).eps * logits.abs().max()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 2.0, "top_k": 20, "top_p": 0.9}, {"temperature": 1.5, "min_p": 0.1}],
+    ids=str,
+)
+def test_sampling_draws_what_the_library_does(program, folder, device, options):
+    # Beyond the window the steps run without a graph.
+    edit_config(folder, **SLIDING | {"max_window_layers": 0, "sliding_window": 16})
+    model, ids, seed = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+        list(PROMPT),
+        2**40 + 3,
+    )
+    for _ in range(COUNT):
+        logits = model(torch.tensor([ids])).logits[0, -1]
+        ids.append(treadle.sample(logits, *torch.tensor([seed, len(ids) - 1]), **options).item())
+    words = [
+        word for name, each in options.items() for word in ("--" + name.replace("_", "-"), each)
+    ]
+    tokens = generate(program, folder, PROMPT, "--device", device, "--seed", seed, *words)
+    assert tokens == ids[len(PROMPT) :] != greedy(model, PROMPT)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_stopping_at_the_end_of_a_text(program, folder, device):
+    def until_end():
+        line = run(program, folder, *PROMPT, "--tokens", COUNT, "--device", device, "--stop-at-end")
+        return list(map(int, line.splitlines()[0].split()[1:]))
+
+    tokens = generate(program, folder, PROMPT)
+    first, second, *_, last = dict.fromkeys(tokens)
+    unused = next(each for each in PROMPT if each not in tokens)
+    edit_config(folder, eos_token_id=last)
+    assert until_end() == tokens[: tokens.index(last) + 1]
+    for ends, end in (([unused, second], second), (first, first), (unused, None)):
+        (folder / "generation_config.json").write_text(
+            json.dumps({"eos_token_id": ends}), "utf-8-sig"
+        )
+        assert until_end() == (tokens if end is None else tokens[: tokens.index(end) + 1])
+    assert generate(program, folder, PROMPT) == tokens
+
+
 def without(settings, *keys):
     return {key: value for key, value in settings.items() if key not in keys}
 
@@ -158,6 +205,10 @@ SAME_MODEL = [
     ("llama", {"sliding_window": 8, "use_cache": False}),
     ("llama", {"sliding_window": 8, "layer_types": ["full_attention"] * 2}),
     ("qwen3", {"sliding_window": 8, "attention_chunk_size": 8, "mlp_bias": True}),
+    ("mistral", {"sliding_window": None, "attention_bias": True, "mlp_bias": True}),
+    ("mistral", {"sliding_window": ABSENT}),
+    ("qwen2", {"sliding_window": 8, "attention_bias": False, "mlp_bias": True}),
+    ("qwen2", SLIDING),
     ("qwen3", SLIDING),
     ("qwen3", SLIDING | {"max_window_layers": 0, "sliding_window": ABSENT}),
     ("qwen3", SLIDING | {"max_window_layers": 0, "sliding_window": None}),
@@ -172,6 +223,9 @@ OTHER_MODEL = [
     ("llama", {"sliding_window": 2, "use_sliding_window": False}),
     ("llama", {"sliding_window": 8, "layer_types": MIXED}),
     ("llama", {"attention_chunk_size": 8}),
+    ("mistral", {"sliding_window": 8}),
+    ("mistral", {"sliding_window": 8, "use_cache": False, "use_sliding_window": False}),
+    ("qwen2", SLIDING | {"max_window_layers": 1}),
     ("qwen3", SLIDING | {"max_window_layers": 0}),
     ("qwen3", SLIDING | {"max_window_layers": 1}),
     ("qwen3", SLIDING | {"max_window_layers": 0, "use_cache": False}),
@@ -297,7 +351,8 @@ def test_an_adapter_beside_the_model(program, folder):
         ({"num_hidden_layers": 1}, "has model.layers.1.input_layernorm.weight, which config"),
         ({"model_type": "llama"}, "has model.layers.0.self_attn.k_norm.weight"),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
-        ({"model_type": "gemma😀"}, "config.json: model_type is gemma😀, expected llama or qwen3"),
+        ({"model_type": "gemma😀"}, "config.json: model_type is gemma😀, expected llama, mistral"),
+        ({"model_type": "mistral"}, "a mistral must have no layer_types"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is yarn"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type is linear"),
         ({"rope_parameters": {"full_attention": LLAMA3}}, "for each type of layer is not supp"),
@@ -355,6 +410,9 @@ def test_integer_weights(program, folder):
         (["hello"], "'hello' is not a whole number"),
         ([1, "--tokens", 512], "exceed the model's 512 positions"),
         ([1, "--tokens"], "--tokens needs a value"),
+        ([1, "--top-p", 1.5], "'1.5' is not a number from 0 to 1"),
+        ([1, "--temperature", "nan"], "'nan' is not a number"),
+        ([1, "--stop-at-end"], "nor config.json has an eos_token_id"),
         ([1, "--dtype", "f64"], "'f64' is not a choice"),
     ],
 )

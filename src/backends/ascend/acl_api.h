@@ -16,6 +16,9 @@
   X(aclrtGetDevice, int(int32_t*))                    \
   X(aclrtSetDevice, int(int32_t))                     \
   X(aclrtSynchronizeDevice, int())                    \
+  X(aclrtCreateStream, int(void**))                   \
+  X(aclrtDestroyStream, int(void*))                   \
+  X(aclrtSynchronizeStream, int(void*))               \
   X(aclrtMalloc, int(void**, size_t, int))            \
   X(aclrtFree, int(void*))                            \
   X(aclrtMemcpy, int(void*, size_t, const void*, size_t, int))

@@ -62,6 +62,25 @@ treadle_status Copy(int32_t index, void* to, const void* from, size_t bytes) {
                   "aclrtMemcpy");
 }
 
+treadle_status CreateStream(int32_t index, void** stream) {
+  const DeviceGuard guard(index);
+  TREADLE_RETURN_IF_ERROR(guard.status());
+  return CheckAcl(Acl().aclrtCreateStream(stream), "aclrtCreateStream");
+}
+
+treadle_status DestroyStream(int32_t index, void* stream) {
+  const DeviceGuard guard(index);
+  TREADLE_RETURN_IF_ERROR(guard.status());
+  return CheckAcl(Acl().aclrtDestroyStream(stream), "aclrtDestroyStream");
+}
+
+treadle_status SynchronizeStream(int32_t index, void* stream) {
+  const DeviceGuard guard(index);
+  TREADLE_RETURN_IF_ERROR(guard.status());
+  return CheckAcl(Acl().aclrtSynchronizeStream(stream),
+                  "aclrtSynchronizeStream");
+}
+
 }  // namespace
 }  // namespace ascend
 
@@ -73,7 +92,10 @@ const treadle_device_api& DeviceApi() {
       .release = &ascend::Release,
       .upload = &ascend::Copy<ascend::kAclHostToDevice>,
       .download = &ascend::Copy<ascend::kAclDeviceToHost>,
-      .synchronize = &ascend::Synchronize};
+      .synchronize = &ascend::Synchronize,
+      .create_stream = &ascend::CreateStream,
+      .destroy_stream = &ascend::DestroyStream,
+      .synchronize_stream = &ascend::SynchronizeStream};
   return kApi;
 }
 

@@ -92,6 +92,58 @@ treadle_status Copy(int32_t index, void* to, const void* from, size_t bytes) {
   return Synchronize(index);
 }
 
+treadle_status CreateStream(int32_t index, void** stream) {
+  return OnDevice(index, "cudaStreamCreate", [&] {
+    return cudaStreamCreateWithFlags(reinterpret_cast<cudaStream_t*>(stream),
+                                     cudaStreamNonBlocking);
+  });
+}
+
+treadle_status DestroyStream(int32_t index, void* stream) {
+  return OnDevice(index, "cudaStreamDestroy", [&] {
+    return cudaStreamDestroy(static_cast<cudaStream_t>(stream));
+  });
+}
+
+treadle_status SynchronizeStream(int32_t index, void* stream) {
+  return OnDevice(index, "cudaStreamSynchronize", [&] {
+    return cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
+  });
+}
+
+treadle_status BeginGraph(int32_t index, void* stream) {
+  return OnDevice(index, "cudaStreamBeginCapture", [&] {
+    return cudaStreamBeginCapture(static_cast<cudaStream_t>(stream),
+                                  cudaStreamCaptureModeThreadLocal);
+  });
+}
+
+treadle_status EndGraph(int32_t index, void* stream, void** graph) {
+  cudaGraph_t recorded = nullptr;
+  TREADLE_RETURN_IF_ERROR(OnDevice(index, "cudaStreamEndCapture", [&] {
+    return cudaStreamEndCapture(static_cast<cudaStream_t>(stream), &recorded);
+  }));
+  const treadle_status status = OnDevice(index, "cudaGraphInstantiate", [&] {
+    return cudaGraphInstantiate(reinterpret_cast<cudaGraphExec_t*>(graph),
+                                recorded, 0);
+  });
+  cudaGraphDestroy(recorded);
+  return status;
+}
+
+treadle_status LaunchGraph(int32_t index, void* graph, void* stream) {
+  return OnDevice(index, "cudaGraphLaunch", [&] {
+    return cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph),
+                           static_cast<cudaStream_t>(stream));
+  });
+}
+
+treadle_status DestroyGraph(int32_t index, void* graph) {
+  return OnDevice(index, "cudaGraphExecDestroy", [&] {
+    return cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph));
+  });
+}
+
 }  // namespace
 
 const DeviceInfo& InfoOf(int index) { return Devices()[index]; }
@@ -122,12 +174,20 @@ DeviceGuard::~DeviceGuard() {
 }  // namespace treadle::cuda
 
 const treadle_device_api& treadle::DeviceApi() {
-  static const treadle_device_api kApi{.count = cuda::Count,
-                                       .describe = cuda::Describe,
-                                       .allocate = cuda::Allocate,
-                                       .release = cuda::Release,
-                                       .upload = cuda::Copy,
-                                       .download = cuda::Copy,
-                                       .synchronize = cuda::Synchronize};
+  static const treadle_device_api kApi{
+      .count = cuda::Count,
+      .describe = cuda::Describe,
+      .allocate = cuda::Allocate,
+      .release = cuda::Release,
+      .upload = cuda::Copy,
+      .download = cuda::Copy,
+      .synchronize = cuda::Synchronize,
+      .create_stream = cuda::CreateStream,
+      .destroy_stream = cuda::DestroyStream,
+      .synchronize_stream = cuda::SynchronizeStream,
+      .begin_graph = cuda::BeginGraph,
+      .end_graph = cuda::EndGraph,
+      .launch_graph = cuda::LaunchGraph,
+      .destroy_graph = cuda::DestroyGraph};
   return kApi;
 }

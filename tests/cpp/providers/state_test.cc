@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
+#include <array>
 #include <cstdlib>
 #include <deque>
 #include <new>
@@ -203,6 +204,38 @@ TEST_P(DeviceTest, MillionCallsOfChangingShapesLeaveMemoryFlat) {
   // By half time a vendor has loaded its kernels and filled its own cache.
   EXPECT_LT(in_use(), tenths[5] + (1 << 20))
       << ::testing::PrintToString(tenths);
+}
+
+TEST_P(DeviceTest, AGraphRunsItsCallsOnlyWhenItIsLaunched) {
+  const auto type = static_cast<int32_t>(device().type);
+  void* stream = nullptr;
+  ASSERT_TRUE(Served(Status(treadle_stream_create(type, 0, &stream))));
+  EXPECT_EQ(stream == nullptr, OnCpu());
+  const DeviceMemory memory(device(), 8);
+  std::array<int32_t, 2> values = {7, 0};
+  ASSERT_TRUE(memory.Upload(0, values.data(), 8).ok());
+  const Tensor x(memory.data(), kI32, {1}, device()),
+      out(memory.data() + 4, kI32, {1}, device());
+  const auto written = [&] {
+    EXPECT_EQ(treadle_stream_synchronize(type, 0, stream), TREADLE_OK);
+    EXPECT_TRUE(memory.Download(0, values.data(), 8).ok());
+    return values[1];
+  };
+
+  EXPECT_EQ(treadle_graph_begin(type, 0, stream),
+            OnCpu() ? TREADLE_UNSUPPORTED : TREADLE_OK);
+  EXPECT_TRUE(Copy({.stream = stream}, {.x = &x, .out = &out}).ok());
+  if (!OnCpu()) {
+    void* graph = nullptr;
+    ASSERT_EQ(treadle_graph_end(type, 0, stream, &graph), TREADLE_OK);
+    EXPECT_EQ(written(), 0);
+    EXPECT_EQ(treadle_graph_launch(type, 0, nullptr, stream),
+              TREADLE_INVALID_ARGUMENT);
+    EXPECT_EQ(treadle_graph_launch(type, 0, graph, stream), TREADLE_OK);
+    EXPECT_EQ(treadle_graph_destroy(type, 0, graph), TREADLE_OK);
+  }
+  EXPECT_EQ(written(), 7);
+  EXPECT_EQ(treadle_stream_destroy(type, 0, stream), TREADLE_OK);
 }
 
 }  // namespace
