@@ -155,7 +155,7 @@ std::vector<int64_t> Windows(const Json& json, const Config& c, Family family) {
   if (family == Family::kLlama && !Flag(json, "use_cache", true))
     return windows;
   if (family == Family::kMistral) {
-    // With the first, transformers loads a Ministral.
+    // With layer_types, transformers would load another model, Ministral.
     Require(!json.Has("layer_types") && !json.Find("attention_chunk_size"),
             "a mistral must have no layer_types or attention_chunk_size");
   }
@@ -212,7 +212,8 @@ Config ParseConfig(std::string_view text) {
   c.layers = json.At("num_hidden_layers").Integer(1, kMaxLayers);
   c.heads = json.At("num_attention_heads").Integer(1, kMaxHeads);
   c.kv_heads = SizeOr(json, "num_key_value_heads", kMaxHeads, c.heads);
-  // The others have a default of their own, though null means as for Llama.
+  // The others have a default of their own, though null means as for Llama. A
+  // model with fewer heads cannot have meant it.
   if (!is_llama && !json.Has("num_key_value_heads")) {
     c.kv_heads = std::min<int64_t>(c.heads, is_qwen ? 32 : 8);
   }

@@ -55,6 +55,7 @@ TREADLE_API treadle_status treadle_stream_synchronize(int32_t device_type,
 
 // Between these two, a thread's calls on a created stream are recorded in a
 // graph and not run. It must not allocate, upload, download or wait meanwhile.
+// Run the calls once beforehand, since a provider's first call may set it up.
 // A device other than CUDA answers TREADLE_UNSUPPORTED.
 TREADLE_API treadle_status treadle_graph_begin(int32_t device_type,
                                                int32_t index, void* stream);

@@ -34,14 +34,14 @@ bool CheckOption(Checker& c, const treadle_tensor& logits, const Option& o) {
     return value >= 0 && value <= most;
   };
   if (!is_valid(o.value))
-    return c.Fail("%s is %g, expected %s", o.name, o.value, range);
+    return c.Fail("%s is %.9g, expected %s", o.name, o.value, range);
   if (!c.Shape(o.rows_name, o.of_rows, logits, logits.rank - 1, {}))
     return false;
   if (o.of_rows == nullptr || o.of_rows->device_type != TREADLE_DEVICE_CPU)
     return true;
   for (int64_t i = 0; i < ElementCount(*o.of_rows); ++i) {
     if (const double value = ValueAt(*o.of_rows, i); !is_valid(value)) {
-      return c.Fail("%s holds %g at index %" PRId64 ", expected %s",
+      return c.Fail("%s holds %.9g at index %" PRId64 ", expected %s",
                     o.rows_name, value, i, range);
     }
   }

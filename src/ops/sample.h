@@ -51,9 +51,10 @@ struct SampleOptions {
 
   TREADLE_HOST_DEVICE float FloorOfMinP(float largest) const {
     if (!(min_p > 0)) return -FLT_MAX;
-    return std::max(
-        largest + std::log(std::min(min_p, 1.0F)) / InverseTemperature(),
-        -FLT_MAX);
+    const float drop = std::log(std::min(min_p, 1.0F)) / InverseTemperature();
+    const float floor = std::max(largest + drop, -FLT_MAX);
+    // Rounded down, it would keep a logit that is too small.
+    return floor - largest < drop ? nextafterf(floor, FLT_MAX) : floor;
   }
 
   uint64_t seed, offset;
@@ -137,8 +138,10 @@ TREADLE_HOST_DEVICE int DrawFrom(Row& row, const SampleOptions& options) {
     const int index = row.Pick(options.Uniform(round));
     if (!has_top_p) return index;
     const float logit = row.At(index);
-    if (logit == row.largest() || row.Weigh(nextafterf(logit, FLT_MAX)) < limit)
-      return index;
+    if (logit == row.largest()) return index;
+    // A thread that flushes subnormals would take the float after 0 for 0.
+    const float next = logit == 0 ? FLT_MIN : nextafterf(logit, FLT_MAX);
+    if (row.Weigh(std::min(next, row.largest())) < limit) return index;
   }
 }
 

@@ -31,7 +31,7 @@ LLAMA3 = {
 MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "head_dim": 64}),
-    "mistral": ("mistral", {"head_dim": 16}),
+    "mistral": ("mistral", {"head_dim": 8, "num_attention_heads": 16, "num_key_value_heads": 8}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
 }
@@ -206,7 +206,7 @@ SAME_MODEL = [
     ("llama", {"sliding_window": 8, "layer_types": ["full_attention"] * 2}),
     ("qwen3", {"sliding_window": 8, "attention_chunk_size": 8, "mlp_bias": True}),
     ("mistral", {"sliding_window": None, "attention_bias": True, "mlp_bias": True}),
-    ("mistral", {"sliding_window": ABSENT}),
+    ("mistral", {"num_key_value_heads": ABSENT}),
     ("qwen2", {"sliding_window": 8, "attention_bias": False, "mlp_bias": True}),
     ("qwen2", SLIDING),
     ("qwen3", SLIDING),
@@ -252,6 +252,15 @@ def test_windows_and_full_layers_across_chunks(program, folder, device):
     prompt = [i * i % 199 for i in range(2060)]
     expected = transformers_tokens(folder, prompt)
     assert generate(program, folder, prompt, "--device", device) == expected
+
+
+def test_mistral_has_a_window_unless_it_is_null(program, tmp_path):
+    make_model("mistral").save_pretrained(tmp_path)
+    prompt, tokens = [7] * 2000 + [i * i % 199 for i in range(4096)], []
+    for window in 4096, ABSENT, None:
+        edit_config(tmp_path, sliding_window=window, max_position_embeddings=ABSENT)
+        tokens.append(generate(program, tmp_path, prompt))
+    assert tokens[0] == tokens[1] != tokens[2]
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,8 @@ def test_info_lists_each_device_or_says_why_there_is_none(run):
     status, text = run("info")
     assert status == 0
     count = len(_native.operator_names())
-    # The six of FP8 training have only a reference there.
-    assert re.search(rf"cpu:0 .*\n +native +native +{count - 6} of {count} operators", text)
+    # The seven of FP8 training have only a reference there.
+    assert re.search(rf"cpu:0 .*\n +native +native +{count - 7} of {count} operators", text)
     assert re.search(r"cuda:0  \S" if torch.cuda.is_available() else r"cuda  none: \w+", text)
     assert re.search(r"ascend  none: \w+", text)
 

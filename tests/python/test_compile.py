@@ -63,6 +63,7 @@ def writing_forms(x, residual, qkv, positions, cache, keys, values, lengths):
         scale,
         gated.float(),
         treadle.embedding(treadle.argmax(x) % 4, cache),
+        treadle.sample(x, positions, positions, top_k=3),
     )
 
 

@@ -186,3 +186,12 @@ def test_one_compiled_graph_serves_any_length(device):
             results = function(*inputs)
         actual = (*results, *gradients(results, inputs))
         assert all(map(torch.equal, actual, results_and_gradients(*inputs)))
+
+
+@pytest.mark.parametrize("provider", ["native", "reference"])
+def test_top1_is_of_the_logits_where_a_cap_makes_them_equal(provider):
+    weight, target = torch.tensor([[100.0], [300], [200]]), torch.tensor([0])
+    top1 = treadle.linear_log_probs(torch.ones(1, 1), weight, target, softcap=1, provider=provider)[
+        2
+    ]
+    assert top1.tolist() == [1]

@@ -110,6 +110,20 @@ def test_a_row_that_is_no_distribution_gives_its_argmax(device):
     assert treadle.sample(logits, zeros, zeros, top_k=3, top_p=0.9).tolist() == [0, 2, 3, 1, 0]
 
 
+def test_a_logit_of_zero_where_subnormals_are_flushed():
+    torch.set_flush_denormal(True)
+    try:
+        assert draws(torch.tensor([0.5, 0, -1]), 100, top_p=0.7).unique().tolist() == [0, 1]
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_min_p_tells_neighbouring_floats_apart(device):
+    logits = torch.tensor([100, 100 - 2**-17], device=device)
+    assert draws(logits, 200, temperature=4e-6, min_p=0.3).unique().tolist() == [0]
+    assert draws(logits, 200, temperature=4e-6, min_p=0.1).unique().tolist() == [0, 1]
+
+
 def test_the_temperature_comes_before_min_p(device):
     logits = torch.tensor([-1.0, -2, -5], device=device)
     assert draws(logits, 500, temperature=0.5, min_p=0.2).unique().tolist() == [0]

@@ -1,4 +1,4 @@
-// copy. The steps of the composites have the conversions.
+// copy. A conversion is a ScaledSum with nothing to scale or to sum.
 #include "ops/copy.h"
 
 #include <cstring>
@@ -22,9 +22,10 @@ struct Copier : NativeProvider {
     for (int64_t row = 0; row < p.rows.count; ++row) {
       const auto* const from = static_cast<char*>(p.rows.Row(p.x, row).data);
       auto* const to = static_cast<char*>(p.rows.Row(p.out, row).data);
-      for (int64_t i = 0; i < p.width; i += run)
+      for (int64_t i = 0; i < p.width; i += run) {
         std::memcpy(to + i * p.out.step * size, from + i * p.x.step * size,
                     run * size);
+      }
     }
     return TREADLE_OK;
   }

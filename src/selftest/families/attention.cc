@@ -498,8 +498,9 @@ void AddAttentionFamilies(std::vector<Family>& families) {
        SolveSequencesInFloat8,
        "causal square_transposed,window sinks,softcap,left_padded empty_row "
        "causal,packed causal margins nan_sequence,"
-       "key_starts fewest_outputs,heads_first,any_dtypes,packed out_of_range",
-       {{2, 9, 9, 1, 2, 128, 128}, {2, 7, 12, 1, 3, 10, 6}},
+       "key_starts hints fewest_outputs,sharp,heads_first,any_dtypes,packed "
+       "out_of_range",
+       {{2, 7, 12, 1, 3, 10, 6}, {2, 9, 9, 1, 2, 128, 128}},
        {{0, 4, 4, 1, 1, 128, 128},
         {2, 0, 4, 1, 1, 128, 128},
         {2, 4, 0, 1, 1, 128, 128},

@@ -111,7 +111,7 @@ TEST(ApiTest, NullsAndUnknownValuesAreErrors) {
           treadle_device_upload(0, 0, nullptr, &size, 8),
           treadle_device_download(0, 0, nullptr, &size, 8),
           treadle_stream_create(0, 0, nullptr),
-          treadle_stream_synchronize(0, 1, nullptr),
+          treadle_stream_synchronize(99, 0, nullptr),
           treadle_graph_end(0, 0, &size, nullptr),
           treadle_graph_begin(99, 0, &size),
           treadle_device_synchronize(99, 0)}),

@@ -148,9 +148,10 @@ TEST_P(InvalidCallTest, ShapesThatDisagree) {
     for (size_t i = 0;
          v.call().arrays().size() > 1 && i < v.call().arrays().size(); ++i) {
       const Array& array = *v.call().arrays()[i];
-      // A table, or a matrix to be padded, may have other numbers of columns.
+      // A table, logits or a matrix to be padded may have other numbers of
+      // columns.
       if (array.is_null || array.count() == 0 || array.field == "block_table" ||
-          array.field == "others") {
+          array.field == "others" || array.field == "logits") {
         continue;
       }
       // Nothing else counts the sequences, and a device's offsets are not read.

@@ -127,7 +127,8 @@ TEST_P(LayoutTest, OffsetsPassThirtyTwoBits) {
       for (size_t i = 0; i < call.arrays().size(); ++i) {
         const Array& array = *call.arrays()[i];
         const bool must_be_dense =
-            op == "stream_probe" || array.field.starts_with("raw_");
+            op == "stream_probe" || array.field.starts_with("raw_") ||
+            (op.starts_with("attention_fp8") && array.field == "out");
         if (must_be_dense || SizeOf(array.dtype) > widest) continue;
         for (size_t axis = 0; axis < array.shape.size(); ++axis) {
           if (array.shape[axis] < 2) continue;

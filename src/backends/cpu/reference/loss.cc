@@ -83,18 +83,36 @@ class Head {
     SetAll(VectorOf(gradients_.bias), bias_sums_, vocabulary_);
   }
 
+  // By the logits, since a cap makes the large ones' scores equal.
+  int64_t Argmax(int64_t row) const {
+    const Vector x = RowOf(args_.hidden, args_.target->rank, row);
+    int64_t best = 0;
+    double top = Logit(x, 0);
+    for (int64_t j = 1; j < vocabulary_; ++j) {
+      if (const double logit = Logit(x, j); logit > top) {
+        top = logit;
+        best = j;
+      }
+    }
+    return best;
+  }
+
  private:
   static int64_t Sums(const Args& args, const Gradients& gradients) {
     return 2 * args.weight->shape[0] + args.weight->shape[1] +
            (gradients.weight != nullptr ? ElementCount(*args.weight) : 0);
   }
 
-  double Score(const Vector& x, int64_t column) const {
+  double Logit(const Vector& x, int64_t column) const {
     const Vector weight = RowOf(args_.weight, 1, column);
     double logit = Read(args_.bias, column);
     for (int64_t i = 0; i < width_; ++i)
       logit += static_cast<double>(Get(x, i)) * Get(weight, i);
-    const double cap = args_.softcap;
+    return logit;
+  }
+
+  double Score(const Vector& x, int64_t column) const {
+    const double logit = Logit(x, column), cap = args_.softcap;
     return (cap != 0 ? cap * std::tanh(logit / cap) : logit) / temperature_;
   }
 
@@ -253,19 +271,17 @@ struct LogProbs : Provider {
     };
     for (int64_t row = 0; row < ElementCount(*args.target); ++row)
       write(row, 0, 0, -1, 0);
-    Head(context, args, args.temperature, {})
-        .ForEachRow(
-            [&](int64_t row, int64_t target, std::span<const double> scores) {
-              const double logsumexp = LogSumExp(scores);
-              double entropy = 0;
-              for (const double score : scores)
-                entropy -= EntropyTerm(score - logsumexp);
-              const int64_t top1 =
-                  std::ranges::max_element(scores) - scores.begin();
-              write(row, scores[target] - logsumexp, entropy,
-                    std::isnan(logsumexp) ? -1 : top1, logsumexp);
-              return [](int64_t /*column*/) { return 0.0; };
-            });
+    const Head head(context, args, args.temperature, {});
+    head.ForEachRow(
+        [&](int64_t row, int64_t target, std::span<const double> scores) {
+          const double logsumexp = LogSumExp(scores);
+          double entropy = 0;
+          for (const double score : scores)
+            entropy -= EntropyTerm(score - logsumexp);
+          write(row, scores[target] - logsumexp, entropy,
+                std::isnan(logsumexp) ? -1 : head.Argmax(row), logsumexp);
+          return [](int64_t /*column*/) { return 0.0; };
+        });
     return TREADLE_OK;
   }
 };

@@ -126,9 +126,10 @@ struct Float8Backward : Backward {
     if (const char* reason = WhyNoFloat8(p)) return Refuse(reason);
     for (const treadle_tensor* heads : {a.out, a.grad_out}) {
       const std::optional<Tensor> rows = TokenRows(*heads);
-      if (!rows || std::abs(rows->strides[0]) >= INT32_MAX)
+      if (!rows || std::abs(rows->strides[0]) >= INT32_MAX) {
         return Refuse(
             "it needs out and grad_out as rows of tokens, under 2^31 apart");
+      }
     }
     return Backward::Accepts(context, p);
   }

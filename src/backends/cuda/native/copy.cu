@@ -1,4 +1,4 @@
-// copy. The steps of the composites have the conversions.
+// copy. A conversion is a ScaledSum with nothing to scale or to sum.
 #include <cstdint>
 
 #include "backends/common/device_steps.h"

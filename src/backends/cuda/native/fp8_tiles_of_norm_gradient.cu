@@ -270,9 +270,10 @@ class ResidentBlock {
         int64_t{next_.place().down} * kScaleBlock + threadIdx.x / 2;
     const int column = next_.place().across * kScaleBlock +
                        threadIdx.x % 2 * (kScaleBlock / 2);
-    if (residual && row < p_.rows && column < p_.width)
+    if (residual && row < p_.rows && column < p_.width) {
       PrefetchToL2(static_cast<uint16_t*>(residual.data) +
                    row * residual.strides[0] + column);
+    }
   }
 
   // Returns the staged tile's gradient, and starts the loads of the next.

@@ -38,9 +38,10 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarp)
   if (options.top_k == 0 && options.temperature > 0)
     logits.Weigh(chunks, largest, -FLT_MAX, masses);
   TREADLE_UNROLLED (i, kChunksAtOnce) {
-    if (threadIdx.x % kWarp == 0 && chunks[i] >= 0)
+    if (threadIdx.x % kWarp == 0 && chunks[i] >= 0) {
       p.summaries[int64_t{row} * p.chunks + chunks[i]] = {largest[i],
                                                           masses[i]};
+    }
   }
 }
 
