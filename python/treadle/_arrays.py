@@ -117,6 +117,11 @@ def empty_per_row(x: Array) -> Array:
     return empty(x, (*shape_of(x)[:-1], 1), "float32")
 
 
+def empty_indices(x: Array) -> Array:
+    """One int64 for each row."""
+    return empty(x, shape_of(x)[:-1], "int64")
+
+
 def empty_for_attention(query: Array, value: Array, dtype: DType = None) -> Array:
     return empty(query, (*shape_of(query)[:-1], *shape_of(value)[-1:]), dtype)
 

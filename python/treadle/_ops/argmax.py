@@ -1,15 +1,10 @@
 """Finds each row's largest value."""
 
-from treadle._arrays import Array, empty, shape_of
+from treadle._arrays import Array, empty_indices
 from treadle._record import Record, Result
 from treadle._routing import define
 
-
-def _empty_indices(x: Array) -> Array:
-    return empty(x, shape_of(x)[:-1], "int64")
-
-
-_ARGMAX = define(Record("argmax", {"out": Result(_empty_indices, ("x",))}, constants=("x",)))
+_ARGMAX = define(Record("argmax", {"out": Result(empty_indices, ("x",))}, constants=("x",)))
 
 
 def argmax(x: Array, *, out: Array | None = None, provider: str | None = None) -> Array:

@@ -3,19 +3,14 @@
 import numbers
 from typing import Any
 
-from treadle._arrays import Array, empty, shape_of
+from treadle._arrays import Array, empty_indices
 from treadle._record import Record, Result
 from treadle._routing import define
-
-
-def _empty_ids(logits: Array) -> Array:
-    return empty(logits, shape_of(logits)[:-1], "int64")
-
 
 _SAMPLE = define(
     Record(
         "sample",
-        {"out": Result(_empty_ids, ("logits",))},
+        {"out": Result(empty_indices, ("logits",))},
         constants=("logits", "temperatures", "top_ps", "min_ps"),
     )
 )

@@ -158,7 +158,7 @@ def heads_in_fp8(
     x: Tensor, readout: Readout, norm: Settings, rotation: Rotation
 ) -> tuple[Tensor, ...]:
     """The rotated query and key, the value, and x as the residual. All have the dtype of x."""
-    return _heads(x, norm[0], norm[1:3], readout[0], *rotation, *readout[1])
+    return _heads(x, norm[0], norm[1:3], readout.layers, *rotation, *readout.parameters)
 
 
 class AttendAndProject:

@@ -55,10 +55,8 @@ class _Projections(torch.autograd.Function):
         outputs, saved = layers.project(plain, rows, parameters, needs, dtype, addend)
         if needs is not None:
             ctx.save_for_backward(*kept, *saved)
-            ctx.adds, ctx.wanted = (
-                addend is not None,
-                layers.wanted(any(ctx.needs_input_grad[:2]), needs),
-            )
+            ctx.adds = addend is not None
+            ctx.wanted = layers.wanted(any(ctx.needs_input_grad[:2]), needs)
             if ctx.adds:
                 ask_for_gradient(ctx, ctx.wanted)
         results = tuple([fp8.shaped(out, x.shape[:-1]) for out in outputs])
@@ -104,10 +102,8 @@ class _GatedMlp(torch.autograd.Function):
             needs = ctx.needs_input_grad[5 : 5 + middle], ctx.needs_input_grad[5 + middle :]
         plain, rows, kept = cast_input(ctx, x, norm_weight, norm, first, needs[0])
         (gate, up), of_first = first.project(plain, rows, parameters[:middle], needs[0], dtype)
-        (plain, part), hidden = (
-            fp8.empty_with_room(up, up.shape, down.room),
-            _for_adapters(down, up),
-        )
+        plain, part = fp8.empty_with_room(up, up.shape, down.room)
+        hidden = _for_adapters(down, up)
         _GATED(gate, up, *part, *ABSENT, **gelu_flags(activation), hidden=hidden)
         addend = None
         if norm is not None:
@@ -115,12 +111,8 @@ class _GatedMlp(torch.autograd.Function):
         rows = up if hidden is None else hidden
         (out,), of_down = down.project(plain, rows, parameters[middle:], needs[1], dtype, addend)
         if ctx is not None:
-            ctx.activation, ctx.down, ctx.needs, ctx.first_count = (
-                activation,
-                down,
-                needs,
-                len(of_first),
-            )
+            ctx.activation, ctx.down, ctx.needs = activation, down, needs
+            ctx.first_count = len(of_first)
             ask_for_gradient(ctx, down.wanted(any(ctx.needs_input_grad[: 5 + middle]), needs[1]))
             # The backward computes hidden again.
             of_down = [None if each is hidden else each for each in of_down]
@@ -183,7 +175,7 @@ def project_in_fp8(x: Tensor, readout: Readout, norm: Settings | None = None) ->
 
 def add_projection_in_fp8(residual: Tensor, x: Tensor, readout: Readout) -> Tensor:
     """`residual + linear(x)`, of one shape."""
-    return _project(x, None, residual, None, readout[0], *readout[1])[0]
+    return _project(x, None, residual, None, readout.layers, *readout.parameters)[0]
 
 
 def mlp_in_fp8(
@@ -193,11 +185,11 @@ def mlp_in_fp8(
     first = read_layers(linears[:2], x)
     if first is None:
         return None
-    of_gate, _, of_up = first[1][:3]
+    of_gate, of_up = first.weights
     last = read_layers(linears[2:], x, of_up.shape[0])
     if last is None or of_gate.shape != of_up.shape:
         return None
-    if norm is not None and last[1][0].shape[0] != x.shape[-1]:
+    if norm is not None and last.weights[0].shape[0] != x.shape[-1]:
         return None
-    options = (norm and norm[1:3], activation, (first[0], last[0]))
-    return _gated_mlp(x, norm and norm[0], *options, *first[1], *last[1])
+    options = (norm and norm[1:3], activation, (first.layers, last.layers))
+    return _gated_mlp(x, norm and norm[0], *options, *first.parameters, *last.parameters)

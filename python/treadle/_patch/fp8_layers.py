@@ -55,7 +55,7 @@ def attention_half(
         query, key = steps.rotate(attention, query, key, *tables)
     heads, output = (attention, query, key, value, mask, cache, kwargs), children["o_proj"]
     linears = read_layers((output,), x, query.shape[1] * value.shape[3])
-    if linears is None or linears[1][0].shape[0] != x.shape[-1]:
+    if linears is None or linears.weights[0].shape[0] != x.shape[-1]:
         return residual + output(steps.attend(*heads)[0])
     fused = AttendAndProject(residual, linears)
     # Attention works head by head, so it can scale only heads as wide as a tile.

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -147,8 +147,13 @@ class Gradients:
         return result
 
 
-# Layers, and their parameters.
-Readout = tuple[Layers, list[Any]]
+class Readout(NamedTuple):
+    layers: Layers
+    parameters: list[Any]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return self.parameters[: 2 * self.layers.count : 2]
 
 
 def _read_plain(linears: Sequence[Module], x: Tensor, dtype: torch.dtype) -> Readout | None:
@@ -160,7 +165,7 @@ def _read_plain(linears: Sequence[Module], x: Tensor, dtype: torch.dtype) -> Rea
         if own is None:
             return None
         parameters += own
-    return Layers(len(linears), dtype), parameters
+    return Readout(Layers(len(linears), dtype), parameters)
 
 
 def _read_adapted(linears: Sequence[Module], x: Tensor, dtype: torch.dtype) -> Readout | None:
@@ -170,9 +175,9 @@ def _read_adapted(linears: Sequence[Module], x: Tensor, dtype: torch.dtype) -> R
     parameters = [tensor for each in projections for tensor in each[:2]]
     adapters = SharedInput(projections, fuses=True, takes_over=False)
     if not adapters.rank:
-        return Layers(len(linears), dtype), parameters
+        return Readout(Layers(len(linears), dtype), parameters)
     parameters += [tensor for each in projections for tensor in each[2:4]]
-    return Layers(len(linears), dtype, adapters), parameters
+    return Readout(Layers(len(linears), dtype, adapters), parameters)
 
 
 def read_layers(linears: Sequence[Module], x: Tensor, width: int = 0) -> Readout | None:
@@ -184,7 +189,7 @@ def read_layers(linears: Sequence[Module], x: Tensor, width: int = 0) -> Readout
         return None
     read = _read_adapted if any(map(has_lora, linears)) else _read_plain
     found = read(linears, x, autocast_dtype(x) or x.dtype)
-    if found is None or not suits_fp8(x, found[1][: 2 * len(linears) : 2], width):
+    if found is None or not suits_fp8(x, found.weights, width):
         return None
     fp8.require_fp8(x.device)
     return found
