@@ -11,6 +11,7 @@ if(NOT nlohmann_json_FOUND)
 endif()
 
 add_executable(generate
-  checkpoint.cc config.cc json.cc main.cc model.cc options.cc runtime.cc weights.cc)
+  checkpoint.cc config.cc json.cc layouts.cc main.cc model.cc options.cc quantization.cc
+  runtime.cc weights.cc)
 target_compile_features(generate PRIVATE cxx_std_20)
 target_link_libraries(generate PRIVATE nlohmann_json::nlohmann_json treadle::treadle)

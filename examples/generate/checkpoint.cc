@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <set>
@@ -25,20 +26,28 @@ constexpr int64_t kMaxExact = int64_t{1} << 53;
   throw std::runtime_error(problem);
 }
 
-std::string Describe(const std::vector<int64_t>& shape) {
+constexpr std::pair<const char*, DataType> kDtypeNames[] = {
+    {"F32", DataType::kFloat32},   {"F16", DataType::kFloat16},
+    {"BF16", DataType::kBFloat16}, {"F8_E4M3", DataType::kFloat8E4M3FN},
+    {"I8", DataType::kInt8},       {"I32", DataType::kInt32},
+    {"I64", DataType::kInt64}};
+
+// As in "F32 or F16".
+std::string NamesOf(const Dtypes& dtypes) {
   std::string text;
-  for (const int64_t extent : shape) {
-    text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  for (const auto& [name, dtype] : kDtypeNames) {
+    if (std::ranges::count(dtypes, dtype) > 0)
+      text += (text.empty() ? "" : " or ") + std::string(name);
   }
-  return "[" + text + "]";
+  return text;
 }
 
 DataType ParseDtype(const Json& entry) {
-  const std::string name = entry.At("dtype").String();
-  if (name == "F32") return DataType::kFloat32;
-  if (name == "F16") return DataType::kFloat16;
-  if (name == "BF16") return DataType::kBFloat16;
-  Fail(entry.name() + " has dtype " + name + ", expected F32, F16 or BF16");
+  const std::string stored = entry.At("dtype").String();
+  for (const auto& [name, dtype] : kDtypeNames) {
+    if (stored == name) return dtype;
+  }
+  Fail(entry.name() + " has dtype " + stored + ", which is not supported");
 }
 
 StoredTensor ParseTensor(const Json& entry, std::string_view data) {
@@ -79,6 +88,25 @@ std::set<std::string> ParseShardNames(std::string_view text) {
 }
 
 }  // namespace
+
+std::string Describe(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t extent : shape) {
+    text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  }
+  return "[" + text + "]";
+}
+
+void RequireShape(const std::string& name, const StoredTensor& tensor,
+                  const std::vector<int64_t>& shape) {
+  if (tensor.shape == shape) return;
+  Fail(name + " has shape " + Describe(tensor.shape) +
+       ", but config.json implies " + Describe(shape));
+}
+
+bool IsAllZero(const StoredTensor& tensor) {
+  return tensor.bytes.find_first_not_of('\0') == std::string_view::npos;
+}
 
 StoredTensors ParseSafetensors(std::string_view file) {
   uint64_t header_size = 0;
@@ -159,13 +187,21 @@ std::vector<int32_t> Checkpoint::EndTokens() {
 }
 
 StoredTensor Checkpoint::Take(const std::string& name,
-                              const std::vector<int64_t>& shape) {
+                              const std::vector<int64_t>& shape,
+                              const Dtypes& dtypes) {
+  StoredTensor tensor = TakeAnyShape(name, dtypes);
+  RequireShape(name, tensor, shape);
+  return tensor;
+}
+
+StoredTensor Checkpoint::TakeAnyShape(const std::string& name,
+                                      const Dtypes& dtypes) {
   auto node = tensors_.extract(name);
   if (node.empty())
     Fail("the checkpoint lacks " + name + ", which config.json implies");
-  if (node.mapped().shape != shape) {
-    Fail(name + " has shape " + Describe(node.mapped().shape) +
-         ", but config.json implies " + Describe(shape));
+  if (std::ranges::count(dtypes, node.mapped().dtype) == 0) {
+    Fail(name + " has dtype " + NamesOf({node.mapped().dtype}) + ", expected " +
+         NamesOf(dtypes));
   }
   return std::move(node.mapped());
 }

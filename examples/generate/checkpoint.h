@@ -18,8 +18,20 @@ namespace generate {
 struct StoredTensor {
   treadle::DataType dtype;
   std::vector<int64_t> shape;
-  std::string_view bytes;  // They may have any alignment.
+  std::string_view bytes;            // They may have any alignment.
+  std::shared_ptr<void> owner = {};  // Of bytes that are in no file.
 };
+
+using Dtypes = std::vector<treadle::DataType>;
+inline const Dtypes kFloatTypes = {treadle::DataType::kFloat32,
+                                   treadle::DataType::kFloat16,
+                                   treadle::DataType::kBFloat16};
+
+// As in "[2, 3]".
+std::string Describe(const std::vector<int64_t>& shape);
+void RequireShape(const std::string& name, const StoredTensor& tensor,
+                  const std::vector<int64_t>& shape);
+bool IsAllZero(const StoredTensor& tensor);
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
@@ -39,7 +51,11 @@ class Checkpoint {
   std::vector<int32_t> EndTokens();
 
   // The result lasts as long as the checkpoint.
-  StoredTensor Take(const std::string& name, const std::vector<int64_t>& shape);
+  StoredTensor Take(const std::string& name, const std::vector<int64_t>& shape,
+                    const Dtypes& dtypes = kFloatTypes);
+  StoredTensor TakeAnyShape(const std::string& name, const Dtypes& dtypes);
+  // It need not be there.
+  void Drop(const std::string& name) { tensors_.erase(name); }
 
   // A tensor left over means that config.json describes another model.
   void RequireAllTaken() const;

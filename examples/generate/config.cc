@@ -56,7 +56,6 @@ void RefuseOtherModels(const Json& json) {
               activation->String() == "swish",
           "hidden_act must be silu or swish");
   Require(Flag(json, "is_causal", true), "is_causal must be true");
-  Require(!json.Find("quantization_config"), "the model must not be quantised");
   for (const std::string key :
        {"configuration_files", "is_encoder_decoder", "kv_sharing_modes",
         "num_kv_shared_layers", "per_layer_config", "transformers_weights"}) {
@@ -238,6 +237,8 @@ Config ParseConfig(std::string_view text) {
   c.windows = Windows(json, c, family);
   c.prompt_has_windows = !is_llama;
   c.dtype = Dtype(json);
+  if (const std::optional<Json> quantization = json.Find("quantization_config"))
+    c.quantization = ParseQuantization(*quantization);
   return c;
 }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "quantization.h"
 #include "treadle/treadle.hpp"
 
 namespace generate {
@@ -26,6 +27,7 @@ struct Config {
   // tokens attend to all before them.
   bool prompt_has_windows;
   std::optional<treadle::DataType> dtype;
+  std::optional<Quantization> quantization;
 };
 
 // Throws std::runtime_error for a model that this program would run wrongly.

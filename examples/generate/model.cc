@@ -35,6 +35,18 @@ bool HasAttention(const Config& config, DataType dtype, Runtime& runtime) {
       .query = &query, .key = &key, .value = &key, .out = &out, .causal = 1});
 }
 
+bool CanFuseSteps(const Weights& weights) {
+  const auto is_plain = [](const Projection& p) {
+    return p.size() == 1 && !p[0].scale;
+  };
+  return weights.embedding.device_type == TREADLE_DEVICE_CUDA &&
+         std::ranges::all_of(weights.layers, [&](const Layer& layer) {
+           return is_plain(layer.qkv) && is_plain(layer.output) &&
+                  is_plain(layer.gate_up) && is_plain(layer.down) &&
+                  !layer.gate_up[0].bias;
+         });
+}
+
 }  // namespace
 
 Model::Model(const Config& config, const Weights& weights, Runtime& runtime,
@@ -46,6 +58,7 @@ Model::Model(const Config& config, const Weights& weights, Runtime& runtime,
       capacity_(capacity),
       narrowest_window_(std::ranges::min(config.windows)),
       has_attention_(HasAttention(config, weights.dtype, runtime)),
+      fuses_steps_(CanFuseSteps(weights)),
       chunk_tokens_(has_attention_ ? kChunkTokens : kChunkTokensWithScores) {
   const int64_t chunk = std::min(chunk_tokens_, capacity);
   const int64_t query_width = config.heads * config.head_size;
@@ -185,6 +198,7 @@ void Model::Forward(const Chunk& chunk) {
       .ids = &chunk.positions, .table = &rotary_table_, .out = &angles});
   runtime_.Run(treadle::EmbeddingArgs{
       .ids = &chunk.ids, .table = &weights_.embedding, .out = &residual});
+  if (chunk.is_step && fuses_steps_) return RunFusedLayers(chunk);
   runtime_.Run(treadle::RmsNormArgs{.x = &residual,
                                     .weight = &layers[0].attention_norm,
                                     .out = &normal,
@@ -202,6 +216,59 @@ void Model::Forward(const Chunk& chunk) {
     AddAndNormalise(chunk, i + 1 < layers.size() ? layers[i + 1].attention_norm
                                                  : weights_.final_norm);
   }
+}
+
+// On a GPU a step is bound by its number of kernels. So its products take the
+// norms, the activation and the residual along.
+void Model::RunFusedLayers(const Chunk& chunk) {
+  const Tensor residual = chunk.Rows(residual_), normal = chunk.Rows(normal_);
+  const Tensor qkv = chunk.Rows(qkv_), activated = chunk.Rows(activated_);
+  const auto bias_of =
+      [](const Projection& projection) -> const treadle_tensor* {
+    return projection[0].bias ? &*projection[0].bias : nullptr;
+  };
+  const auto add_projection = [&](const Projection& projection,
+                                  const Tensor& x) {
+    runtime_.Run(treadle::GemmArgs{.a = &x,
+                                   .b = &projection[0].weight,
+                                   .c = &residual,
+                                   .bias = bias_of(projection),
+                                   .out = &residual,
+                                   .beta = 1,
+                                   .trans_b = 1});
+  };
+  for (size_t i = 0; i < weights_.layers.size(); ++i) {
+    const Layer& layer = weights_.layers[i];
+    const treadle_tensor *const input = &residual,
+                                *const weight = &layer.qkv[0].weight,
+                                *const out = &qkv,
+                                *const bias = bias_of(layer.qkv);
+    runtime_.Run(
+        treadle::LinearListArgs{.count = 1,
+                                .inputs = &input,
+                                .weights = &weight,
+                                .outs = &out,
+                                .biases = bias != nullptr ? &bias : nullptr,
+                                .norm_weight = &layer.attention_norm,
+                                .norm_eps = config_.eps});
+    Attend(chunk, i);
+    add_projection(layer.output, chunk.Rows(attended_));
+    const int64_t width = config_.intermediate;
+    const Tensor gate = layer.gate_up[0].weight.Slice(0, 0, width),
+                 up = layer.gate_up[0].weight.Slice(0, width, width);
+    runtime_.Run(treadle::GatedLinearArgs{.x = &residual,
+                                          .gate_weight = &gate,
+                                          .up_weight = &up,
+                                          .out = &activated,
+                                          .norm_weight = &layer.mlp_norm,
+                                          .norm_eps = config_.eps});
+    add_projection(layer.down, activated);
+  }
+  runtime_.Run(treadle::RmsNormArgs{.x = &residual,
+                                    .weight = &weights_.final_norm,
+                                    .out = &normal,
+                                    .eps = config_.eps,
+                                    .round_before_weight = 1});
 }
 
 void Model::ChooseToken(const Chunk& chunk) {
@@ -347,11 +414,25 @@ void Model::AddAndNormalise(const Chunk& chunk, const Tensor& weight) {
 
 void Model::Project(const Projection& projection, const Tensor& x,
                     const Tensor& out) {
-  runtime_.Run(
-      treadle::LinearArgs{.x = &x,
-                          .weight = &projection.weight,
-                          .bias = projection.bias ? &*projection.bias : nullptr,
-                          .out = &out});
+  int64_t column = 0;
+  for (const Linear& linear : projection) {
+    const Tensor part = out.Slice(1, column, linear.weight.shape[0]);
+    column += linear.weight.shape[0];
+    const Tensor* const bias = linear.bias ? &*linear.bias : nullptr;
+    if (!linear.scale) {
+      runtime_.Run(treadle::LinearArgs{
+          .x = &x, .weight = &linear.weight, .bias = bias, .out = &part});
+      continue;
+    }
+    runtime_.Run(treadle::LinearQuantizedArgs{
+        .x = &x,
+        .weight = &linear.weight,
+        .scale = &*linear.scale,
+        .zero_point = linear.zero_point ? &*linear.zero_point : nullptr,
+        .bias = bias,
+        .out = &part,
+        .group = linear.group});
+  }
 }
 
 Tensor Model::Heads(const Tensor& rows) const {

@@ -59,6 +59,7 @@ class Model {
   // A draw's offset is the position of the token before it.
   void SetOffset(int64_t position);
   void Forward(const Chunk& chunk);
+  void RunFusedLayers(const Chunk& chunk);
   void ChooseToken(const Chunk& chunk);
   // Runs token_ at this position, and leaves the next token there.
   void Step(int64_t position);
@@ -81,6 +82,7 @@ class Model {
   int64_t capacity_;
   int64_t narrowest_window_;
   bool has_attention_;
+  bool fuses_steps_;
   int64_t chunk_tokens_;
   int64_t length_ = 0;
 

@@ -26,19 +26,37 @@ int64_t ByteCount(const Tensor& tensor) {
 
 Runtime::Runtime(DeviceType type) : device_{type, 0} {
   const auto number = static_cast<int32_t>(type);
+  context_.weights_are_constant = 1;
   Check(treadle_stream_create(number, 0, &context_.stream));
   resources_.emplace_back(context_.stream, [number](void* stream) {
     treadle_stream_destroy(number, 0, stream);
   });
 }
 
+// A CPU streams weights faster from huge pages, which only large blocks get. So
+// small tensors share their blocks.
 Tensor Runtime::Allocate(DataType dtype, const std::vector<int64_t>& shape) {
+  constexpr int64_t kBlockBytes = 32 << 20, kAlignment = 256;
   Tensor tensor(nullptr, dtype, shape, device_);
-  const int32_t type = tensor.device_type;
-  Check(treadle_device_allocate(type, 0, ByteCount(tensor), &tensor.data));
-  resources_.emplace_back(
-      tensor.data, [type](void* data) { treadle_device_free(type, 0, data); });
+  const int64_t bytes =
+      (ByteCount(tensor) + kAlignment - 1) / kAlignment * kAlignment;
+  if (bytes > kBlockBytes / 8) {
+    tensor.data = NewBlock(bytes).data();
+    return tensor;
+  }
+  if (bytes > std::ssize(unused_)) unused_ = NewBlock(kBlockBytes);
+  tensor.data = unused_.data();
+  unused_ = unused_.subspan(bytes);
   return tensor;
+}
+
+std::span<char> Runtime::NewBlock(int64_t bytes) {
+  const auto type = static_cast<int32_t>(device_.type);
+  void* block = nullptr;
+  Check(treadle_device_allocate(type, 0, bytes, &block));
+  resources_.emplace_back(
+      block, [type](void* own) { treadle_device_free(type, 0, own); });
+  return {static_cast<char*>(block), static_cast<size_t>(bytes)};
 }
 
 void Runtime::Upload(const void* host, DataType host_dtype, const Tensor& to) {
@@ -71,11 +89,24 @@ void Runtime::Copy(const Tensor& from, const Tensor& to) {
   Run(treadle::CopyArgs{.x = &from, .out = &to});
 }
 
+void Runtime::Call(const treadle_operator* op, const void* args) {
+  const treadle::Context context = context_;
+  const auto grow = [](void* runtime, size_t size) -> void* {
+    try {
+      return static_cast<Runtime*>(runtime)->GrowWorkspace(size);
+    } catch (const std::exception&) {
+      return nullptr;  // The call then reports it.
+    }
+  };
+  Check(treadle_call_allocating(op, &context, args, grow, this));
+}
+
 // The old workspace stays, since queued calls and graphs may use it.
-void Runtime::GrowWorkspace(size_t size) {
+void* Runtime::GrowWorkspace(size_t size) {
   context_.workspace_size = std::max(size, 2 * context_.workspace_size);
   const auto bytes = static_cast<int64_t>(context_.workspace_size);
   context_.workspace = Allocate(DataType::kUint8, {bytes}).data;
+  return context_.workspace;
 }
 
 std::function<void()> Runtime::Record(const std::function<void()>& work) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "treadle/treadle.hpp"
@@ -34,10 +35,9 @@ class Runtime {
   void Copy(const treadle::Tensor& from, const treadle::Tensor& to);
   template <typename Args>
   void Run(const Args& args) {
-    size_t size = 0;
-    Check(treadle::WorkspaceSize(context_, args, &size));
-    if (size > context_.workspace_size) GrowWorkspace(size);
-    Check(treadle::Run(context_, args));
+    static const treadle_operator* const op =
+        treadle_operator_find(treadle::OperatorOf<Args>::kName);
+    Call(op, &args);
   }
 
   // Whether any provider takes this call.
@@ -52,11 +52,14 @@ class Runtime {
   std::function<void()> Record(const std::function<void()>& work);
 
  private:
-  void GrowWorkspace(size_t size);
+  std::span<char> NewBlock(int64_t bytes);
+  void Call(const treadle_operator* op, const void* args);
+  void* GrowWorkspace(size_t size);
 
   treadle::Device device_;
   treadle::Context context_;
   std::vector<std::shared_ptr<void>> resources_;
+  std::span<char> unused_;  // Of the block that small tensors share.
 };
 
 }  // namespace generate

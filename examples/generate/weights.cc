@@ -1,19 +1,37 @@
 #include "weights.h"
 
+#include <span>
+#include <stdexcept>
 #include <string>
+#include <tuple>
 #include <utility>
+
+#include "layouts.h"
 
 namespace generate {
 namespace {
 
 using treadle::Tensor;
 
+struct StoredLinear {
+  StoredWeight weight;
+  std::optional<StoredTensor> bias;
+};
+
+// Layers can be stacked if this is equal.
+auto FormatOf(const StoredWeight& w) {
+  return std::tuple(
+      w.scale ? std::optional(std::pair(w.values.dtype, w.scale->dtype))
+              : std::nullopt,
+      w.zero_point.has_value(), w.group);
+}
+
 struct Loader {
   // Stacks the parts along their first axis.
-  Tensor Join(const std::vector<StoredTensor>& parts) {
+  Tensor Join(const std::vector<StoredTensor>& parts, treadle::DataType as) {
     std::vector<int64_t> shape = parts[0].shape;
     for (size_t i = 1; i < parts.size(); ++i) shape[0] += parts[i].shape[0];
-    const Tensor joined = runtime.Allocate(dtype, shape);
+    const Tensor joined = runtime.Allocate(as, shape);
     int64_t row = 0;
     for (const StoredTensor& part : parts) {
       runtime.Upload(part.bytes.data(), part.dtype,
@@ -25,20 +43,55 @@ struct Loader {
   }
 
   Tensor Norm(const std::string& name, int64_t width) {
-    return Join({checkpoint.Take(name + ".weight", {width})});
+    return Join({checkpoint.Take(name + ".weight", {width})}, dtype);
+  }
+
+  Linear Stack(std::span<const StoredLinear> layers) {
+    std::vector<StoredTensor> values, biases, scales, zero_points;
+    for (const auto& [weight, bias] : layers) {
+      values.push_back(weight.values);
+      if (bias) biases.push_back(*bias);
+      if (weight.scale) scales.push_back(*weight.scale);
+      if (weight.zero_point) zero_points.push_back(*weight.zero_point);
+    }
+    Linear stack{
+        .weight = Join(values, scales.empty() ? dtype : values[0].dtype),
+        .group = layers[0].weight.group};
+    if (!biases.empty()) stack.bias = Join(biases, dtype);
+    if (!scales.empty()) stack.scale = Join(scales, scales[0].dtype);
+    if (!zero_points.empty())
+      stack.zero_point = Join(zero_points, zero_points[0].dtype);
+    return stack;
+  }
+
+  std::optional<StoredTensor> Bias(const std::string& name, int64_t outputs,
+                                   bool has_bias) {
+    if (has_bias) return checkpoint.Take(name, {outputs});
+    // AutoGPTQ saved a bias of zeros for each layer that has none.
+    if (checkpoint.Has(name) && checkpoint.config().quantization &&
+        !IsAllZero(checkpoint.Take(name, {outputs}))) {
+      throw std::runtime_error(name +
+                               " is not zero, but config.json implies no bias");
+    }
+    return std::nullopt;
   }
 
   // Each part is a name and its number of outputs.
   Projection Project(const std::vector<std::pair<std::string, int64_t>>& parts,
                      int64_t inputs, bool has_bias) {
-    std::vector<StoredTensor> weights, biases;
+    Projection projection;
+    std::vector<StoredLinear> alike;
     for (const auto& [name, outputs] : parts) {
-      weights.push_back(checkpoint.Take(name + ".weight", {outputs, inputs}));
-      if (has_bias)
-        biases.push_back(checkpoint.Take(name + ".bias", {outputs}));
+      StoredWeight weight = TakeWeight(checkpoint, name, outputs, inputs);
+      if (!alike.empty() && FormatOf(weight) != FormatOf(alike[0].weight)) {
+        projection.push_back(Stack(alike));
+        alike.clear();
+      }
+      alike.push_back(
+          {std::move(weight), Bias(name + ".bias", outputs, has_bias)});
     }
-    return {Join(weights),
-            has_bias ? std::optional(Join(biases)) : std::nullopt};
+    projection.push_back(Stack(alike));
+    return projection;
   }
 
   Layer LoadLayer(const std::string& prefix) {
@@ -88,9 +141,9 @@ Weights LoadWeights(Checkpoint& checkpoint, Runtime& runtime,
   Weights weights{};
   weights.dtype = dtype.value_or(c.dtype.value_or(embedding.dtype));
   Loader loader{checkpoint, runtime, weights.dtype};
-  weights.embedding = loader.Join({embedding});
-  weights.head.weight = weights.embedding;
-  if (!c.ties_embeddings || checkpoint.Has("lm_head.weight")) {
+  weights.embedding = loader.Join({embedding}, weights.dtype);
+  weights.head = {{.weight = weights.embedding}};
+  if (!c.ties_embeddings || HasWeight(checkpoint, "lm_head")) {
     loader.bytes = 0;  // A step reads only one row of the embedding.
     weights.head = loader.Project({{"lm_head", c.vocabulary}}, c.hidden, false);
   }

@@ -12,10 +12,15 @@
 
 namespace generate {
 
-struct Projection {
+// Linear layers that are stored alike, stacked. A quantised weight has a scale.
+struct Linear {
   treadle::Tensor weight;
-  std::optional<treadle::Tensor> bias;
+  std::optional<treadle::Tensor> bias = {}, scale = {}, zero_point = {};
+  int64_t group = 0;
 };
+
+// Their outputs lie side by side.
+using Projection = std::vector<Linear>;
 
 struct Layer {
   treadle::Tensor attention_norm, query_norm, key_norm, mlp_norm;

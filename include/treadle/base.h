@@ -122,6 +122,9 @@ typedef struct treadle_context {
   void* parallel_for_state TREADLE_DEFAULT(nullptr);
   // The most CPU threads to use; 0 means as many as the process may run.
   int64_t thread_count TREADLE_DEFAULT(0);
+  // A promise that no unfinished work writes the weight of a product, or the b
+  // of a gemm. A kernel may then load it while earlier ones still run.
+  int64_t weights_are_constant TREADLE_DEFAULT(0);
 } treadle_context;
 
 // The library's version, as "major.minor.patch".

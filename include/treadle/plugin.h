@@ -53,6 +53,9 @@ typedef struct treadle_provider {
   // The workspace has the size asked for, and is aligned to 256 bytes.
   treadle_status (*run)(const treadle_context* context, const void* args)
       TREADLE_DEFAULT(nullptr);
+  // A promise: under such a policy, it gives a token the same bits in any batch
+  // or refuses. Nor may its answer then depend on the batch.
+  TREADLE_FLAG(is_batch_invariant);
 } treadle_provider;
 
 // What a back end gives to the functions of treadle/device.h.

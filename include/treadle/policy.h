@@ -29,6 +29,9 @@ typedef struct treadle_policy_options {
   const char* deny_vendors TREADLE_DEFAULT(nullptr);
   // Makes a refusal by the first choice an error.
   TREADLE_FLAG(strict);
+  // A token's results have the same bits in any batch. Providers that cannot
+  // promise it are denied.
+  TREADLE_FLAG(batch_invariant);
 } treadle_policy_options;
 
 // A policy is immutable and lasts as long as the process. Equal options give
@@ -45,6 +48,17 @@ TREADLE_API void treadle_set_policy(const treadle_policy* policy);
 TREADLE_API const treadle_policy* treadle_set_thread_policy(
     const treadle_policy* policy);
 TREADLE_API const treadle_policy* treadle_thread_policy(void);
+
+// The same policy without batch_invariant, for gradients: it is no use to them.
+// So a policy is batch invariant if the two differ. A provider's context has
+// the policy in force.
+TREADLE_API const treadle_policy* treadle_policy_for_gradients(
+    const treadle_policy* policy);
+
+// The policy that a call on this thread would have, unless its context gave
+// one.
+TREADLE_API treadle_status
+treadle_policy_in_force(const treadle_policy** policy);
 
 enum treadle_verdict {
   TREADLE_VERDICT_CHOSEN = 0,

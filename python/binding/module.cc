@@ -108,15 +108,25 @@ const treadle_policy* PolicyOf(uintptr_t handle) {
 
 uintptr_t GetPolicy(const nb::str& prefer, const nb::str& per_op,
                     const nb::str& allow_vendors, const nb::str& deny_vendors,
-                    bool strict) {
-  const treadle_policy_options options{.prefer = TextOf(prefer),
-                                       .per_op = TextOf(per_op),
-                                       .allow_vendors = TextOf(allow_vendors),
-                                       .deny_vendors = TextOf(deny_vendors),
-                                       .strict = strict ? 1 : 0};
+                    bool strict, bool batch_invariant) {
+  const treadle_policy_options options{
+      .prefer = TextOf(prefer),
+      .per_op = TextOf(per_op),
+      .allow_vendors = TextOf(allow_vendors),
+      .deny_vendors = TextOf(deny_vendors),
+      .strict = strict ? 1 : 0,
+      .batch_invariant = batch_invariant ? 1 : 0};
   const treadle_policy* policy = nullptr;
   Check(treadle_policy_get(&options, &policy));
   return HandleOf(policy);
+}
+
+// That of the policy in force, or 0 if it is not batch invariant.
+uintptr_t PolicyForGradients() {
+  const treadle_policy* policy = nullptr;
+  Check(treadle_policy_in_force(&policy));
+  const treadle_policy* const relaxed = treadle_policy_for_gradients(policy);
+  return relaxed == policy ? 0 : HandleOf(relaxed);
 }
 
 void Bind(nb::module_& module) {
@@ -165,6 +175,7 @@ void Bind(nb::module_& module) {
   module.def("call_counts", CallCounts);
   module.def("reset_call_counts", treadle_reset_call_counts);
   module.def("get_policy", GetPolicy);
+  module.def("policy_for_gradients", PolicyForGradients);
   module.def("set_policy",
              [](uintptr_t handle) { treadle_set_policy(PolicyOf(handle)); });
   module.def("set_thread_policy", [](uintptr_t handle) {

@@ -29,8 +29,12 @@ from treadle._providers import (
     providers,
     reset_call_counts,
 )
+from treadle._quantized.fp8_product import linear_fp8
+from treadle._quantized.weight import QuantizedWeight
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from treadle import nn as nn
     from treadle import optim as optim
     from treadle._patch.reporting import Report
@@ -40,6 +44,7 @@ __version__: str = _native.version
 __all__ = [
     "Explanation",
     "ProviderReport",
+    "QuantizedWeight",
     "UnsupportedError",
     "add_rms_norm",
     "apply_rotary",
@@ -57,6 +62,7 @@ __all__ = [
     "gemma_rms_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_fp8",
     "linear_log_probs",
     "load_plugin",
     "paged_attention",
@@ -64,6 +70,8 @@ __all__ = [
     "policy",
     "providers",
     "qk_norm_rotary",
+    "quantize",
+    "quantized_checkpoints",
     "register_form",
     "register_torch_ops",
     "report",
@@ -84,7 +92,12 @@ _Model = TypeVar("_Model")
 
 
 def patch(
-    model: _Model, *, fused_loss: bool | None = None, strict: bool = False, fp8: bool = False
+    model: _Model,
+    *,
+    fused_loss: bool | None = None,
+    strict: bool = False,
+    fp8: bool = False,
+    graphs: bool = True,
 ) -> _Model:
     """Makes this one torch model run on Treadle's operators, in place, and returns it.
 
@@ -92,8 +105,9 @@ def patch(
     with gradients on. `fused_loss=False` keeps the logits. With `strict` it raises
     `UnsupportedError`, and changes nothing, if a norm, MLP, attention, experts or head module
     would stay stock. `fp8` runs the products of attentions and MLPs in FP8, on a Hopper GPU.
+    `graphs` lets `generate` replay a CUDA graph for each step.
     """
-    options = {"fused_loss": fused_loss, "strict": strict, "fp8": fp8}
+    options = {"fused_loss": fused_loss, "strict": strict, "fp8": fp8, "graphs": graphs}
     return _import_module("treadle._patch").patch(model, **options)
 
 
@@ -108,6 +122,24 @@ def report(model: Any) -> "Report":
     `str()` of the result is a table, and its `rows` hold the same.
     """
     return _import_module("treadle._patch").report(model)
+
+
+def quantize(target: Any, format: str, *, group: int = 128) -> Any:
+    """Rounds a weight to "fp8", "int8" or "int4", and returns a `QuantizedWeight`.
+
+    Given a torch model, it converts its linear layers in place and returns it. Heads, routers and
+    routed experts stay as they are. `group` inputs share a scale, and 0 means a whole row.
+    """
+    return _import_module("treadle._quantized.models").quantize(target, format, group)
+
+
+def quantized_checkpoints() -> "AbstractContextManager[None]":
+    """In this block, transformers' `from_pretrained` loads quantised checkpoints for Treadle.
+
+    That holds for compressed-tensors, FP8, GPTQ and AWQ, in every thread, and needs none of their
+    libraries.
+    """
+    return _import_module("treadle._quantized.quantizer").quantized_checkpoints()
 
 
 def register_form(cls: type, *, like: type) -> None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from treadle import _native
 
@@ -48,6 +48,7 @@ def _encode(
     allow_vendors: Names | None,
     deny_vendors: Names | None,
     strict: bool,
+    batch_invariant: bool,
 ) -> str:
     if isinstance(per_op, Mapping):
         per_op = ";".join(
@@ -61,13 +62,37 @@ def _encode(
             _joined("allow_vendors", allow_vendors, ","),
             _joined("deny_vendors", deny_vendors, ","),
             bool(strict),
+            bool(batch_invariant),
         ]
     )
 
 
 @lru_cache(maxsize=256)
 def _handle(options: str) -> int:
-    return _native.get_policy(*json.loads(options))
+    # An exported program may hold options from before batch_invariant.
+    members: list[Any] = [*json.loads(options), False]
+    return _native.get_policy(*members[:6])
+
+
+def is_batch_invariant() -> bool:
+    """Of the policy in force, which may be the environment's."""
+    return _native.policy_for_gradients() != 0
+
+
+# As torch.compiler.assume_constant_result marks it, which would import torch.
+is_batch_invariant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@contextmanager
+def for_gradients() -> Iterator[None]:
+    """Lifts batch_invariant from this thread's calls, since it would only slow a gradient down."""
+    relaxed = _native.policy_for_gradients()
+    outer = _native.set_thread_policy(relaxed) if relaxed else 0
+    try:
+        yield
+    finally:
+        if relaxed:
+            _native.set_thread_policy(outer)
 
 
 @contextmanager
@@ -91,6 +116,7 @@ def set_policy(
     allow_vendors: Names | None = None,
     deny_vendors: Names | None = None,
     strict: bool = False,
+    batch_invariant: bool = False,
 ) -> None:
     """Replaces the process's policy. With no arguments, returns to the environment's.
 
@@ -103,11 +129,12 @@ def set_policy(
         allow_vendors: The only vendors whose providers may run.
         deny_vendors: Vendors whose providers may not run. Deny beats allow.
         strict: Makes a refusal by the first choice an error.
+        batch_invariant: Gives a token the same bits in any batch.
     """
     global process_policy
     options = (prefer, per_op, allow_vendors, deny_vendors)
-    is_reset = not strict and all(option is None for option in options)
-    encoded = None if is_reset else _encode(*options, strict)
+    is_reset = not (strict or batch_invariant) and all(option is None for option in options)
+    encoded = None if is_reset else _encode(*options, strict, batch_invariant)
     _native.set_policy(0 if encoded is None else _handle(encoded))
     process_policy = encoded
 
@@ -118,8 +145,9 @@ def policy(
     allow_vendors: Names | None = None,
     deny_vendors: Names | None = None,
     strict: bool = False,
+    batch_invariant: bool = False,
 ) -> AbstractContextManager[None]:
     """Like `set_policy`, for this thread's calls in a `with` block and for their backward."""
-    options = _encode(prefer, per_op, allow_vendors, deny_vendors, strict)
+    options = _encode(prefer, per_op, allow_vendors, deny_vendors, strict, batch_invariant)
     _handle(options)  # A mistake is reported here, not on entering the block.
     return applied(options)

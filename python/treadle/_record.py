@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from treadle._arrays import Array, DType, empty_like
+from treadle._arrays import Array, DType, empty, empty_like
 
 # A call's arguments, by the names of the members and of the extras.
 Arguments: TypeAlias = dict[str, Any]
@@ -144,3 +144,15 @@ def dtype_if_needed(member: str) -> Extra:
     return Extra(
         "ScalarType?", f"{member}_dtype", (member,), lambda needed, x: x.dtype if needed else None
     )
+
+
+def empty_if_typed(like: Array, shape: Sequence[int], dtype: DType | None) -> Array | None:
+    """No dtype means that the gradient is not needed."""
+    return None if dtype is None else empty(like, shape, dtype)
+
+
+GRAD_BIAS = Result(
+    lambda grad_out, dtype: empty_if_typed(grad_out, grad_out.shape[-1:], dtype),
+    ("grad_out", dtype_if_needed("bias")),
+    is_optional=True,
+)

@@ -94,6 +94,11 @@ treadle_acceptance Call::Ask(const Candidate& candidate) const {
     answer.reason = "an argument is set that is newer than the provider";
     return answer;
   }
+  // Even if the call forces it.
+  if (BreaksInvariance(context_.policy->rules, *candidate.entry)) {
+    answer.reason = kNoPromise;
+    return answer;
+  }
   provider.accepts(&context_, args_, &answer);
   if (answer.fit == TREADLE_FIT_TUNED &&
       provider.kind == TREADLE_KIND_REFERENCE)

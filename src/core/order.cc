@@ -132,6 +132,9 @@ Order CompileOrder(const Rules& rules, const treadle_operator& op,
     std::string denial = VendorRuleAgainst(rules, candidate.identity.vendor);
     if (denial.empty() && has_own_list && candidate.placed_by.empty())
       denial = own_rule + " does not list it";
+    if (denial.empty() && candidate.entry != nullptr &&
+        BreaksInvariance(rules, *candidate.entry))
+      denial = kNoPromise;
     if (denial.empty()) continue;
     candidate.placed_by.clear();
     if (candidate.entry != nullptr) {

@@ -25,6 +25,12 @@ struct Candidate {
 // Every provider of the device, in the order tried.
 using Order = std::vector<Candidate>;
 
+inline bool BreaksInvariance(const Rules& rules, const Entry& entry) {
+  return rules.batch_invariant && entry.provider.is_batch_invariant == 0;
+}
+inline constexpr const char* kNoPromise =
+    "batch_invariant is set, and it cannot promise the same bits in any batch";
+
 // Needs the registry's lock.
 Order CompileOrder(const Rules& rules, const treadle_operator& op,
                    int32_t device_type);

@@ -48,7 +48,12 @@ const treadle_policy* Intern(Rules rules) {
   for (const treadle_policy& policy : policies) {
     if (policy.rules == rules) return &policy;
   }
+  Rules relaxed = rules;
+  relaxed.batch_invariant = false;
+  const treadle_policy* const for_gradients =
+      rules.batch_invariant ? Intern(std::move(relaxed)) : nullptr;
   treadle_policy& added = policies.emplace_back();
+  if (for_gradients != nullptr) added.for_gradients = for_gradients;
   added.rules = std::move(rules);
   // Compiled now for the devices in use, so that their calls never have to.
   for (int32_t type = 0; type < kDeviceTypes; ++type) {
@@ -62,20 +67,34 @@ const treadle_policy* Intern(Rules rules) {
   return &added;
 }
 
+// Null until the environment's has been read.
+const treadle_policy* InForce() {
+  if (thread_policy != nullptr) return thread_policy;
+  const treadle_policy* const policy =
+      process_policy.load(std::memory_order_acquire);
+  return policy != nullptr ? policy
+                           : environment_policy.load(std::memory_order_acquire);
+}
+
+// Replaces a null policy by the environment's. Needs the registry's lock.
+treadle_status ReadEnvironment(const treadle_policy** policy) {
+  Registry& registry = Registry::Get();
+  TREADLE_RETURN_IF_ERROR(registry.LoadPluginsOfEnvironment());
+  if (*policy == nullptr) *policy = environment_policy.load();
+  if (*policy != nullptr) return TREADLE_OK;
+  Rules rules;
+  TREADLE_RETURN_IF_ERROR(
+      ParseRulesOfEnvironment(registry.identities(), &rules));
+  *policy = Intern(std::move(rules));
+  environment_policy.store(*policy);
+  return TREADLE_OK;
+}
+
 treadle_status ResolveFirstUse(int32_t device_type,
                                const treadle_policy** policy,
                                const DeviceTable** table) {
-  Registry& registry = Registry::Get();
-  const std::lock_guard lock(registry.mutex);
-  TREADLE_RETURN_IF_ERROR(registry.LoadPluginsOfEnvironment());
-  if (*policy == nullptr) *policy = environment_policy.load();
-  if (*policy == nullptr) {
-    Rules rules;
-    TREADLE_RETURN_IF_ERROR(
-        ParseRulesOfEnvironment(registry.identities(), &rules));
-    *policy = Intern(std::move(rules));
-    environment_policy.store(*policy);
-  }
+  const std::lock_guard lock(Registry::Get().mutex);
+  TREADLE_RETURN_IF_ERROR(ReadEnvironment(policy));
   *table = (*policy)->tables[device_type].load();
   if (*table == nullptr) *table = Compile(**policy, device_type);
   return TREADLE_OK;
@@ -85,11 +104,7 @@ treadle_status ResolveFirstUse(int32_t device_type,
 
 treadle_status ResolvePolicy(int32_t device_type, const treadle_policy** policy,
                              const DeviceTable** table) {
-  if (*policy == nullptr) *policy = thread_policy;
-  if (*policy == nullptr)
-    *policy = process_policy.load(std::memory_order_acquire);
-  if (*policy == nullptr)
-    *policy = environment_policy.load(std::memory_order_acquire);
+  if (*policy == nullptr) *policy = InForce();
   if (*policy != nullptr) {
     *table = (*policy)->tables[device_type].load(std::memory_order_acquire);
     if (*table != nullptr) return TREADLE_OK;
@@ -127,3 +142,18 @@ const treadle_policy* treadle_set_thread_policy(const treadle_policy* policy) {
 }
 
 const treadle_policy* treadle_thread_policy() { return treadle::thread_policy; }
+
+const treadle_policy* treadle_policy_for_gradients(
+    const treadle_policy* policy) {
+  return policy != nullptr ? policy->for_gradients : nullptr;
+}
+
+treadle_status treadle_policy_in_force(const treadle_policy** policy) {
+  if (policy == nullptr) return treadle::FailForNull(__func__, "policy");
+  *policy = treadle::InForce();
+  if (*policy != nullptr) return TREADLE_OK;
+  return treadle::Guarded([&] {
+    const std::lock_guard lock(treadle::Registry::Get().mutex);
+    return treadle::ReadEnvironment(policy);
+  });
+}

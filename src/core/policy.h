@@ -22,6 +22,7 @@ struct DeviceTable {
 
 struct treadle_policy {
   treadle::Rules rules;
+  const treadle_policy* for_gradients = this;
   // Null until the first use of that type of device, which loads its back end.
   mutable std::atomic<const treadle::DeviceTable*>
       tables[treadle::kDeviceTypes] = {};

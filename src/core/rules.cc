@@ -35,6 +35,7 @@ class Parser {
                        const Labels& labels, Rules* rules) const {
     rules->prefer = Normalized(options.prefer);
     rules->strict = options.strict != 0;
+    rules->batch_invariant = options.batch_invariant != 0;
     if (!rules->prefer.empty())
       TREADLE_RETURN_IF_ERROR(CheckToken(labels.prefer, rules->prefer));
     for (const std::string& rule : Split(Normalized(options.per_op), ';')) {
@@ -105,6 +106,16 @@ class Parser {
   Names kinds_, providers_, vendors_;
 };
 
+treadle_status ReadSwitch(const char* variable, int64_t* flag) {
+  *flag = IsSwitchedOn(variable) ? 1 : 0;
+  const std::string text = Normalized(std::getenv(variable));
+  if (*flag != 0 || Contains({"", "0", "false", "off", "no"}, text))
+    return TREADLE_OK;
+  return treadle_fail(TREADLE_INVALID_ARGUMENT,
+                      "%s is '%.100s', expected 0 or 1", variable,
+                      text.c_str());
+}
+
 }  // namespace
 
 treadle_status ParseRules(const treadle_policy_options& options,
@@ -117,20 +128,15 @@ treadle_status ParseRulesOfEnvironment(const std::vector<Identity>& known,
                                        Rules* rules) {
   constexpr Labels kVariables{"TREADLE_PREFER", "TREADLE_PER_OP",
                               "TREADLE_ALLOW_VENDORS", "TREADLE_DENY_VENDORS"};
-  const bool strict = IsSwitchedOn("TREADLE_STRICT");
-  const std::string strict_text = Normalized(std::getenv("TREADLE_STRICT"));
-  if (!strict && !Contains({"", "0", "false", "off", "no"}, strict_text)) {
-    return treadle_fail(TREADLE_INVALID_ARGUMENT,
-                        "TREADLE_STRICT is '%.100s', expected 0 or 1",
-                        strict_text.c_str());
-  }
-  return Parser(known).Parse(
-      {.prefer = std::getenv(kVariables.prefer),
-       .per_op = std::getenv(kVariables.per_op),
-       .allow_vendors = std::getenv(kVariables.allow_vendors),
-       .deny_vendors = std::getenv(kVariables.deny_vendors),
-       .strict = strict ? 1 : 0},
-      kVariables, rules);
+  treadle_policy_options options{
+      .prefer = std::getenv(kVariables.prefer),
+      .per_op = std::getenv(kVariables.per_op),
+      .allow_vendors = std::getenv(kVariables.allow_vendors),
+      .deny_vendors = std::getenv(kVariables.deny_vendors)};
+  TREADLE_RETURN_IF_ERROR(ReadSwitch("TREADLE_STRICT", &options.strict));
+  TREADLE_RETURN_IF_ERROR(
+      ReadSwitch("TREADLE_BATCH_INVARIANT", &options.batch_invariant));
+  return Parser(known).Parse(options, kVariables, rules);
 }
 
 bool Matches(const std::string& token, const Identity& identity) {

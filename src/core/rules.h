@@ -17,6 +17,7 @@ struct Rules {
   std::vector<std::string> allow_vendors;  // Empty allows all.
   std::vector<std::string> deny_vendors;
   bool strict = false;
+  bool batch_invariant = false;
 
   bool operator==(const Rules&) const = default;
 };

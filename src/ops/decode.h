@@ -55,6 +55,9 @@ inline float AttentionScale(const DecodeAttentionArgs& a) {
 
 using EmbeddingOps = OpList<EmbeddingArgs>;
 using ArgmaxOps = OpList<ArgmaxArgs>;
+template <>
+inline constexpr bool kCanBeBatchInvariant<DecodeAttentionArgs> = false;
+
 using DecodeAttentionOps = OpList<DecodeAttentionArgs>;
 
 }  // namespace treadle

@@ -31,6 +31,14 @@ struct ScaledMatrix {
     return has_square_blocks ? row / kScaleBlock : row;
   }
 
+  // Whether the values' rows are dense, and start at multiples of 16 bytes.
+  bool HasAlignedRows() const {
+    return values.step == 1 &&
+           (reinterpret_cast<uintptr_t>(values.data) | values.strides[0]) %
+                   16 ==
+               0;
+  }
+
   Operand values;
   Operand scales;
   bool has_square_blocks = false;  // Whether 128 rows share their scales.

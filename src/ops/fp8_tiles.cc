@@ -1,5 +1,5 @@
 // The checks and the C functions of treadle/ops/fp8_tiles.h.
-#include "treadle/ops/fp8_tiles.h"
+#include "ops/fp8_tiles.h"
 
 #include "ops/check_tiles.h"
 #include "ops/define.h"
@@ -85,8 +85,8 @@ bool CheckRotaryGradientTiles(Checker& c,
                               const RotaryGradientsFp8TilesArgs& a) {
   if (!c.Rank("cos", a.cos, 2, 2)) return false;
   const int64_t head_size = a.cos->shape[1];
-  if (head_size < 16 || kScaleBlock % head_size != 0) {
-    return c.Fail("cos has shape %s, expected rows of 16, 32, 64 or 128",
+  if (head_size < 16 || kWidestRotatedHead % head_size != 0) {
+    return c.Fail("cos has shape %s, expected rows of 16, 32, 64, 128 or 256",
                   ShapeText(*a.cos).c_str());
   }
   Tiles all;
@@ -120,7 +120,8 @@ bool CheckRotaryGradientTiles(Checker& c,
   return c.Together("query", a.query, "key", a.key) &&
          c.Together("grad_query_out", a.grad_query_out, "grad_key_out",
                     a.grad_key_out) &&
-         CheckOutputs(c, a, all) && c.NotNegative("eps", a.eps);
+         CheckOutputs(c, a, all) && c.NotNegative("eps", a.eps) &&
+         c.Finite("weight_offset", a.weight_offset);
 }
 
 }  // namespace
@@ -172,7 +173,8 @@ TREADLE_OPERATOR(rotary_gradients_fp8_tiles, 16, CheckRotaryGradientTiles,
                  OUTPUT(grad_q_weight).Optional(),
                  OUTPUT(grad_k_weight).Optional(), REAL(eps),
                  OUTPUT(grad_query_out).Optional().Like("grad_query"),
-                 OUTPUT(grad_key_out).Optional().Like("grad_key"));
+                 OUTPUT(grad_key_out).Optional().Like("grad_key"),
+                 REAL(weight_offset));
 
 #undef TILE_OUTPUTS
 

@@ -76,6 +76,8 @@ struct GatedGradientTilesProblem : GatedTilesProblem {
   TileOutputs grad_up, hidden;
 };
 
+inline constexpr int kWidestRotatedHead = 2 * kScaleBlock;
+
 // Of the queries or the keys. Without norms, x and the weights are absent.
 struct HeadTilesProblem : TiledProblem {
   Operand grad, x, weight, cos, sin;
@@ -83,6 +85,7 @@ struct HeadTilesProblem : TiledProblem {
   int64_t table_rows = 0;
   int head_size = 0;
   float eps = 0;
+  float weight_offset = 0;
 };
 
 struct RotaryGradientTilesProblem {
@@ -189,7 +192,8 @@ inline RotaryGradientTilesProblem Lower(const RotaryGradientsFp8TilesArgs& a) {
             VectorOf(grad_weight),
             a.cos->shape[0],
             static_cast<int>(a.cos->shape[1]),
-            static_cast<float>(a.eps)};
+            static_cast<float>(a.eps),
+            static_cast<float>(a.weight_offset)};
   };
   return {
       {side(a.grad_query, a.query, a.q_weight, a.grad_q_weight,

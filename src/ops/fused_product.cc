@@ -7,10 +7,16 @@
 namespace treadle {
 namespace {
 
+template <typename Args>
+bool CheckNorm(Checker& c, const Args& a, const treadle_tensor& input) {
+  return c.Shape("norm_weight", a.norm_weight, {Extent(input, -1)}) &&
+         c.NotNegative("norm_eps", a.norm_eps);
+}
+
 bool CheckGatedLinear(Checker& c, const GatedLinearArgs& a) {
   return CheckLinearShapes(c, {"x", a.x}, {"gate_weight", a.gate_weight},
                            {"out", a.out}) &&
-         c.Together("gate", a.gate, "up", a.up) &&
+         CheckNorm(c, a, *a.x) && c.Together("gate", a.gate, "up", a.up) &&
          c.SameType("gate", a.gate, "out", *a.out) &&
          c.SameType("up", a.up, "out", *a.out) && CheckActivation(c, a) &&
          c.Together("lora_x", a.lora_x, "lora_gate_weight",
@@ -50,7 +56,8 @@ bool CheckLinearList(Checker& c, const LinearListArgs& a) {
                            {"an entry of outs", a.outs[i]}) ||
         !c.Shape("an entry of biases",
                  a.biases != nullptr ? a.biases[i] : nullptr,
-                 {a.weights[i]->shape[0]}))
+                 {a.weights[i]->shape[0]}) ||
+        !CheckNorm(c, a, *a.inputs[i]))
       return false;
   }
   return true;
@@ -63,7 +70,8 @@ TREADLE_OPERATOR(gated_linear, 8, CheckGatedLinear, INPUT(x),
                  OUTPUT(out), OUTPUT(gate).Optional().Like("out"),
                  OUTPUT(up).Optional().Like("out"), FLAG(gelu), FLAG(exact),
                  INPUT(lora_x).Optional(), INPUT(lora_gate_weight).Optional(),
-                 INPUT(lora_up_weight).Optional().Like("lora_gate_weight"));
+                 INPUT(lora_up_weight).Optional().Like("lora_gate_weight"),
+                 INPUT(norm_weight).Optional(), REAL(norm_eps));
 
 TREADLE_OPERATOR(gate_up_gradients, 9, CheckGateUpGradients, INPUT(grad_out),
                  INPUT(weight), INPUT(gate), INPUT(up).Like("gate"),
@@ -76,6 +84,7 @@ TREADLE_OPERATOR(linear_sum, 4, CheckLinearSum, LENGTH(count), INPUTS(inputs),
                  INPUTS(weights), OUTPUT(out), INPUT(bias).Optional());
 
 TREADLE_OPERATOR(linear_list, 5, CheckLinearList, LENGTH(count), INPUTS(inputs),
-                 INPUTS(weights), OUTPUTS(outs), INPUTS(biases).Optional());
+                 INPUTS(weights), OUTPUTS(outs), INPUTS(biases).Optional(),
+                 INPUT(norm_weight).Optional(), REAL(norm_eps));
 
 }  // namespace treadle

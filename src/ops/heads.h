@@ -50,7 +50,8 @@ struct Scoring {
   float scale = 1;
   float softcap = 0;  // 0 means none.
   bool causal = false;
-  int64_t window = 0;  // 0 means none.
+  int64_t window = 0;               // 0 means none.
+  bool is_batch_invariant = false;  // The provider sets it.
 };
 
 template <typename Args>
@@ -100,6 +101,16 @@ struct AttentionSequence {
     if (scoring.window > 0 &&
         scoring.window <= some.begin + diagonal - seen.begin)
       seen.begin = some.begin + diagonal - scoring.window + 1;
+    return seen;
+  }
+
+  // The same for a kernel that takes `tile` keys at a time. For the same bits
+  // in any batch, its tiles count from the sequence's first key.
+  TREADLE_HOST_DEVICE Span TiledKeysOf(Span some, const Scoring& scoring,
+                                       int tile) const {
+    Span seen = KeysOf(some, scoring);
+    if (scoring.is_batch_invariant && seen.size() > 0)
+      seen.begin -= (seen.begin - keys.begin) % tile;
     return seen;
   }
 

@@ -99,6 +99,9 @@ inline PagedAttentionProblem Lower(const PagedAttentionArgs& a) {
 }
 
 using WriteCacheOps = OpList<WriteCacheArgs>;
+template <>
+inline constexpr bool kCanBeBatchInvariant<PagedAttentionArgs> = false;
+
 using PagedAttentionOps = OpList<PagedAttentionArgs>;
 
 }  // namespace treadle

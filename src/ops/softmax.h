@@ -60,6 +60,9 @@ inline SoftmaxBackwardProblem Lower(const CausalSoftmaxBackwardArgs& a) {
   return p;
 }
 
+template <>
+inline constexpr bool kCanBeBatchInvariant<CausalSoftmaxArgs> = false;
+
 using SoftmaxOps = OpList<CausalSoftmaxArgs>;
 using SoftmaxBackwardOps = OpList<CausalSoftmaxBackwardArgs>;
 

@@ -117,6 +117,8 @@ class Call {
 
   // An index in it is out of range: an error on the CPU, NaN on a device.
   bool out_of_range = false;
+  // For the context's weights_are_constant.
+  bool has_constant_weights = false;
   // Bad offsets give an element several writers, so its bits may vary.
   bool has_races = false;
   // Formulas differ in whether an infinity gives NaN or another infinity.

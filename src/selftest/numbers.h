@@ -19,6 +19,7 @@ inline constexpr DataType kF32 = DataType::kFloat32;
 inline constexpr DataType kF16 = DataType::kFloat16;
 inline constexpr DataType kBF16 = DataType::kBFloat16;
 inline constexpr DataType kFp8 = DataType::kFloat8E4M3FN;
+inline constexpr DataType kI8 = DataType::kInt8;
 inline constexpr DataType kI32 = DataType::kInt32;
 inline constexpr DataType kI64 = DataType::kInt64;
 inline constexpr DataType kFloatTypes[] = {kBF16, kF32, kF16};
@@ -42,7 +43,7 @@ constexpr Format FormatOf(DataType dtype) {
 }
 
 constexpr bool IsInteger(DataType dtype) {
-  return dtype == kI32 || dtype == kI64;
+  return dtype == kI8 || dtype == kI32 || dtype == kI64;
 }
 
 [[gnu::always_inline]] inline double PowerOfTwo(int exponent) {
@@ -104,6 +105,7 @@ inline double Magnitude(uint32_t bits, const Format& format) {
     return Magnitude(bits & 0x7f, FormatOf(kFp8)) *
            (1 - static_cast<int>(bits >> 7) * 2);
   }
+  if (dtype == kI8) return LoadAs<int8_t>(address);
   return dtype == kI32 ? LoadAs<int32_t>(address)
                        : static_cast<double>(LoadAs<int64_t>(address));
 }
@@ -122,6 +124,7 @@ inline uint8_t Float8Bits(double rounded) {
 // Rounds to the dtype.
 [[gnu::always_inline]] inline void Store(double value, DataType dtype,
                                          std::byte* address) {
+  if (dtype == kI8) return StoreAs(static_cast<int8_t>(value), address);
   if (dtype == kI32) return StoreAs(static_cast<int32_t>(value), address);
   if (dtype == kI64) return StoreAs(static_cast<int64_t>(value), address);
   if (dtype == kF32) return StoreAs(static_cast<float>(value), address);

@@ -147,11 +147,14 @@ void Runner::Run(const Call& call, const std::string& name) {
   // A call that the checks reject has no choice to count.
   const bool rejected =
       call.out_of_range && options_.device.type == DeviceType::kCpu;
+  const int64_t constant = call.has_constant_weights ? 1 : 0;
   if (IsWanted(kDefaultProvider) && !(rejected && options_.providers.empty())) {
     chosen = answers.chosen;
     // The repeat forces the chosen provider, which covers both ways to it.
-    Try(call, execution, name, chosen.empty() ? kDefaultProvider : chosen, {},
-        {.provider = chosen.empty() ? nullptr : chosen.c_str()});
+    Try(call, execution, name, chosen.empty() ? kDefaultProvider : chosen,
+        {.weights_are_constant = constant},
+        {.provider = chosen.empty() ? nullptr : chosen.c_str(),
+         .weights_are_constant = constant});
   }
   for (const std::string& provider :
        AvailableProviders(call.op(), options_.device.type)) {
@@ -159,7 +162,8 @@ void Runner::Run(const Call& call, const std::string& name) {
         answers.errors.contains(provider)) {
       continue;
     }
-    const Context forced{.provider = provider.c_str()};
+    const Context forced{.provider = provider.c_str(),
+                         .weights_are_constant = constant};
     Try(call, execution, name, provider, forced, forced);
   }
 }

@@ -30,6 +30,7 @@ treadle_add_fuzzer(policy $<TARGET_OBJECTS:treadle>)
 find_package(nlohmann_json 3.9 REQUIRED)
 set(examples ${PROJECT_SOURCE_DIR}/examples)
 treadle_add_fuzzer(checkpoint
-  ${examples}/generate/checkpoint.cc ${examples}/generate/config.cc ${examples}/generate/json.cc)
+  ${examples}/generate/checkpoint.cc ${examples}/generate/config.cc ${examples}/generate/json.cc
+  ${examples}/generate/quantization.cc)
 target_include_directories(treadle_checkpoint_fuzzer PRIVATE ${examples})
 target_link_libraries(treadle_checkpoint_fuzzer PRIVATE nlohmann_json::nlohmann_json)

@@ -85,3 +85,16 @@ def test_bad_input_is_refused_before_training(finetune, tmp_path, options, savin
     assert (status, losses) == (2, [])
     assert message in errors
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_perplexity_example_measures_each_format(model, tmp_path, monkeypatch, capsys):
+    (tmp_path / "notes.txt").write_text(TEXT, encoding="utf-8-sig")
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(model).encode(TEXT)])
+    options = f"--windows 1 --length {ids.shape[1]} --formats bf16 int4:32".split()
+    words = ["--model", str(model), "--text", str(tmp_path / "notes.txt"), *options]
+    monkeypatch.setattr(sys, "argv", ["perplexity.py", *words])
+    runpy.run_path(str(ROOT / "examples/perplexity.py"), run_name="__main__")
+    dense, rounded = (float(line.split()[2]) for line in capsys.readouterr().out.splitlines()[1:])
+    loss = transformers.AutoModelForCausalLM.from_pretrained(model)(ids, labels=ids).loss
+    assert dense == pytest.approx(loss.exp().item(), rel=0.005)
+    assert rounded != dense and rounded == pytest.approx(dense, rel=0.05)

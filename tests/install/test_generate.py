@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,10 +49,10 @@ def program(tmp_path_factory):
     return build_project("examples/generate", tmp_path_factory.mktemp("generate")) / "generate"
 
 
-def make_model(name):
+def make_model(name, **changes):
     family, settings = MODELS[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | settings)
+    config = transformers.AutoConfig.for_model(family, **SIZES | settings | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     # With the usual small weights a model repeats one token, whatever its attention does.
     for key, parameter in model.named_parameters():
@@ -64,6 +65,14 @@ def greedy(model, prompt):
     for _ in range(COUNT):
         ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(-1)], 1)
     return ids[0, len(prompt) :].tolist()
+
+
+def sampled(model, prompt, seed, **options):
+    ids = list(prompt)
+    for _ in range(COUNT):
+        logits = model(torch.tensor([ids])).logits[0, -1]
+        ids.append(treadle.sample(logits, *torch.tensor([seed, len(ids) - 1]), **options).item())
+    return ids[len(prompt) :]
 
 
 def generate(program, folder, prompt, *options):
@@ -149,19 +158,12 @@ def test_16_bit_weights(program, saved, tmp_path, name, dtype, device):
 def test_sampling_draws_what_the_library_does(program, folder, device, options):
     # Beyond the window the steps run without a graph.
     edit_config(folder, **SLIDING | {"max_window_layers": 0, "sliding_window": 16})
-    model, ids, seed = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder),
-        list(PROMPT),
-        2**40 + 3,
-    )
-    for _ in range(COUNT):
-        logits = model(torch.tensor([ids])).logits[0, -1]
-        ids.append(treadle.sample(logits, *torch.tensor([seed, len(ids) - 1]), **options).item())
+    model, seed = transformers.AutoModelForCausalLM.from_pretrained(folder), 2**40 + 3
     words = [
         word for name, each in options.items() for word in ("--" + name.replace("_", "-"), each)
     ]
     tokens = generate(program, folder, PROMPT, "--device", device, "--seed", seed, *words)
-    assert tokens == ids[len(PROMPT) :] != greedy(model, PROMPT)
+    assert tokens == sampled(model, PROMPT, seed, **options) != greedy(model, PROMPT)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -375,7 +377,7 @@ def test_an_adapter_beside_the_model(program, folder):
         ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config is not supported"),
         ({"transformers_weights": "other.safetensors"}, "transformers_weights is not supported"),
         ({"configuration_files": ["config.5.0.json"]}, "configuration_files is not supported"),
-        ({"quantization_config": {"bits": 4}}, "must not be quantised"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config lacks quant_method"),
         ({"dtype": "float64"}, "dtype is float64, expected float32"),
         ({"rms_norm_eps": float("nan")}, "invalid JSON"),
         ({"num_key_value_heads": 3}, "must be a multiple of num_key_value_heads"),
@@ -409,6 +411,120 @@ def test_a_missing_shard(program, tmp_path):
 def test_integer_weights(program, folder):
     edit_tensors(folder, lambda t: t.update({"model.norm.weight": torch.ones(48).char()}))
     assert "model.norm.weight has dtype I8" in run(program, folder, 1, succeeds=False)
+
+
+# Each was written by its layout's own library.
+QUANTIZED = Path(__file__).parents[1] / "python" / "data" / "quantized"
+
+
+def quantized_folder(layout, tmp_path):
+    """A copy, without act-order."""
+    folder = shutil.copytree(QUANTIZED / layout, tmp_path / layout)
+    edit_tensors(
+        folder, lambda t: t.update({key: t[key].sort()[0] for key in t if key.endswith("g_idx")})
+    )
+    return folder
+
+
+def assert_as_in_python(program, folder, prompt, device):
+    """It samples, since a draw depends on every logit."""
+    with treadle.quantized_checkpoints():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = generate(program, folder, prompt, "--device", device, "--dtype", "f32", "--seed", 1)
+    assert tokens == sampled(model, prompt, 1)
+    assert len(set(tokens)) > 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", ["compressed-tensors", "fp8", "gptq", "gptq_v2", "awq"])
+def test_a_quantised_checkpoint(program, tmp_path, layout, device):
+    folder = quantized_folder(layout, tmp_path)
+    for prompt in [7, 3], [i * i % 31 for i in range(40)]:
+        assert_as_in_python(program, folder, prompt, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8"])
+def test_a_model_that_treadle_quantised(program, tmp_path, format, device):
+    # Its rows end in a short group.
+    treadle.quantize(make_model("qwen3"), format, group=32).save_pretrained(tmp_path)
+    assert_as_in_python(program, tmp_path, PROMPT, device)
+
+
+@pytest.mark.parametrize("block", [None, [128, 128], [20, 16]], ids=str)
+def test_joined_layers_keep_their_own_scales(program, tmp_path, block):
+    """q has 192 rows, so k starts inside a block. The codes of each layer have another size."""
+    model = make_model("qwen3", head_dim=48)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for index, name in enumerate([key for key in tensors if key.endswith("proj.weight")]):
+        weight = tensors[name]
+        height, width = block or weight.shape
+        scale = (1 + torch.rand(-(-len(weight) // height), -(-weight.shape[1] // width))) / 2 ** (
+            index % 7
+        )
+        spread = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
+        spread = spread[: len(weight), : weight.shape[1]]
+        tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+        tensors[name + "_scale_inv"] = scale if block else scale.reshape(())
+        model.get_parameter(name).copy_(tensors[name].float() * spread)
+    edit_tensors(tmp_path, lambda t: t.update(tensors))
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    assert generate(program, tmp_path, PROMPT) == greedy(model, PROMPT)
+
+
+def test_the_biases_that_autogptq_adds(program, tmp_path):
+    folder, name = quantized_folder("gptq", tmp_path), "model.layers.0.mlp.down_proj.bias"
+    expected = generate(program, folder, [7, 3])
+    edit_tensors(folder, lambda t: t.update({name: torch.zeros(64)}))
+    assert generate(program, folder, [7, 3]) == expected
+    edit_tensors(folder, lambda t: t[name].fill_(1))
+    assert f"{name} is not zero" in run(program, folder, 1, succeeds=False)
+
+
+def test_act_order_is_refused(program):
+    assert "g_idx reorders the inputs (act-order)" in run(
+        program, QUANTIZED / "gptq", 1, succeeds=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "message"),
+    [
+        ("gptq", {"quant_method": "bitsandbytes"}, "quant_method is bitsandbytes, expected compr"),
+        ("gptq", {"bits": 3}, "bits is 3, expected 4 or 8"),
+        ("gptq", {"bits": 8}, "fit no scheme of quantization_config for a weight of [64, 64]"),
+        ("gptq", {"group_size": -1}, "scales of shape [2, 64] fit no scheme"),
+        ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format is marlin"),
+        ("gptq", {"dynamic": {"+:.*": {"group_size": 40}}}, "scales fit two schemes"),
+        ("awq", {"version": "GEMV"}, "version is GEMV, expected gemm"),
+        ("fp8", {"weight_block_size": [64, 32]}, "scales of shape [2, 2] fit no scheme"),
+        ("compressed-tensors", {"transform_config": {"a": 1}}, "transform_config is not supp"),
+        ("compressed-tensors", {"sparsity_config": {"format": "sparse-24"}}, "format is sparse-24"),
+        ("compressed-tensors", {"config_groups": {"a": {"weights": {}}}}, "format is mixed-prec"),
+    ],
+)
+def test_a_mismatched_quantization_config(program, tmp_path, layout, changes, message):
+    folder = quantized_folder(layout, tmp_path)
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=settings | changes)
+    assert message in run(program, folder, 1, succeeds=False)
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "fp8", "gptq", "awq"])
+def test_each_tensor_of_a_quantised_layer_is_checked(program, tmp_path, layout):
+    folder, layer = quantized_folder(layout, tmp_path), "model.layers.0.self_attn.k_proj"
+    file = folder / "model.safetensors"
+    whole = file.read_bytes()
+    names = [key for key in load_file(file) if key.startswith(layer)]
+    assert len(names) >= 3
+    for name in names:
+        for spoil in (lambda t: t[:-1], lambda t: t.view(torch.uint8)):
+            edit_tensors(folder, lambda t: t.update({name: spoil(t[name])}))  # noqa: B023
+            assert layer in run(program, folder, 1, succeeds=False)
+            file.write_bytes(whole)
+    file.write_bytes(whole[:-1])
+    assert "the file is truncated" in run(program, folder, 1, succeeds=False)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from treadle._torch import fp8
 
 # A model of whole tiles, whose products also add the residual. The others are all padding.
 WHOLE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
-# With heads as wide as a tile, attention writes FP8 too.
 WIDE_HEADS = {**WHOLE, "head_dim": 128}
 # One in which attention is ours on each device, whatever the processor.
 DTYPE_OF_ATTENTION = {"cpu": torch.float32, "cuda": torch.bfloat16}

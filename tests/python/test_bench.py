@@ -101,6 +101,8 @@ TRAFFIC = {
     Case("causal_softmax", (2, 5, 8)): 2 * 2 * (40 + 4 + 5 + 6 + 7 + 8),
     # Three rows of the table, in and out, and their ids.
     Case("embedding", (3, 10, 16)): 2 * 2 * 48 + 8 * 3,
+    # x and the result, half a byte for each weight, and each output's scale and zero point.
+    Case("linear_quantized-int4", (2, 32, 24)): 2 * 2 * (32 + 24) + 32 * 24 // 2 + 3 * 24,
     # Seven keys and values of a byte each, though they take two pages; the query and the result.
     Case("paged_attention-fp8", (1, 4, 2, 16, 7, 4)): 2 * 7 * 32 + 2 * 2 * 64 + 4 * 3,
     # Three keys and values, in and out, and their slots.

@@ -157,6 +157,7 @@ def test_opcheck_of_every_writing_form(device):
     x, half = torch.randn(2, 8, device=device), torch.randn(2, 4, device=device)
     adam_scalars = (1, 0.1, 0.9, 0.99, 1e-8, 0.0, False, False)
     inputs = writing_inputs(device)
+    integers, float8 = (treadle.quantize(x.new_ones(4, 8), name) for name in ("int8", "fp8"))
     with Recorder() as recorder:
         writing_forms(*inputs)
         for name, entry in DIFFERENTIABLE.items():
@@ -165,6 +166,9 @@ def test_opcheck_of_every_writing_form(device):
                 tensors = [torch.randn(s, device=device) for s in entry.inputs((2, 8))]
                 function(*tensors, out=x.clone(), **entry.options)
         treadle.linear(x, x.new_ones(4, 8), out=half)
+        treadle.linear(x, integers, out=half)
+        integers.dequantize()
+        treadle.linear_fp8(*treadle.rms_norm_fp8(x, None), float8, out_dtype=x.dtype)
         torch.ops.treadle.multi_tensor_adam_out(
             *([x.abs()] for _ in range(4)), [], [x.new_zeros(())], *[None] * 3, *adam_scalars
         )

@@ -69,7 +69,8 @@ def test_an_mlp_is_fused_in_a_layer_of_another_form(fusing, autocast):
         with torch.no_grad():
             without_gradients = patched(ids).logits
         assert torch.equal(patched(ids).logits, without_gradients)
-    assert calls["gated_linear", "native"] == calls["gate_up_gradients", "native"] == LAYERS
+    assert calls.get(("gated_linear", "hopper"), calls.get(("gated_linear", "native"))) == LAYERS
+    assert calls["gate_up_gradients", "native"] == LAYERS
     for name, expected in gradients(exact, ids).items():
         bound = max(2 * relative_error(theirs[name], expected), 1e-4)
         assert ours[name].dtype == torch.float32
@@ -134,6 +135,8 @@ _SHAPES = {
         ("gate_up_gradients", "lora_weight", None, "lora_grad is given without lora_weight"),
         ("gate_up_gradients", "lora_weight", (2, 7), "lora_weight has shape"),
         ("gate_up_gradients", "lora_grad", (5, 3), "lora_grad has shape"),
+        ("gated_linear", "norm_weight", (5,), "norm_weight has shape"),
+        ("linear_list", "norm_weight", (6,), "norm_weight has shape"),
         ("linear_sum", "bias", (5,), "bias has shape"),
         ("linear_list", "weights", (6, 5), "an entry of weights has shape"),
         ("linear_list", "outs", (5, 7), "an entry of outs has shape"),

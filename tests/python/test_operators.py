@@ -25,8 +25,8 @@ def test_every_operator_with_a_backward_has_a_case():
     treadle.register_torch_ops()
     backwards = [name for name in torch.ops.treadle if name.endswith("_backward")]
     tested = {name.partition("-")[0] + "_backward" for name in CASES}
-    # That one rounds to FP8, so test_fp8_products.py has its oracle.
-    assert tested | {"fp8_projection_backward"} == set(backwards)
+    # These have their oracles in test_fp8_products.py and test_quantized_operators.py.
+    assert tested | {"fp8_projection_backward", "linear_quantized_backward"} == set(backwards)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -63,11 +63,13 @@ def check_fp8(mesh, batches):
     expected = train(build(), treadle.optim.AdamW, batches[:1]) - start
     for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: shard(model, mesh)):
         with counted_calls() as counts:
-            trained = train(wrap(build()), treadle.optim.AdamW, batches[:1])
+            model = wrap(build())
+            trained = train(model, treadle.optim.AdamW, batches[:1])
         assert_near(trained - start, expected)
         assert counts["linear_fp8"] == 12 * LAYERS
-        # In each layer eight of weights and one of attention's result, and then the last gradient.
-        assert counts["cast_fp8_tiles"] == 9 * LAYERS + 1
+        # In each layer eight of weights and one of attention's result, whose heads are narrow.
+        # FSDP2 hooks the last layer's result, so its gradient is cast too.
+        assert counts["cast_fp8_tiles"] == 9 * LAYERS + isinstance(model, FSDPModule)
     model = treadle.patch(shard(make_model(tie_word_embeddings=False), mesh), fp8=True)
     assert_near(train(model, treadle.optim.AdamW, batches[:1]) - start, expected)
 

@@ -39,6 +39,7 @@ import treadle
 from treadle._torch import fp8
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+_BOTH_FORMS = [("Qwen3", {}), ("Qwen3", WIDE_HEADS), ("Gemma3", WHOLE)]
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_gradients(place, family):
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Gemma3"])
 @pytest.mark.parametrize(
     "sizes",
-    [{}, {**WHOLE, "intermediate_size": 144}, WIDE_HEADS],
+    [{}, {**WHOLE, "intermediate_size": 144}, {**WHOLE, "head_dim": 256}],
     ids=["tiny", "wide", "heads"],
 )
 def test_the_fused_steps_round_as_separate_layers_do(family, sizes):
@@ -72,15 +73,15 @@ def test_the_fused_steps_round_as_separate_layers_do(family, sizes):
         assert any(gap(make_ids(length=4)) < 1e-4 for _ in range(10))
 
 
-@pytest.mark.parametrize("sizes", [WHOLE, WIDE_HEADS], ids=["narrow", "wide"])
+@pytest.mark.parametrize(("family", "head_dim"), [("Qwen2", 64), ("Qwen2", 128), ("Gemma3", 256)])
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_16_bits_in_whole_tiles(place, dtype, sizes):
-    stock = make_model("Qwen2", place, dtype, **sizes)
+def test_16_bits_in_whole_tiles(place, dtype, family, head_dim):
+    stock = make_model(family, place, dtype, **{**WHOLE, "head_dim": head_dim})
     assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, make_ids(place, length=64))
 
 
-@pytest.mark.parametrize("sizes", [{}, WHOLE, WIDE_HEADS], ids=["padded", "whole", "wide"])
-def test_autocast_over_f32_weights(place, sizes):
+@pytest.mark.parametrize(("family", "sizes"), _BOTH_FORMS)
+def test_autocast_over_f32_weights(place, family, sizes):
     def under_autocast(model, ids):
         with torch.autocast(place, BF16):
             loss = model.train()(ids, labels=ids).loss
@@ -89,7 +90,7 @@ def test_autocast_over_f32_weights(place, sizes):
         loss.backward()
         return {name: each.grad for name, each in model.named_parameters()}
 
-    stock, ids = make_model("Qwen3", place, **sizes), make_ids(place, length=64)
+    stock, ids = make_model(family, place, **sizes), make_ids(place, length=64)
     assert_as_near_as_emulated(in_fp8(copy.deepcopy(stock)), stock, ids, under_autocast)
 
 
@@ -107,15 +108,19 @@ def test_a_layer_takes_twelve_products_and_its_norms_and_activation_write_fp8(pl
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_only_the_weights_and_the_last_gradient_are_cast_by_themselves(place, checkpointed):
-    model = in_fp8(make_model("Qwen3", place, DTYPE_OF_ATTENTION[place], **WIDE_HEADS))
+@pytest.mark.parametrize(
+    ("family", "head_dim"), [("Qwen3", 128), ("Llama", 64), ("Gemma3", 128), ("Gemma3", 256)]
+)
+def test_only_the_weights_are_cast_by_themselves(place, family, head_dim, checkpointed):
+    sizes = {**WHOLE, "head_dim": head_dim}
+    model = in_fp8(make_model(family, place, DTYPE_OF_ATTENTION[place], **sizes))
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     with recorded_casts() as casts, counted_calls() as counts:
         gradients(model, make_ids(place, length=40))
     weights = {each.data_ptr() for each in model.parameters()}
-    assert [each.shape for each in casts if each.data_ptr() not in weights] == [(80, 128)]
-    assert counts["rms_norm_gradient_fp8_tiles"] == 2 * LAYERS
+    assert casts and [each.shape for each in casts if each.data_ptr() not in weights] == []
+    assert counts["rms_norm_gradient_fp8_tiles"] == 2 * LAYERS + 1
     assert counts["attention_fp8_tiles_backward"] == LAYERS
     assert counts["attention"] == 0 or place == "cpu"
 
@@ -199,10 +204,10 @@ def test_a_gradient_that_autograd_changes_is_cast_again(place, change):
     assert_equal(run(True), run(False))
 
 
-@pytest.mark.parametrize("sizes", [{}, WIDE_HEADS], ids=["tiny", "wide"])
+@pytest.mark.parametrize(("family", "sizes"), _BOTH_FORMS)
 @pytest.mark.parametrize("trained", ["down_proj", "gate_proj", "k_proj", "o_proj", "layernorm"])
-def test_frozen_parameters_change_no_other_gradient(place, trained, sizes):
-    model, ids = in_fp8(make_model("Qwen3", place, **sizes)), make_ids(place)
+def test_frozen_parameters_change_no_other_gradient(place, trained, family, sizes):
+    model, ids = in_fp8(make_model(family, place, **sizes)), make_ids(place)
     expected = {name: each for name, each in gradients(model, ids).items() if trained in name}
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained in name)
@@ -211,10 +216,10 @@ def test_frozen_parameters_change_no_other_gradient(place, trained, sizes):
     assert counts["linear_fp8"] <= 9 * LAYERS
 
 
-@pytest.mark.parametrize("sizes", [{}, WIDE_HEADS], ids=["tiny", "wide"])
+@pytest.mark.parametrize(("family", "sizes"), _BOTH_FORMS)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_changes_no_bit(place, reentrant, sizes):
-    model, ids = in_fp8(make_model("Qwen3", place, BF16, **sizes)), make_ids(place)
+def test_recomputation_changes_no_bit(place, reentrant, family, sizes):
+    model, ids = in_fp8(make_model(family, place, BF16, **sizes)), make_ids(place)
     checkpointed = copy.deepcopy(model)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     # Scales that were kept from an earlier step would be far off.
@@ -287,9 +292,9 @@ def test_accumulation_and_a_loss_scale(place):
         assert_near(parameter.grad / 2**12, first[name] + second[name], 1e-6)
 
 
-@pytest.mark.parametrize("sizes", [WHOLE, WIDE_HEADS], ids=["narrow", "wide"])
-def test_the_bits_are_the_same_with_gradients_off(place, sizes):
-    model, ids = in_fp8(make_model("Qwen3", place, BF16, **sizes)), make_ids(place, length=64)
+@pytest.mark.parametrize(("family", "sizes"), _BOTH_FORMS)
+def test_the_bits_are_the_same_with_gradients_off(place, family, sizes):
+    model, ids = in_fp8(make_model(family, place, BF16, **sizes)), make_ids(place, length=64)
     with torch.no_grad():
         expected = model(ids).logits
     assert torch.equal(model(ids).logits, expected)
@@ -310,8 +315,9 @@ def test_a_decoding_step_runs_as_without_fp8(place):
 @pytest.mark.parametrize(
     "name", ["self_attn", "self_attn.k_proj", "self_attn.o_proj", "input_layernorm", "mlp.up_proj"]
 )
-def test_a_module_with_a_hook_is_called(place, name):
-    stock, ids = make_model("Qwen3", place), make_ids(place, length=33)
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma3"])
+def test_a_module_with_a_hook_is_called(place, family, name):
+    stock, ids = make_model(family, place), make_ids(place, length=33)
     model = in_fp8(copy.deepcopy(stock))
 
     def double(module, inputs, out):

@@ -58,7 +58,7 @@ def test_the_norms_activation_and_attention_write_fp8_beside_adapters(place):
     with recorded_casts() as casts:
         gradients(model, make_ids(place, length=40))
     # The others with a row for each token are reduced inputs, and their gradients.
-    assert [each.shape for each in casts if len(each) == 80 and each.shape[1] >= 128] == [(80, 128)]
+    assert [each.shape for each in casts if len(each) == 80 and each.shape[1] >= 128] == []
 
 
 def test_adapters_of_one_input_may_differ_in_dropout(place):

@@ -155,6 +155,7 @@ def test_any_one_parameter_of_a_layer_may_be_the_only_one_trained(family):
 @pytest.mark.parametrize("family", ["Llama", "Qwen3"])
 def test_halves_give_the_bits_of_the_separate_operators(family, autocast, device, monkeypatch):
     monkeypatch.setattr(halves, "_product_can_add", lambda x: False)
+    monkeypatch.setattr(halves, "fuses", lambda x, decodes: False)
     monkeypatch.setattr(projections, "_EMULATED_CPU_DTYPES", ())
     calls, ids, gradients = count_halves(monkeypatch), make_ids(device), []
     for hooked in (False, True):

@@ -152,7 +152,9 @@ def fuse_at_any_size(monkeypatch):
         "_patch.projections",
         "_torch.gated_projection",
     ):
-        monkeypatch.setattr(importlib.import_module(f"treadle.{module}"), "fuses", lambda *_: True)
+        monkeypatch.setattr(
+            importlib.import_module(f"treadle.{module}"), "fuses", lambda *_, **__: True
+        )
     monkeypatch.setattr("treadle._torch.fused_products.prefers_linear_sum", lambda *_: True)
     monkeypatch.setattr("treadle._patch.halves._product_can_add", lambda _: True)
 

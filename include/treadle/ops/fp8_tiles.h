@@ -119,7 +119,7 @@ TREADLE_DECLARE(GatedGradientsFp8Tiles, gated_gradients_fp8_tiles);
 
 // y is the gradients of query and key in apply_rotary, or in qk_norm_rotary if
 // the weights are given, and then grad_value. Each is padded by itself. A row
-// has one token's heads, whose size D is 16, 32, 64 or 128.
+// has one token's heads, whose size D is 16, 32, 64, 128 or 256.
 typedef struct treadle_rotary_gradients_fp8_tiles_args {
   TREADLE_SIZED(treadle_rotary_gradients_fp8_tiles_args);
   TREADLE_TENSOR(grad_query);  // [T, heads * D], of the rotated heads.
@@ -143,6 +143,7 @@ typedef struct treadle_rotary_gradients_fp8_tiles_args {
   // Optional, but both or neither: the first two parts of y.
   TREADLE_TENSOR(grad_query_out);
   TREADLE_TENSOR(grad_key_out);
+  TREADLE_REAL(weight_offset, 0.0);
 } treadle_rotary_gradients_fp8_tiles_args;
 TREADLE_DECLARE(RotaryGradientsFp8Tiles, rotary_gradients_fp8_tiles);
 #define TREADLE_INIT_treadle_rotary_gradients_fp8_tiles_args \

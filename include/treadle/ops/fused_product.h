@@ -28,6 +28,9 @@ typedef struct treadle_gated_linear_args {
   TREADLE_TENSOR(lora_x);            // [..., R].
   TREADLE_TENSOR(lora_gate_weight);  // [N, R].
   TREADLE_TENSOR(lora_up_weight);    // [N, R].
+  // Optional, [K]. x first goes through rms_norm, with round_before_weight.
+  TREADLE_TENSOR(norm_weight);
+  TREADLE_REAL(norm_eps, 0.0);
 } treadle_gated_linear_args;
 TREADLE_DECLARE(GatedLinear, gated_linear);
 
@@ -74,6 +77,10 @@ typedef struct treadle_linear_list_args {
   TREADLE_TENSOR_LIST(weights);  // [N, K].
   TREADLE_TENSOR_LIST(outs);     // [..., N].
   TREADLE_TENSOR_LIST(biases);   // Optional, [N].
+  // Optional, [K]. Each input first goes through rms_norm, with
+  // round_before_weight.
+  TREADLE_TENSOR(norm_weight);
+  TREADLE_REAL(norm_eps, 0.0);
 } treadle_linear_list_args;
 TREADLE_DECLARE(LinearList, linear_list);
 

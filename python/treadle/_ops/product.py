@@ -1,14 +1,15 @@
 """Matrix products, with partial sums in float32. A backward gives only what is needed."""
 
-from collections.abc import Sequence
-
 from treadle._arrays import Array, DType, empty, empty_for_linear, shape_of
+from treadle._quantized.weight import QuantizedWeight, multiply
 from treadle._record import (
+    GRAD_BIAS,
     Arguments,
     Extra,
     Record,
     Result,
     dtype_if_needed,
+    empty_if_typed,
     like_if,
     optional_gradient,
     shaped,
@@ -16,13 +17,8 @@ from treadle._record import (
 from treadle._routing import define
 
 
-def _empty_if_typed(like: Array, shape: Sequence[int], dtype: DType | None) -> Array | None:
-    """No dtype means that the gradient is not needed."""
-    return None if dtype is None else empty(like, shape, dtype)
-
-
 def _empty_grad_x(grad_out: Array, weight: Array, dtype: DType | None) -> Array | None:
-    return _empty_if_typed(grad_out, (*grad_out.shape[:-1], weight.shape[1]), dtype)
+    return empty_if_typed(grad_out, (*grad_out.shape[:-1], weight.shape[1]), dtype)
 
 
 def _with_a_stand_in_for_x(arguments: Arguments) -> Arguments:
@@ -34,11 +30,6 @@ def _with_a_stand_in_for_x(arguments: Arguments) -> Arguments:
     return {**arguments, "x": x, "for_weight": False}
 
 
-_GRAD_BIAS = Result(
-    lambda grad_out, dtype: _empty_if_typed(grad_out, grad_out.shape[-1:], dtype),
-    ("grad_out", dtype_if_needed("bias")),
-    is_optional=True,
-)
 _LINEAR = define(
     Record(
         "linear",
@@ -50,7 +41,7 @@ _LINEAR = define(
                     _empty_grad_x, ("grad_out", "weight", dtype_if_needed("x")), is_optional=True
                 ),
                 "grad_weight": like_if("for_weight", "weight"),
-                "grad_bias": _GRAD_BIAS,
+                "grad_bias": GRAD_BIAS,
             },
             kept_only_for={"x": "weight"},
             schema_types={"x": "Tensor?"},
@@ -81,9 +72,9 @@ _GEMM = define(
                 "grad_a": optional_gradient("a"),
                 "grad_b": optional_gradient("b"),
                 "grad_c": Result(
-                    _empty_if_typed, ("grad_out", _C_SHAPE, dtype_if_needed("c")), is_optional=True
+                    empty_if_typed, ("grad_out", _C_SHAPE, dtype_if_needed("c")), is_optional=True
                 ),
-                "grad_bias": _GRAD_BIAS,
+                "grad_bias": GRAD_BIAS,
             },
         ),
         autocasts=True,
@@ -93,7 +84,7 @@ _GEMM = define(
 
 def linear(
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     bias: Array | None = None,
     *,
     allow_tf32: bool = False,
@@ -101,6 +92,8 @@ def linear(
     provider: str | None = None,
 ) -> Array:
     """Returns `x @ weight.T + bias`, as `torch.nn.functional.linear` does."""
+    if type(weight) is QuantizedWeight:
+        return multiply(x, weight, bias, out, provider)
     return _LINEAR()(
         x=x, weight=weight, bias=bias, out=out, allow_tf32=allow_tf32, provider=provider
     )[0]

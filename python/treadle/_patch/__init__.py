@@ -14,7 +14,10 @@ from treadle._patch.classes import can_change_class, set_class, stock_class
 from treadle._patch.forms import Role
 from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.fp8_plan import check_devices
+from treadle._patch.graph_plan import GRAPHS_OPTION
+from treadle._patch.graphs import drop_decoders
 from treadle._patch.head import FUSED_LOSS_OPTION, OUTPUT_PATH
+from treadle._patch.norms import FOLLOWS_FP8
 from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import declare as register_form
 from treadle._patch.reporting import Report, report_on
@@ -25,13 +28,19 @@ __all__ = ["patch", "register_form", "report", "unpatch"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
+_ATTRIBUTES = (FUSED_LOSS_OPTION, GRAPHS_OPTION, OUTPUT_PATH, TABLE_LAYOUT, ATTENTIONS, FOLLOWS_FP8)
 _STRICT_ROLES = (Role.NORM, Role.MLP, Role.ATTENTION, Role.EXPERTS, Role.HEAD)
 
 remember_torch()
 
 
 def patch(
-    model: Model, *, fused_loss: bool | None = None, strict: bool = False, fp8: bool = False
+    model: Model,
+    *,
+    fused_loss: bool | None = None,
+    strict: bool = False,
+    fp8: bool = False,
+    graphs: bool = True,
 ) -> Model:
     """Makes this model instance call Treadle's operators, and returns it.
 
@@ -41,7 +50,7 @@ def patch(
     _check_model("patch", model)
     if fused_loss is not None and not isinstance(fused_loss, bool):
         raise TypeError(f"patch: fused_loss is {fused_loss!r}, expected True, False or None")
-    for name, flag in (("strict", strict), ("fp8", fp8)):
+    for name, flag in (("strict", strict), ("fp8", fp8), ("graphs", graphs)):
         if not isinstance(flag, bool):
             raise TypeError(f"patch: {name} is {flag!r}, expected True or False")
 
@@ -60,6 +69,9 @@ def patch(
         if leaves_fp8 or (can_change_class(plan.module) and type(plan.module) is not plan.cls):
             set_class(plan.module, plan.cls)
         vars(plan.module).update(plan.attributes)
+        if plan.role is Role.HEAD:
+            vars(plan.module)[GRAPHS_OPTION] = graphs
+            drop_decoders(plan.module)
 
     # The caller is two frames up, behind the lazy wrapper in the package's root.
     if surprises := [plan for plan in plans if plan.is_surprise]:
@@ -82,8 +94,9 @@ def unpatch(model: Model) -> Model:
         stock = stock_class(module.__class__)
         if type(module) is not stock:
             set_class(module, stock)
-        for name in (FUSED_LOSS_OPTION, OUTPUT_PATH, TABLE_LAYOUT, ATTENTIONS):
+        for name in _ATTRIBUTES:
             vars(module).pop(name, None)
+        drop_decoders(module)
     return model
 
 

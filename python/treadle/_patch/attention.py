@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from treadle import _policy
 from treadle._patch.aliases import with_aliases
+from treadle._patch.decoding import StepMask
 from treadle._patch.forms import LLAMA_ROTATION, Layout, Role
 from treadle._patch.kernels import are_alike, kernels_for
 from treadle._patch.norms import norm_and_rotate
@@ -105,8 +107,9 @@ class Steps:
         if form.window_in_config:
             options["sliding_window"] = getattr(config, "sliding_window", None)
         batch, _, length, _ = query.shape
-        # Decoding is bound by the host, and never ours.
-        registry = modeling.ALL_ATTENTION_FUNCTIONS if length == 1 else self._registry
+        # Decoding is bound by the host, and seldom ours.
+        is_stock = length == 1 and type(mask) is not StepMask and not _policy.is_batch_invariant()
+        registry = modeling.ALL_ATTENTION_FUNCTIONS if is_stock else self._registry
         function = registry.get_interface(
             config._attn_implementation, modeling.eager_attention_forward, *direct
         )

@@ -15,6 +15,7 @@ from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.registry import Registry, calls_registry
 from treadle._patch.trunks import takes_place_of
 from treadle._patch.tuning import why_slow
+from treadle._quantized.layer import weights_of
 
 _WIDTH_NAMES = ("qk_head_dim", "head_dim", "head_size", "attention_head_size")
 _TYPE_TESTS = ("isinstance", "torch.is_tensor", "type")
@@ -87,7 +88,7 @@ def why_stock(
     if attention.training and getattr(config, "attention_dropout", 0):
         return "it has dropout"
     widths = _widths(attention)
-    weight = next((each for each in attention.parameters() if kernels_for(each)), None)
+    weight = next((each for each in weights_of(attention) if kernels_for(each)), None)
     if widths is None or weight is None or not (weight.is_cpu or weight.device.type == "cuda"):
         return "its head size, dtype or device is not known to be one of ours"
     dtype = autocast_dtype(weight) or weight.dtype

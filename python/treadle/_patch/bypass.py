@@ -22,6 +22,8 @@ from treadle._torch.plain import can_bypass, is_plain_tensor
 # Attributes of a patched class: its Known, and the forward that we gave it.
 KNOWN_AS = "_treadle_known_as"
 OUR_FORWARD = "_treadle_forward"
+# Likewise, the known rotations which its forward calls.
+ROTATIONS = "_treadle_rotations"
 
 _saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 _is_grad_enabled = torch.is_grad_enabled

@@ -15,7 +15,8 @@ import torch
 
 from treadle._patch import attention, forms, head, layers, mlps, norms, trunks
 from treadle._patch.aliases import module_of, with_aliases
-from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD
+from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, ROTATIONS
+from treadle._patch.generation import generation_members
 from treadle._patch.recognition import (
     EXPERT_GATE,
     Known,
@@ -29,9 +30,7 @@ from treadle._patch.registry import Registry, calls_registry, registry_for
 # A subclass of torch.nn.Module.
 ModuleClass: TypeAlias = Any
 
-# The attribute of a patched class that holds the known rotations which its forward calls.
-ROTATIONS = "_treadle_rotations"
-# Likewise, its Registry of attention functions or None, and whether it makes masks.
+# Attributes of a patched class: its Registry or None, and whether it makes masks.
 REGISTRY = "_treadle_registry"
 IS_TRUNK = "_treadle_is_trunk"
 
@@ -98,6 +97,8 @@ def _replacements(
         forward = _FORWARD_MAKERS[type(known.form)](stock, known)
         if isinstance(known.form, forms.Head) and not hasattr(stock, trunks.FOR_GENERATE):
             members[trunks.FOR_GENERATE] = trunks.masks_for_generate
+        if isinstance(known.form, forms.Head):
+            members |= generation_members(stock)
     # Not functools.wraps: accelerate follows __wrapped__ to the end when it unwraps a model.
     forward.__signature__ = inspect.signature(stock.forward)
     forward.__doc__ = stock.forward.__doc__

@@ -11,20 +11,12 @@ from torch import Tensor
 
 from treadle._native import Operator, empty_like
 from treadle._patch.attend import attend_directly, attention_gradients, run_attention
-from treadle._patch.fp8_inputs import (
-    KEPT,
-    Norm,
-    ask_for_gradient,
-    cast_input,
-    gradient_in_fp8,
-    input_gradients,
-    transposed_input,
-)
+from treadle._patch.fp8_inputs import KEPT, Norm, cast_input, input_gradients, transposed_input
+from treadle._patch.fp8_norm_gradients import ask_for_gradient, gradient_in_fp8
 from treadle._patch.fp8_products import Gradients, Layers, Readout
 from treadle._patch.functions import backward_of, begin_backward, caller_of
 from treadle._patch.kernels import promote
 from treadle._patch.llama_heads import Rotation, by_token, rotate, rotation_gradients
-from treadle._patch.norms import Settings
 from treadle._torch import fp8
 from treadle._torch.fp8 import ABSENT, Cast, Scaled
 from treadle._torch.functional import Context
@@ -33,7 +25,7 @@ from treadle._torch.tensors import as_rows, records
 _ROTARY_GRADIENTS = Operator("rotary_gradients_fp8_tiles")
 _ATTENTION = Operator("attention_fp8_tiles")
 _ATTENTION_BACKWARD = Operator("attention_fp8_tiles_backward")
-_ROTATED_HEAD_SIZES = (16, 32, 64, 128)
+_ROTATED_HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
 def _cast_rotation_gradients(
@@ -46,11 +38,15 @@ def _cast_rotation_gradients(
     floats = [empty_like(each) if keeps_floats else None for each in grads[:2]]
     members: list[Any] = [*grads, as_rows(cos), as_rows(sin), *outputs]
     of_weights: Sequence[Tensor | None] = (None, None)
-    if ctx.head_eps is not None:
+    offset = 0.0
+    if ctx.head_norm is not None:
+        eps, offset, _ = ctx.head_norm
         of_weights = empty_like(of_norms[2]), empty_like(of_norms[3])
         inputs = (as_rows(by_token(each)) for each in of_norms[:2])
-        members += *inputs, *of_norms[2:], *of_weights, ctx.head_eps
-    _ROTARY_GRADIENTS(*members, grad_query_out=floats[0], grad_key_out=floats[1])
+        members += *inputs, *of_norms[2:], *of_weights, eps
+    _ROTARY_GRADIENTS(
+        *members, grad_query_out=floats[0], grad_key_out=floats[1], weight_offset=offset
+    )
     return cast, (*floats, grads[2]), of_weights
 
 
@@ -67,7 +63,7 @@ class _Heads(torch.autograd.Function):
         rotation, (batch, length, _) = Rotation(*rest[:6]), x.shape
         needs = None if ctx is None else ctx.needs_input_grad[10:]
         plain, rows, kept = cast_input(ctx, x, norm_weight, norm, layers, needs)
-        keeps_all = rotation.eps is not None
+        keeps_all = rotation.norm is not None
         outputs, saved = layers.project(plain, rows, rest[6:], needs, layers.dtype, None, keeps_all)
         query, key, value = (
             out.view(batch, length, -1, rotation.head_size).transpose(1, 2) for out in outputs
@@ -115,17 +111,18 @@ def _backward_with_transpose(transposed: Scaled, ctx: Context, *members: Any) ->
 
 
 class _AttendAndProject(torch.autograd.Function):
-    """Takes what `attend_directly` does, the residual, and a layer with its parameters."""
+    """Takes what `attend_directly` does, any residual, and a layer with its parameters."""
 
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> Tensor:
         residual, layers, *parameters = arguments[7:]
         needs = None if ctx is None else ctx.needs_input_grad[9:]
-        addend = as_rows(residual)
-        shape = addend.shape[0], parameters[0].shape[1]
-        plain, part = fp8.empty_with_room(addend, shape, layers.room)
+        batch, _, length, _ = arguments[0].shape
+        shape, addend, dtype = (batch * length, parameters[0].shape[1]), None, layers.dtype
+        if residual is not None:
+            addend, dtype = as_rows(residual), promote(residual.dtype, dtype)
+        plain, part = fp8.empty_with_room(arguments[0], shape, layers.room)
         attended, of_attention = run_attention(ctx, _ATTENTION, arguments[:7], *part)
-        dtype = promote(addend.dtype, layers.dtype)
         (out,), saved = layers.project(
             plain, attended.view(shape), parameters, needs, dtype, addend
         )
@@ -133,7 +130,7 @@ class _AttendAndProject(torch.autograd.Function):
             ctx.layers, ctx.shape = layers, shape
             ask_for_gradient(ctx, layers.wanted(True, needs))
             ctx.save_for_backward(*of_attention, *saved)
-        return fp8.shaped(out, residual.shape[:-1])
+        return fp8.shaped(out, (batch, length))
 
     @staticmethod
     def backward(ctx: Context, given: Tensor) -> tuple[Tensor | None, ...]:
@@ -155,16 +152,16 @@ _heads, _attend_and_project = caller_of(_Heads), caller_of(_AttendAndProject)
 
 
 def heads_in_fp8(
-    x: Tensor, readout: Readout, norm: Settings, rotation: Rotation
+    x: Tensor, readout: Readout, norm_weight: Tensor | None, norm: Norm, rotation: Rotation
 ) -> tuple[Tensor, ...]:
     """The rotated query and key, the value, and x as the residual. All have the dtype of x."""
-    return _heads(x, norm[0], norm[1:3], readout.layers, *rotation, *readout.parameters)
+    return _heads(x, norm_weight, norm, readout.layers, *rotation, *readout.parameters)
 
 
 class AttendAndProject:
-    """Stands in for `attend_directly`. It returns the residual plus the projected result."""
+    """Stands in for `attend_directly`. It returns the projected result, plus any residual."""
 
-    def __init__(self, residual: Tensor, readout: Readout) -> None:
+    def __init__(self, residual: Tensor | None, readout: Readout) -> None:
         self._residual, self._readout, self.has_projected = residual, readout, False
 
     def __call__(self, *arguments: Any) -> Tensor:

@@ -1,40 +1,46 @@
 """The input of FP8 layers, and its gradient, inside an autograd function.
 
-A norm before the layers writes FP8 itself, and so does its gradient. That gradient is the residual
-stream's, and the products that need it in FP8 belong to the function before. So the FP8 is handed
-to that function's node, beside the gradient that autograd passes.
-
-The function's first two arguments are x and the norm's weight.
+A norm before the layers writes FP8 itself. The function's first two arguments are x and the norm's
+weight.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from treadle import _policy
-from treadle._native import Operator, empty_like, empty_per_row
+from treadle._native import Operator, empty_per_row
+from treadle._patch.fp8_norm_gradients import norm_gradients
 from treadle._patch.fp8_products import Gradients, Layers
 from treadle._torch import fp8
-from treadle._torch.fp8 import ABSENT, Cast, Scaled, Wanted
+from treadle._torch.fp8 import ABSENT, Scaled, Wanted
 from treadle._torch.functional import Context
 from treadle._torch.tensors import as_rows
 
-_NORM, _NORM_GRADIENT = Operator("rms_norm_fp8_tiles"), Operator("rms_norm_gradient_fp8_tiles")
-_ENGINE = torch.autograd.Variable._execution_engine
-_NOTHING = Wanted(False, False)
+_NORM = Operator("rms_norm_fp8_tiles")
 
-# A norm's eps and the offset of its weight, or None without a norm.
-Norm = tuple[float, float] | None
+
+class Norm(NamedTuple):
+    eps: float
+    weight_offset: float
+    # Each block has a second norm after it, as in Gemma. No product then meets the residual.
+    is_sandwich: bool
+
+
 # The number of tensors that a backward needs of the input.
 KEPT = 3
 
 
 def cast_input(
-    ctx: Context, x: Tensor, norm_weight: Tensor | None, norm: Norm, layers: Layers, needs: Any
+    ctx: Context,
+    x: Tensor,
+    norm_weight: Tensor | None,
+    norm: Norm | None,
+    layers: Layers,
+    needs: Any,
 ) -> tuple[Scaled, Tensor, tuple[Any, ...]]:
     """The first two arguments of `layers.project`, and the tensors to save."""
     rows = as_rows(x)
@@ -47,7 +53,7 @@ def cast_input(
         return plain, rows, (*transposed, None)
     (plain, part), rstd = fp8.empty_with_room(rows, rows.shape, layers.room), empty_per_row(rows)
     normed = None if layers.adapters is None else rows.new_empty(rows.shape, dtype=layers.dtype)
-    _NORM(rows, norm_weight, *part, *ABSENT, rstd, *norm, normed=normed)
+    _NORM(rows, norm_weight, *part, *ABSENT, rstd, *norm[:2], normed=normed)
     keeps = for_weights or (ctx is not None and any(ctx.needs_input_grad[:2]))
     kept = (x, norm_weight, rstd) if keeps else (None,) * KEPT
     return plain, rows if normed is None else normed, kept
@@ -61,7 +67,7 @@ def transposed_input(ctx: Context, kept: Sequence[Any], wanted: Wanted) -> Scale
         return Scaled(*kept[:2])
     x, norm_weight, rstd = as_rows(kept[0]), kept[1], kept[2]
     transposed = fp8.empty_transposed_input(x, *x.shape)
-    _NORM(x, norm_weight, *ABSENT, *transposed, None, *ctx.norm, rstd=rstd)
+    _NORM(x, norm_weight, *ABSENT, *transposed, None, *ctx.norm[:2], rstd=rstd)
     return transposed
 
 
@@ -75,39 +81,5 @@ def input_gradients(
     count = ctx.shape[:-1].numel()
     if ctx.norm is None:
         return gradients.of_input(count, ctx.dtype).view(ctx.shape), None
-    x, weight, rstd = kept[:KEPT]
-    grad, rows = gradients.of_input(count, ctx.layers.dtype), as_rows(x)
-    # No version would show a change by a hook through `data`, or any change in inference mode.
-    is_exposed = ctx.has_hooks or x._backward_hooks or torch.is_inference_mode_enabled()
-    taker: Any = None if is_exposed else _node_before(ctx)
-    wanted = getattr(taker, "wanted_in_fp8", _NOTHING)
-    cast, outputs = fp8.empty_for_gradient(rows, rows.shape, wanted)
-    grad_x, grad_weight = rows.new_empty(ctx.shape), empty_like(weight) if for_weight else None
-    results = (*outputs, as_rows(grad_x), grad_weight)
-    _NORM_GRADIENT(grad, grad_residual, rows, weight, rstd, *results, ctx.norm[1])
-    if wanted is not _NOTHING:
-        taker.handed_over = grad_x, grad_x._version, cast
-        # A backward may stop before that node.
-        _ENGINE.queue_callback(lambda: setattr(taker, "handed_over", None))
-    return grad_x, grad_weight
-
-
-def _node_before(ctx: Context) -> Any:
-    node, index = ctx.next_functions[0]
-    # FSDP2 passes each layer's inputs through this.
-    if type(node).__name__ == "RegisterPostBackwardFunctionBackward":
-        return node.next_functions[index][0]
-    return node
-
-
-def ask_for_gradient(ctx: Context, wanted: Wanted) -> None:
-    """In the forward of a function with one result."""
-    ctx.wanted_in_fp8, ctx.handed_over = wanted, None
-
-
-def gradient_in_fp8(ctx: Context, given: Tensor, rows: Tensor) -> Cast:
-    """What was asked for. It is cast here unless `given` comes unchanged from a norm's gradient."""
-    handed_over, ctx.handed_over = ctx.handed_over, None
-    if handed_over is not None and handed_over[0] is given and handed_over[1] == given._version:
-        return handed_over[2]
-    return fp8.cast_gradients([rows], ctx.wanted_in_fp8)
+    grad, (_, offset, is_sandwich) = gradients.of_input(count, ctx.layers.dtype), ctx.norm
+    return norm_gradients(ctx, grad, grad_residual, kept[:KEPT], offset, not is_sandwich)

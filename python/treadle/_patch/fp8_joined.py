@@ -13,19 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle._native import Operator
-from treadle._patch.fp8_inputs import (
-    KEPT,
-    Norm,
-    ask_for_gradient,
-    cast_input,
-    gradient_in_fp8,
-    input_gradients,
-    transposed_input,
-)
+from treadle._patch.fp8_inputs import KEPT, Norm, cast_input, input_gradients, transposed_input
+from treadle._patch.fp8_norm_gradients import ask_for_gradient, gradient_in_fp8
 from treadle._patch.fp8_products import Gradients, Layers, Readout, read_layers
 from treadle._patch.functions import backward_of, caller_of
 from treadle._patch.kernels import promote
-from treadle._patch.norms import Settings
 from treadle._torch import fp8
 from treadle._torch.activations import activate, gelu_flags
 from treadle._torch.fp8 import ABSENT
@@ -44,7 +36,7 @@ class _Projections(torch.autograd.Function):
         x: Tensor,
         norm_weight: Tensor | None,
         addend: Tensor | None,
-        norm: Norm,
+        norm: Norm | None,
         layers: Layers,
         *parameters: Any,
     ) -> tuple[Tensor, ...]:
@@ -55,9 +47,8 @@ class _Projections(torch.autograd.Function):
         outputs, saved = layers.project(plain, rows, parameters, needs, dtype, addend)
         if needs is not None:
             ctx.save_for_backward(*kept, *saved)
-            ctx.adds = addend is not None
             ctx.wanted = layers.wanted(any(ctx.needs_input_grad[:2]), needs)
-            if ctx.adds:
+            if layers.count == 1:
                 ask_for_gradient(ctx, ctx.wanted)
         results = tuple([fp8.shaped(out, x.shape[:-1]) for out in outputs])
         return results if norm is None else (*results, x)
@@ -68,7 +59,7 @@ class _Projections(torch.autograd.Function):
         with backward_of("linear_fp8", ctx.choice[1], given) as grads:
             saved = ctx.saved_tensors
             grad_residual = None if ctx.norm is None else grads.pop()
-            if ctx.adds:
+            if ctx.layers.count == 1:
                 cast = gradient_in_fp8(ctx, given[0], grads[0])
             else:
                 cast = fp8.cast_gradients(grads, ctx.wanted)
@@ -83,18 +74,21 @@ def _for_adapters(layers: Layers, like: Tensor) -> Any:
 
 
 class _GatedMlp(torch.autograd.Function):
-    """`both` are the gate and up, and then down. With a norm, x is added to the result."""
+    """`both` are the gate and up, and then down. With a norm, x is added to the result.
+
+    In a sandwich it is returned beside it.
+    """
 
     @staticmethod
     def forward(
         ctx: Context,
         x: Tensor,
         norm_weight: Tensor | None,
-        norm: Norm,
+        norm: Norm | None,
         activation: str,
         both: tuple[Layers, Layers],
         *parameters: Any,
-    ) -> Tensor:
+    ) -> Any:
         first, down = both
         middle, dtype = first.parameter_count, first.dtype
         needs: Any = (None, None)
@@ -106,7 +100,7 @@ class _GatedMlp(torch.autograd.Function):
         hidden = _for_adapters(down, up)
         _GATED(gate, up, *part, *ABSENT, **gelu_flags(activation), hidden=hidden)
         addend = None
-        if norm is not None:
+        if norm is not None and not norm.is_sandwich:
             addend, dtype = as_rows(x), promote(x.dtype, dtype)
         rows = up if hidden is None else hidden
         (out,), of_down = down.project(plain, rows, parameters[middle:], needs[1], dtype, addend)
@@ -117,16 +111,17 @@ class _GatedMlp(torch.autograd.Function):
             # The backward computes hidden again.
             of_down = [None if each is hidden else each for each in of_down]
             ctx.save_for_backward(*kept, gate, up, *of_first, *of_down)
-        return fp8.shaped(out, x.shape[:-1])
+        out = fp8.shaped(out, x.shape[:-1])
+        return (out, x) if norm is not None and norm.is_sandwich else out
 
     @staticmethod
-    def backward(ctx: Context, given: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
         first, down, needs = ctx.layers, ctx.down, ctx.needs
         for_gate_up, for_down, _ = ctx.wanted_in_fp8
-        with backward_of("linear_fp8", ctx.choice[1], (given,)) as (grad_out,):
-            kept = ctx.saved_tensors
+        with backward_of("linear_fp8", ctx.choice[1], given) as of_results:
+            kept, grad_out = ctx.saved_tensors, of_results[0]
             gate, up, *saved = kept[KEPT:]
-            cast = gradient_in_fp8(ctx, given, grad_out)
+            cast = gradient_in_fp8(ctx, given[0], grad_out)
             gradients = Gradients(down, saved[ctx.first_count :], needs[1], cast, [grad_out])
             transposed = fp8.empty_transposed_input(up, *up.shape) if for_down else ABSENT
             hidden, flags = _for_adapters(down, up), gelu_flags(ctx.activation)
@@ -160,28 +155,33 @@ class _GatedMlp(torch.autograd.Function):
             del transposed, hidden
             gradients = Gradients(first, saved[: ctx.first_count], needs[0], cast, grads)
             of_first = gradients.of_parameters(transposed_input(ctx, kept, wanted))
-            of_input = input_gradients(ctx, gradients, kept, grad_out)
+            of_input = input_gradients(ctx, gradients, kept, of_results[-1])
         return *of_input, None, None, None, *of_first, *of_down
 
 
 _project, _gated_mlp = caller_of(_Projections), caller_of(_GatedMlp)
 
 
-def project_in_fp8(x: Tensor, readout: Readout, norm: Settings | None = None) -> tuple[Tensor, ...]:
+def project_in_fp8(
+    x: Tensor, readout: Readout, norm_weight: Tensor | None = None, norm: Norm | None = None
+) -> tuple[Tensor, ...]:
     """After a norm, the last result is x as the residual."""
-    layers, parameters = readout
-    return _project(x, norm and norm[0], None, norm and norm[1:3], layers, *parameters)
+    return _project(x, norm_weight, None, norm, readout.layers, *readout.parameters)
 
 
-def add_projection_in_fp8(residual: Tensor, x: Tensor, readout: Readout) -> Tensor:
-    """`residual + linear(x)`, of one shape."""
+def add_projection_in_fp8(residual: Tensor | None, x: Tensor, readout: Readout) -> Tensor:
+    """`linear(x)`, plus any residual of that shape."""
     return _project(x, None, residual, None, readout.layers, *readout.parameters)[0]
 
 
 def mlp_in_fp8(
-    x: Tensor, linears: Sequence[Module], activation: str, norm: Settings | None = None
-) -> Tensor | None:
-    """`down(act(gate(x)) * up(x))`, or x plus that of `norm(x)`. None if it cannot stand in."""
+    x: Tensor,
+    linears: Sequence[Module],
+    activation: str,
+    norm_weight: Tensor | None = None,
+    norm: Norm | None = None,
+) -> Any:
+    """What `_GatedMlp` gives for `down(act(gate(x)) * up(x))`, or None if it cannot stand in."""
     first = read_layers(linears[:2], x)
     if first is None:
         return None
@@ -191,5 +191,5 @@ def mlp_in_fp8(
         return None
     if norm is not None and last.weights[0].shape[0] != x.shape[-1]:
         return None
-    options = (norm and norm[1:3], activation, (first.layers, last.layers))
-    return _gated_mlp(x, norm and norm[0], *options, *first.parameters, *last.parameters)
+    options = (norm, activation, (first.layers, last.layers))
+    return _gated_mlp(x, norm_weight, *options, *first.parameters, *last.parameters)

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch.nn import Linear, Module
 
+from treadle._patch import forms
+from treadle._patch.bypass import KNOWN_AS
+from treadle._patch.classes import IS_TRUNK
 from treadle._patch.fp8_linear import Fp8Linear
 from treadle._torch.fp8 import TILE, require_fp8
 
 _WIDTH_MULTIPLE = 16
 # Their results decide a choice, which a rounding would flip.
-_CHOOSERS = ("Router", "Indexer")
+CHOOSERS = ("Router", "Indexer")
 
 
 def projections_of(module: Module) -> Iterator[Linear]:
@@ -26,11 +29,22 @@ def projections_of(module: Module) -> Iterator[Linear]:
                 yield layer
 
 
+def norms_after_products(module: Module, patched_class: Any) -> list[Module]:
+    """Its norms that take a block's result, or as a trunk's does, the last layer's."""
+    form = getattr(getattr(patched_class, KNOWN_AS, None), "form", None)
+    names: tuple[Any, ...] = ()
+    if isinstance(form, forms.Layer):
+        names = form.after_attention, form.after_mlp
+    elif getattr(patched_class, IS_TRUNK, False):
+        names = ("norm",)
+    return [norm for name in names if (norm := module._modules.get(name)) is not None]
+
+
 def why_not_fp8(layer: Linear, owner: Module) -> str:
     """Empty if it should run in FP8."""
     if not isinstance(layer, Fp8Linear) and type(layer) is not Linear:
         return "it is not a plain torch.nn.Linear"
-    if any(word in type(owner).__name__ for word in _CHOOSERS):
+    if any(word in type(owner).__name__ for word in CHOOSERS):
         return "it is part of a router or an indexer"
     if layer.in_features % _WIDTH_MULTIPLE or layer.out_features % _WIDTH_MULTIPLE:
         return f"FP8 needs widths that are multiples of {_WIDTH_MULTIPLE}"

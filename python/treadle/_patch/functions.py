@@ -32,6 +32,12 @@ def backward_of(op: str, policy: str | None, grads: Sequence[Tensor]) -> Iterato
         yield [as_rows(grad).contiguous() for grad in grads]
 
 
+def saved_tensors(ctx: Any, policy: str | None) -> tuple[Any, ...]:
+    """Checkpointing recomputes them here, which needs the forward's policy."""
+    with _policy.applied(policy):
+        return ctx.saved_tensors
+
+
 def caller_of(function: Any) -> Callable[..., Any]:
     """Goes around autograd where gradients are off: decoding is bound by the host."""
     apply, forward = bare_apply(function), function.forward

@@ -18,10 +18,11 @@ from treadle import _policy
 from treadle._native import Operator, empty_for_linear, empty_like, empty_per_row
 from treadle._patch.functions import begin_backward, caller_of
 from treadle._patch.llama_heads import rotate, rotation_gradients
+from treadle._patch.norms import HeadNorm
 from treadle._patch.projections import shared_input_gradients, split_heads
 from treadle._torch.activations import activate
 from treadle._torch.functional import Context
-from treadle._torch.fused_products import fuses, gated_linear, shared_input_outputs
+from treadle._torch.fused_products import FEW_ROWS, fuses, gated_linear, shared_input_outputs
 from treadle._torch.gated_projection import gated_projection_backward
 from treadle._torch.operators import OPERATORS
 
@@ -52,6 +53,20 @@ def _add_linear(addend: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) 
     return out
 
 
+def _normalize(
+    ctx: Context, x: Tensor, weight: Tensor, eps: float, is_fusing: bool
+) -> tuple[Tensor, dict[str, Any], Any, Any]:
+    """The next products' input and their members for a norm, and the result and r to save."""
+    is_left_to_products = is_fusing and x.numel() <= FEW_ROWS * x.shape[-1]
+    normed = rstd = None
+    if ctx is not None or not is_left_to_products:
+        normed, rstd = empty_like(x), None if ctx is None else empty_per_row(x)
+        _RMS_NORM(x, weight, normed, rstd, eps, round_before_weight=True)
+    if normed is None or is_left_to_products:
+        return x, {"norm_weight": weight, "norm_eps": eps}, normed, rstd
+    return normed, {}, normed, rstd
+
+
 def _norm_gradients(
     ctx: Context, grad: Tensor, grad_residual: Tensor, saved: Sequence[Tensor], for_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -64,8 +79,8 @@ def _norm_gradients(
 class _BeforeAttention(torch.autograd.Function):
     """Returns the rotated query and key, the value, and x to be used as the residual.
 
-    `linears` is the weight and bias of q_proj, k_proj and v_proj. `options` is eps, the eps of the
-    heads' norms or None without them, the head size, and whether x has few rows.
+    `linears` is the weight and bias of q_proj, k_proj and v_proj. `options` is eps, the heads'
+    `HeadNorm` or None, the head size, and `takes_over(x)`.
     """
 
     @staticmethod
@@ -77,19 +92,19 @@ class _BeforeAttention(torch.autograd.Function):
         k_weight: Tensor | None,
         cos: Tensor,
         sin: Tensor,
-        options: tuple[float, float | None, int, bool],
+        options: tuple[float, HeadNorm | None, int, bool],
         *linears: Any,
     ) -> tuple[Tensor, ...]:
-        eps, head_eps, head_size, few_rows = options
-        normed, rstd = empty_like(x), None if ctx is None else empty_per_row(x)
-        _RMS_NORM(x, weight, normed, rstd, eps, round_before_weight=True)
-        if not few_rows and fuses(x):
-            projected = shared_input_outputs(normed, linears[::2], linears[1::2])
+        eps, head_norm, head_size, takes_over = options
+        is_fusing = fuses(x, decodes=True)
+        source, norm, normed, rstd = _normalize(ctx, x, weight, eps, is_fusing)
+        if is_fusing:
+            projected = shared_input_outputs(source, linears[::2], linears[1::2], **norm)
         else:
-            multiply = _our_linear if few_rows else linear
-            projected = [multiply(normed, linears[i], linears[i + 1]) for i in (0, 2, 4)]
+            multiply = _our_linear if takes_over else linear
+            projected = [multiply(source, linears[i], linears[i + 1]) for i in (0, 2, 4)]
         query, key, value = split_heads(projected, head_size)
-        fields = (q_weight, k_weight, cos, sin, head_eps, head_size)
+        fields = (q_weight, k_weight, cos, sin, head_norm, head_size)
         rotated, rotation = rotate(ctx, query, key, fields)
 
         if ctx is not None:
@@ -113,8 +128,8 @@ class _AfterAttention(torch.autograd.Function):
     """Returns the layer's output.
 
     `linears` is the weight and bias of o_proj, gate_proj, up_proj and down_proj. Those of o_proj
-    are None if `attended` has been through it. `options` is eps, the activation, and whether there
-    are few rows.
+    are None if `attended` has been through it. `options` is eps, the activation, and
+    `takes_over(residual)`.
     """
 
     @staticmethod
@@ -126,32 +141,30 @@ class _AfterAttention(torch.autograd.Function):
         options: tuple[float, str, bool],
         *linears: Any,
     ) -> Tensor:
-        eps, activation, few_rows = options
-        is_fusing = not few_rows and fuses(residual)
-        multiply = _our_linear if few_rows or is_fusing else linear
-        addend = None
-        if linears[0] is None:
-            addend, total = attended, empty_like(attended)
-        elif is_fusing and _product_can_add(residual):
+        eps, activation, takes_over = options
+        gate_weight, gate_bias, up_weight, up_bias = linears[2:6]
+        is_fusing = fuses(residual, decodes=True)
+        is_gated = is_fusing and gate_bias is None and up_bias is None
+        multiply = _our_linear if takes_over or is_fusing else linear
+        if linears[0] is not None and is_fusing:
             total = _add_linear(residual, attended, *linears[:2])
+            source, norm, normed, rstd = _normalize(ctx, total, weight, eps, is_gated)
         else:
-            addend = total = multiply(attended, *linears[:2])
-        normed, rstd = empty_like(total), None if ctx is None else empty_per_row(total)
-        if addend is None:
-            _RMS_NORM(total, weight, normed, rstd, eps, round_before_weight=True)
-        else:
+            addend = attended if linears[0] is None else multiply(attended, *linears[:2])
+            total = empty_like(attended) if linears[0] is None else addend
+            normed, rstd = empty_like(total), None if ctx is None else empty_per_row(total)
+            source, norm = normed, {}
             tensors = addend, residual, weight, normed, total, rstd
             _ADD_RMS_NORM(*tensors, eps, round_before_weight=True)
-        gate_weight, gate_bias, up_weight, up_bias = linears[2:6]
-        if is_fusing and gate_bias is None and up_bias is None:
-            keeps = ctx is not None
-            product, gate, up = gated_linear(normed, gate_weight, up_weight, activation, keeps)
+        if is_gated:
+            weights, keeps = (gate_weight, up_weight), ctx is not None
+            product, gate, up = gated_linear(source, *weights, activation, keeps, **norm)
         else:
-            gate, up = multiply(normed, *linears[2:4]), multiply(normed, *linears[4:6])
+            gate, up = multiply(source, *linears[2:4]), multiply(source, *linears[4:6])
             product = empty_like(up)
             activate(activation, gate, up, product)
         down_weight, down_bias = linears[6:]
-        if not few_rows and _product_can_add(total):
+        if _product_can_add(total):
             out = _add_linear(total, product, down_weight, down_bias)
         else:
             out = total + multiply(product, down_weight, down_bias)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from treadle._patch.bypass import KNOWN_AS, fusable_parameters, need_not_call
+from treadle._patch.generation import replayed_output
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.logits import DeferredLogits, Tape
 from treadle._patch.projections import project
@@ -141,6 +142,10 @@ def make_head_forward(stock: Any, known: Known) -> Callable[..., Any]:
     position = names.index("labels") if "labels" in names else len(names)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        output = replayed_output(self, run, kwargs)
+        return run(self, *args, **kwargs) if output is None else output
+
+    def run(self: Module, *args: Any, **kwargs: Any) -> Any:
         path = self.__dict__.get(OUTPUT_PATH, _USUAL_PATH)
         labels = args[position] if position < len(args) else kwargs.get("labels")
         if not known.holds():

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from treadle import _policy
 from treadle._native import empty_like
-from treadle._patch.functions import backward_of, caller_of
+from treadle._patch.functions import backward_of, caller_of, saved_tensors
 from treadle._patch.kernels import autocast_dtype
 from treadle._patch.lora import read_all, runs_in_fp8
 from treadle._patch.shared_input import Factors, Projection, SharedInput
@@ -70,8 +70,8 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
         for_x, _, *needs = ctx.needs_input_grad
-        with backward_of("linear_sum", ctx.policy, given) as grads:
-            factors = Factors.from_flat(ctx.saved_tensors)
+        factors = Factors.from_flat(saved_tensors(ctx, ctx.policy))
+        with backward_of("linear_sum", ctx.policy, given) as grads, _policy.for_gradients():
             leading = given[0].shape[:-1] if for_x else None
             grad_x, of_fields = _gradients(ctx.shared, factors, grads, _projections(needs), leading)
         return grad_x, None, *of_fields
@@ -99,8 +99,9 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, activation: str, *fields: Any) -> Tensor:
         *gate_and_up, down = _projections(fields)
-        first = SharedInput(gate_and_up, fuses=True, takes_over=False)
-        second = SharedInput([down], fuses=True, takes_over=False)
+        takes_over = _policy.is_batch_invariant()
+        first = SharedInput(gate_and_up, fuses=True, takes_over=takes_over)
+        second = SharedInput([down], fuses=True, takes_over=takes_over)
         of_x = first.factors(x, gate_and_up)
         keeps = ctx is not None and any(ctx.needs_input_grad)
         hidden, gate, up = _gated(first, of_x, gate_and_up, activation, keeps)
@@ -121,8 +122,8 @@ class _GatedMlp(torch.autograd.Function):
         for_x, _, *flags = ctx.needs_input_grad
         needs, for_gate_up = _projections(flags), for_x or any(flags[: 2 * _FIELDS])
         (first, second), count = ctx.shared, ctx.first_count
-        with backward_of("linear_sum", ctx.policy, (grad_out,)) as grads:
-            gate, up, *saved = ctx.saved_tensors
+        gate, up, *saved = saved_tensors(ctx, ctx.policy)
+        with backward_of("linear_sum", ctx.policy, (grad_out,)) as grads, _policy.for_gradients():
             of_x, of_hidden = Factors.from_flat(saved[:count]), Factors.from_flat(saved[count:])
             grad_reduced = second.reduced_gradient(of_hidden, grads)
             recomputes = second.needs_input(needs[2:])

@@ -59,7 +59,7 @@ def _attention_half(
     norm: Module,
     attention: Any,
     x: Tensor,
-    few_rows: bool,
+    is_taken_over: bool,
     cache_keyword: str,
     kwargs: dict[str, Any],
 ) -> tuple[Tensor, Tensor, list[Tensor | None]] | None:
@@ -78,7 +78,7 @@ def _attention_half(
 
     mask, cache = kwargs.pop("attention_mask"), kwargs.pop(cache_keyword)
     del kwargs["position_embeddings"]
-    options = (first[1], rotation.eps, rotation.head_size, few_rows)
+    options = (first[1], rotation.norm, rotation.head_size, is_taken_over)
     *heads, residual = before_attention(x, first[0], *rotation[:4], options, *linears[:6])
     attended, _ = steps.attend(attention, *heads, mask, cache, kwargs)
     return attended if attended.dtype == dtype else attended.to(dtype), residual, linears[6:]
@@ -120,14 +120,18 @@ def make_layer_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         second_norm, mlp = children[form.before_mlp], children["mlp"]
 
         is_fp8 = runs_in_fp8(attention._modules.get("q_proj"), x)
-        if is_fp8 and has_halves and kernels.is_complete and x.ndim == 3:
-            x = fp8_layers.attention_half(kernels, first_norm, attention, x, cache_keyword, kwargs)
-            return fp8_layers.mlp_half(kernels, second_norm, mlp, x, activations)
+        if is_fp8 and kernels.is_complete and x.ndim == 3:
+            block = fp8_layers.Block(first_norm, attention, children.get(form.after_attention))
+            x = fp8_layers.attention_half(kernels, block, x, cache_keyword, kwargs)
+            block = fp8_layers.Block(second_norm, mlp, children.get(form.after_mlp))
+            return fp8_layers.mlp_half(kernels, block, x, activations)
 
         attended = of_mlp = None
         if has_halves and kernels.is_complete and _suits_halves(self, x):
-            few_rows = takes_over(x)
-            attended = _attention_half(first_norm, attention, x, few_rows, cache_keyword, kwargs)
+            is_taken_over = takes_over(x)
+            attended = _attention_half(
+                first_norm, attention, x, is_taken_over, cache_keyword, kwargs
+            )
             of_mlp = _mlp_half(second_norm, mlp, x, activations)
         if attended is not None:
             x, residual, of_output = attended
@@ -140,7 +144,7 @@ def make_layer_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
 
         if of_mlp is not None:
             (weight, eps), activation, linears = of_mlp
-            options = (eps, activation, few_rows)
+            options = (eps, activation, is_taken_over)
             return after_attention(x, residual, weight, options, *of_output, *linears)
         if attended is not None:
             x = project(kernels, x, (attention._modules["o_proj"],))[0]

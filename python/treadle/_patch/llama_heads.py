@@ -1,4 +1,4 @@
-"""Llama's rotation of the heads, with Qwen3's norms or without, inside an autograd function."""
+"""Llama's rotation of the heads, with their norms or without, inside an autograd function."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle._native import Operator, empty_like
-from treadle._patch.norms import fusable_settings
+from treadle._patch.norms import HeadNorm, fusable_settings, head_norms
 from treadle._torch.functional import Context
 from treadle._torch.operators import OPERATORS
 
@@ -20,17 +20,16 @@ qk_norm_rotary_backward = OPERATORS["qk_norm_rotary"].backward
 
 # The order in memory of [B, heads, S, D], where a token's heads lie together.
 _TOKEN_MAJOR = (0, 2, 1, 3)
-_NO_NORM = (None, None)
 
 
 class Rotation(NamedTuple):
-    """The weights and eps are None without norms."""
+    """The weights and `norm` are None without norms."""
 
     q_weight: Any
     k_weight: Any
     cos: Tensor
     sin: Tensor
-    eps: float | None
+    norm: HeadNorm | None
     head_size: int
 
 
@@ -53,29 +52,27 @@ def llama_rotation(
     batch, length, _ = x.shape
     if not steps.rotates_as_llama(attention, cos, sin, batch, length) or cos.dtype != x.dtype:
         return None
-    of_query: Any = _NO_NORM
-    of_key: Any = _NO_NORM
-    if form.qk_norm_head_axis is not None:
-        of_query = llama_norm(attention._modules["q_norm"], x.dtype)
-        of_key = llama_norm(attention._modules["k_norm"], x.dtype)
-    if of_query is None or of_key is None or of_query[1] != of_key[1]:
+    if form.qk_norm_head_axis is None:
+        return Rotation(None, None, cos, sin, None, attention.head_dim)
+    norms = head_norms(attention)
+    if norms is None or norms[0].dtype != x.dtype:
         return None
-    return Rotation(of_query[0], of_key[0], cos, sin, of_query[1], attention.head_dim)
+    return Rotation(*norms[:2], cos, sin, norms[2], attention.head_dim)
 
 
 def rotate(
     ctx: Context, query: Tensor, key: Tensor, rotation: Sequence[Any]
 ) -> tuple[tuple[Tensor, Tensor], tuple[Any, ...]]:
     """Of a `Rotation`'s fields. Returns the results, and the tensors that the backward needs."""
-    q_weight, k_weight, cos, sin, eps, _ = rotation
+    q_weight, k_weight, cos, sin, norm, _ = rotation
     if ctx is not None:
-        ctx.head_eps = eps
+        ctx.head_norm = norm
     rotated = empty_like(query), empty_like(key)
-    if eps is None:
+    if norm is None:
         _APPLY_ROTARY(query, key, cos, sin, *rotated)
         return rotated, (cos, sin)
     kept = (query, key, q_weight, k_weight, cos, sin)
-    _QK_NORM_ROTARY(*kept, *rotated, eps, round_before_weight=True)
+    _QK_NORM_ROTARY(*kept, *rotated, *norm)
     return rotated, kept
 
 
@@ -89,10 +86,10 @@ def rotation_gradients(
 ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
     """From those of the three heads: those of their projections, and of the norms' weights."""
     grads: tuple[Any, ...]
-    if ctx.head_eps is None:
+    if ctx.head_norm is None:
         layouts = (_TOKEN_MAJOR, given[0].dtype) * 2
         grads = (*apply_rotary_backward.after(ctx, *given[:2], *kept, *layouts), None, None)
     else:
-        options = (ctx.head_eps, 0.0, *for_weights)
+        options = (*ctx.head_norm[:2], *for_weights)
         grads = qk_norm_rotary_backward.after(ctx, *given[:2], *kept, *options)
     return [by_token(grad) for grad in (*grads[:2], given[2])], grads[2:]

@@ -11,7 +11,8 @@ from torch.nn import Module
 
 from treadle import _policy
 from treadle._patch import forms
-from treadle._patch.bypass import bypassed
+from treadle._patch.bypass import bypassed, is_untraced
+from treadle._patch.fp8_norm_gradients import norm_after_products
 from treadle._patch.kernels import Kernels, are_alike, kernels_for, promote
 from treadle._patch.recognition import Known
 from treadle._torch.functional import bare_apply
@@ -21,8 +22,13 @@ from treadle._torch.plain import is_plain_tensor
 rms_norm = OPERATORS["rms_norm"].forward
 add_rms_norm_backward = OPERATORS["add_rms_norm"].backward
 
+# The attribute of a norm that says whether FP8 products make its input.
+FOLLOWS_FP8 = "_treadle_follows_fp8"
+
 # The weight, eps, the weight's offset, and whether the norm rounds before the weight.
 Settings = tuple[Tensor | None, float, float, bool]
+# The last three of those.
+HeadNorm = tuple[float, float, bool]
 
 
 def _is_vector(weight: Any) -> bool:
@@ -61,6 +67,17 @@ def _normalize(kernels: Kernels, x: Tensor, settings: Settings) -> Tensor | None
     )
 
 
+def _writes_fp8_gradient(kernels: Kernels, norm: Module, x: Tensor) -> bool:
+    return (
+        norm.__dict__.get(FOLLOWS_FP8, False)
+        and torch.is_grad_enabled()
+        and kernels.is_complete
+        and not torch.compiler.is_compiling()
+        and x.numel() > 0
+        and is_untraced(norm, x)
+    )
+
+
 def make_norm_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
     needs_one_dtype = known.form.needs_one_dtype
 
@@ -72,6 +89,9 @@ def make_norm_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
             and settings is not None
             and not (needs_one_dtype and settings[0].dtype != args[0].dtype)
         ):
+            if _writes_fp8_gradient(kernels, self, args[0]):
+                dtype = _result_dtype(args[0].dtype, settings[0], settings[3])
+                return norm_after_products(args[0], *settings, dtype)
             out = _normalize(kernels, args[0], settings)
             if out is not None:
                 return out
@@ -188,18 +208,26 @@ def add_norm(kernels: Kernels, norm: Module, x: Tensor, residual: Tensor) -> tup
     return norm(total), total
 
 
-def norm_and_rotate(
-    kernels: Kernels, attention: Module, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Tensor] | None:
-    """The attention's q_norm and k_norm and the rotation, if they can be one operator."""
+def head_norms(attention: Module) -> tuple[Tensor, Tensor, HeadNorm] | None:
+    """The weights of q_norm and k_norm and what they share, if one operator can stand for both."""
     q_settings = fusable_settings(attention._modules["q_norm"])
     k_settings = fusable_settings(attention._modules["k_norm"])
     if q_settings is None or k_settings is None or q_settings[1:] != k_settings[1:]:
         return None
-    q_weight, eps, offset, rounds_first = q_settings
-    k_weight = k_settings[0]
+    q_weight, k_weight = q_settings[0], k_settings[0]
     if q_weight is None or k_weight is None or q_weight.dtype != k_weight.dtype:
         return None
+    return q_weight, k_weight, q_settings[1:]
+
+
+def norm_and_rotate(
+    kernels: Kernels, attention: Module, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """The attention's q_norm and k_norm and the rotation, if they can be one operator."""
+    norms = head_norms(attention)
+    if norms is None:
+        return None
+    q_weight, k_weight, (eps, offset, rounds_first) = norms
     dtype = _result_dtype(query.dtype, q_weight, rounds_first)
     return kernels.qk_norm_rotary(
         query,

@@ -12,13 +12,14 @@ from torch.nn import Linear, Module
 
 from treadle._patch import forms, head
 from treadle._patch.attention_plan import attentions_under, is_causal_attention, why_stock
-from treadle._patch.bypass import KNOWN_AS
-from treadle._patch.classes import IS_TRUNK, REGISTRY, ROTATIONS, patched_class, stock_class
+from treadle._patch.bypass import KNOWN_AS, ROTATIONS
+from treadle._patch.classes import IS_TRUNK, REGISTRY, patched_class, stock_class
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.forms import Role
 from treadle._patch.fp8_linear import Fp8Linear
-from treadle._patch.fp8_plan import projections_of, why_not_fp8
+from treadle._patch.fp8_plan import norms_after_products, projections_of, why_not_fp8
 from treadle._patch.mlps import activation_of, known_activations
+from treadle._patch.norms import FOLLOWS_FP8
 from treadle._patch.recognition import (
     EXPERT_GATE,
     Known,
@@ -60,6 +61,8 @@ def plans_for(model: Module, fused_loss: bool | None, fp8: bool = False) -> list
         if fp8 and plan.role in (Role.ATTENTION, Role.MLP):
             for layer in projections_of(plan.module):
                 _plan_fp8(by_module[layer], why_not_fp8(layer, plan.module))
+        for norm in norms_after_products(plan.module, plan.cls):
+            by_module[norm].attributes[FOLLOWS_FP8] = fp8
     return plans
 
 

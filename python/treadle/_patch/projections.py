@@ -20,6 +20,7 @@ from treadle._patch.kernels import Kernels, autocast_dtype
 from treadle._patch.lora import has_lora
 from treadle._torch.functional import Context, bare_apply
 from treadle._torch.fused_products import (
+    FEW_ROWS,
     fuses,
     shared_input_gradient,
     shared_input_weight_gradients,
@@ -29,7 +30,6 @@ from treadle._torch.tensors import autocast
 
 # Up to here a product is bound by reading the weight, which our streaming kernels do faster.
 _FEW_CPU_ROWS = 16
-_FEW_CUDA_ROWS = 8
 
 
 def _emulated_cpu_dtypes() -> tuple[torch.dtype, ...]:
@@ -57,13 +57,15 @@ def is_emulated(x: Tensor) -> bool:
 
 
 def takes_over(x: Tensor) -> bool:
-    """Whether our product of x, on the CPU or CUDA, with a weight beats PyTorch's.
+    """Whether our product of x, on the CPU or CUDA, with a weight should replace PyTorch's.
 
     The two round differently, so this must not depend on whether gradients are on.
     """
+    if _policy.is_batch_invariant():
+        return True
     cast_to = autocast_dtype(x)
     is_cpu = x.is_cpu
-    has_few_rows = x.numel() <= (_FEW_CPU_ROWS if is_cpu else _FEW_CUDA_ROWS) * x.shape[-1]
+    has_few_rows = x.numel() <= (_FEW_CPU_ROWS if is_cpu else FEW_ROWS) * x.shape[-1]
     if is_cpu and (cast_to or x.dtype) in _EMULATED_CPU_DTYPES:
         # Autocast keeps its copy of a weight between calls. Making ours pays only for many rows.
         return cast_to is None or not has_few_rows
@@ -88,6 +90,8 @@ def project(kernels: Kernels | None, x: Tensor, linears: Sequence[Module]) -> Se
             if outputs is not None:
                 return outputs
         if is_ours:
+            # A batch of products has no kernel with the bits of a single one.
+            x = x.contiguous()
             return [_project_with_ours(linear, x) for linear in linears]
         if len(linears) > 1 and x.requires_grad and not torch.compiler.is_compiling():
             outputs = _project_together(x, linears)
@@ -151,7 +155,7 @@ def _products_of_gradients(
     """The sum of `grad @ weight`, and `grad.t() @ x` for each of `trained`. All are matrices."""
     if not torch.compiler.is_compiling() and route(*grads, *weights, x) == DIRECT:
         _, policy = ctx.choice
-        with _policy.applied(policy):
+        with _policy.applied(policy), _policy.for_gradients():
             if fuses(grads[0]):
                 total = shared_input_gradient([grad.contiguous() for grad in grads], weights)
                 return total, shared_input_weight_gradients(trained, x)

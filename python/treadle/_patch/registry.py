@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks
 
+from treadle import _policy
 from treadle._patch.aliases import can_alias
 from treadle._patch.attend import attend_directly, attend_through_torch, can_attend_directly
 from treadle._patch.bypass import as_in_forward
+from treadle._patch.decoding import NotServedError, StepMask
 from treadle._patch.forms import AttentionFunction, Role
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask
@@ -100,9 +102,17 @@ class Registry:
     ) -> tuple[Tensor, Any]:
         """Takes [B, heads, S, D], and returns [B, S, heads, Dv] and the weights."""
         mask = attention_mask
+        if type(mask) is StepMask:
+            form = self._form_of(stock)
+            is_plain = not args and self._is_plain_call(stock, module, mask, options)
+            scoring = _scoring(form, module, query, key, value, options) if form else None
+            if scoring is None or not is_plain or not query.dtype == key.dtype == value.dtype:
+                raise NotServedError("its attention has dropout, mixed dtypes or other options")
+            return mask.step.attend(query, key, value, window=mask.window, **scoring), None
         is_described = type(mask) is CausalMask
-        # Our kernels are not tuned for decoding.
-        if (is_described or mask is None) and query.shape[-2] > 1 and not args:
+        # `attention` is not tuned for decoding.
+        suits_ours = query.shape[-2] > 1 or _policy.is_batch_invariant()
+        if (is_described or mask is None) and suits_ours and not args:
             form = self._form_of(stock)
             if form is not None and self._is_plain_call(stock, module, mask, options):
                 out = _attend_if_faster(form, direct, module, query, key, value, mask, options)
@@ -170,6 +180,27 @@ def _is_positive(option: Any) -> bool:
     return option is None or (isinstance(option, (int, float)) and option > 0)
 
 
+def _scoring(
+    form: AttentionFunction,
+    module: Module,
+    query: Any,
+    key: Any,
+    value: Any,
+    options: dict[str, Any],
+) -> dict[str, Any] | None:
+    """The scale, the cap and the sinks, or None if our operators do not take the call."""
+    kernels = kernels_for(query)
+    if kernels is None or not kernels.is_complete or not _are_heads(query, key, value):
+        return None
+    scale, softcap = options.get("scaling"), options.get("softcap") if form.has_cap else None
+    sinks: Any = module.sinks if form.has_sinks else None
+    if not (_is_positive(scale) and _is_positive(softcap)):
+        return None
+    if not (sinks is None or is_plain_tensor(sinks)):
+        return None
+    return {"scale": scale, "softcap": softcap, "sinks": sinks}
+
+
 def _attend_if_faster(
     form: AttentionFunction,
     direct: Any,
@@ -180,18 +211,12 @@ def _attend_if_faster(
     mask: CausalMask | None,
     options: dict[str, Any],
 ) -> Tensor | None:
-    kernels = kernels_for(query)
-    if kernels is None or not kernels.is_complete or not _are_heads(query, key, value):
+    scoring = _scoring(form, module, query, key, value, options)
+    if scoring is None:
         return None
-    batch, _, length, width = query.shape
-    key_length, scale = key.shape[2], options.get("scaling")
+    scale, softcap, sinks = scoring.values()
+    (batch, _, length, width), key_length = query.shape, key.shape[2]
     if key_length < length or not (mask is None or mask.shape == (batch, 1, length, key_length)):
-        return None
-    softcap = options.get("softcap") if form.has_cap else None
-    sinks: Any = module.sinks if form.has_sinks else None
-    if not (_is_positive(scale) and _is_positive(softcap)):
-        return None
-    if not (sinks is None or is_plain_tensor(sinks)):
         return None
     dtype = autocast_dtype(query) or query.dtype
     is_slow = why_slow(
@@ -209,8 +234,8 @@ def _attend_if_faster(
     if not as_in_forward((module, "attention"), is_ours):
         return None
 
-    # Without a mask, `sdpa` puts the first query at the first key.
-    used_keys = length if mask is None else mask.used_keys
+    # Without a mask, `sdpa` puts the first query at the first key, but a lone one sees all.
+    used_keys = mask.used_keys if mask is not None else length if length > 1 else key_length
     if used_keys != key_length:
         key, value = key[:, :, :used_keys], value[:, :, :used_keys]
     is_direct = as_in_forward((module, "route"), can_attend_directly(query, key, value, dtype))

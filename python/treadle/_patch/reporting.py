@@ -11,22 +11,24 @@ from torch.nn import Module
 from treadle._patch.bypass import KNOWN_AS
 from treadle._patch.forms import Attention, Mlp, Role
 from treadle._patch.fp8_linear import Fp8Linear, uses_fp8
+from treadle._patch.generation import why_no_graphs
 from treadle._patch.head import FUSED_LOSS_OPTION
 from treadle._patch.kernels import kernels_for
 from treadle._patch.lora import has_lora, is_in_fp8, multiplies_in, read_projection
 from treadle._patch.mlps import first_layer_names
 from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import UnknownFormError
+from treadle._quantized.layer import QuantizedLinear
 
 
 @dataclass(frozen=True)
 class Row:
-    """The modules of one class that fare alike."""
+    """The modules of one class that fare alike. The row of `generate` counts none."""
 
     name: str
     count: int
     # "norm", "MLP", "attention", "experts", "decoder layer", "trunk", "head", "adapter",
-    # "projection", or "".
+    # "projection", "generation", or "".
     role: str
     # Those of Treadle's that run it. There are none if it is stock.
     operators: tuple[str, ...]
@@ -102,6 +104,12 @@ def _adapter_state(layer: Module, group: list[Module] | None) -> tuple[tuple[str
     return ("linear_fp8" if is_in_fp8(layer) else "linear_sum",), ""
 
 
+def _wraps_generation(plan: Plan) -> bool:
+    return (
+        plan.role is Role.HEAD and "_sample" in vars(plan.cls) and isinstance(plan.module, plan.cls)
+    )
+
+
 def report_on(model: Module) -> Report:
     options = (vars(each).get(FUSED_LOSS_OPTION) for each in model.modules())
     fused_loss = next((option for option in options if option is not None), None)
@@ -109,6 +117,9 @@ def report_on(model: Module) -> Report:
     groups = {layer: group for plan in plans for group in _linear_groups(plan) for layer in group}
 
     def describe(plan: Plan) -> tuple[Any, ...]:
+        if isinstance(plan.module, QuantizedLinear):
+            name = f"QuantizedLinear ({plan.module.quantized_weight.format})"
+            return name, Role.PROJECTION.value, ("linear_quantized",), ""
         if has_lora(plan.module):
             state = _adapter_state(plan.module, groups.get(plan.module))
             return f"lora.{plan.cls.__name__}", Role.ADAPTER.value, *state
@@ -116,4 +127,7 @@ def report_on(model: Module) -> Report:
 
     counts = collections.Counter(map(describe, plans))
     rows = [Row(name, count, *rest) for (name, *rest), count in counts.items()]
+    if head := next((plan.module for plan in plans if _wraps_generation(plan)), None):
+        reason = why_no_graphs(head)
+        rows.append(Row("generate", 0, "generation", () if reason else ("CUDA graphs",), reason))
     return Report(tuple(sorted(rows, key=lambda row: not row.role)))

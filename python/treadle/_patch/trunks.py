@@ -16,7 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from treadle import _policy
+from treadle._native import UnsupportedError
 from treadle._patch.aliases import can_alias, with_aliases
+from treadle._patch.decoding import STEP, StepMask
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask, covering_starts, padded_starts_of, spans_of, starts_of
@@ -107,7 +110,7 @@ class _Call:
 
     def _may_describe(self, config: Any, x: Any) -> bool:
         kernels, name = kernels_for(x), config._attn_implementation
-        if kernels is None or not kernels.is_complete or x.shape[0] == 0 or x.shape[1] <= 1:
+        if kernels is None or not kernels.is_complete or 0 in x.shape[:2]:
             return False
         if not (getattr(config, "is_causal", True) and takes_place_of(name, self._trunk, config)):
             return False
@@ -121,14 +124,20 @@ class _Call:
         config, x = arguments["config"], arguments["inputs_embeds"]
         if type(arguments.get("attention_mask")) is CausalMask:
             return arguments["attention_mask"]
-        if not self._may_describe(config, x):
-            return NotImplemented
         cache = arguments.get("cache", arguments.get("past_key_values"))
+        step = getattr(cache, STEP, None)
+        is_stock_step = x.shape[1] == 1 and step is None and not _policy.is_batch_invariant()
+        if is_stock_step or not self._may_describe(config, x):
+            return NotImplemented
         padding, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         window = getattr(config, "sliding_window", None) if is_sliding else None
+        if is_sliding and not (isinstance(window, int) and window > 0):
+            return NotImplemented
+        if step is not None:
+            return StepMask(step, window)
         batch, length = x.shape[:2]
         keys = _keys_in(cache, is_sliding, length)
-        if keys is None or (is_sliding and not (isinstance(window, int) and window > 0)):
+        if keys is None:
             return NotImplemented
         first_key, used_keys, key_length = keys
         is_sdpa = config._attn_implementation == "sdpa"
@@ -171,6 +180,10 @@ class _Call:
         if is_token.all():
             return True
         spans = spans_of(is_token)
+        if spans is None and _policy.is_batch_invariant():
+            raise UnsupportedError(
+                "batch_invariant is set, but padding with holes needs a dense mask; pad on the left"
+            )
         if spans is not None:
             mask.key_spans = spans.to(mask.device, non_blocking=True)
         return spans is not None

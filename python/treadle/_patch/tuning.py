@@ -31,7 +31,7 @@ def _objection(explanation: Explanation, lags: Callable[[str], bool]) -> str:
     fit, provider = fit_of(explanation), explanation.provider
     if provider is None:
         return f"no provider serves {explanation.op}"
-    if fit.is_named_by_policy:
+    if fit.is_named_by_policy or _policy.is_batch_invariant():
         return ""
     if not fit.is_tuned:
         return f"no provider is tuned for {explanation.op}"

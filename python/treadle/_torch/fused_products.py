@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ _GATED_LINEAR, _GATE_UP_GRADIENTS = Operator("gated_linear"), Operator("gate_up_
 _LINEAR_SUM, _LINEAR_LIST = Operator("linear_sum"), Operator("linear_list")
 # With fewer, the tiles of a fused kernel seldom fill a GPU.
 _LEAST_ROWS = 512
+# Up to these, decoding has kernels of its own: on any GPU, and on Hopper.
+FEW_ROWS, _SHORT_ROWS = 8, 128
 _MOST_REMEMBERED_SUMS = 1024
 _prefers_linear_sum: dict[tuple[object, ...], bool] = {}
 
@@ -22,21 +25,32 @@ _prefers_linear_sum: dict[tuple[object, ...], bool] = {}
 @functools.lru_cache(maxsize=64)
 def _fuses_on(device: torch.device, policies: object) -> bool:
     """`policies` is only a key. One that chooses other providers for the steps must see them."""
-    return (
-        torch.cuda.get_device_capability(device) == (9, 0)
-        and providers("linear", device)[:3] == ["hopper", "native", "cublas"]
-        and all(providers(op, device)[:1] == ["native"] for op in GATED_OPERATORS)
-    )
+    products = [name for name in providers("linear", device) if name != "hopper"]
+    has_defaults = products[:2] == ["native", "cublas"]
+    return has_defaults and all(providers(op, device)[:1] == ["native"] for op in GATED_OPERATORS)
 
 
-def fuses(x: Tensor, cast_to: torch.dtype | None = None) -> bool:
-    """Whether products of x should be these. The library still decides each call by its shapes."""
-    return (
-        x.is_cuda
-        and (cast_to or x.dtype) in (torch.bfloat16, torch.float16)
-        and x.numel() >= _LEAST_ROWS * x.shape[-1]
-        and _fuses_on(x.device, (_policy.thread.policy, _policy.process_policy))
-    )
+@functools.lru_cache(maxsize=64)
+def _has_hopper(device: torch.device, policies: object) -> bool:
+    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and providers("linear", device)[:1] == ["hopper"]
+
+
+def fuses(x: Tensor, cast_to: torch.dtype | None = None, decodes: bool = False) -> bool:
+    """Whether products of x should be these. The library still decides each call by its shapes.
+
+    `decodes` says that the caller's also suit few rows.
+    """
+    if not x.is_cuda or (cast_to or x.dtype) not in (torch.bfloat16, torch.float16):
+        return False
+    key = x.device, (_policy.thread.policy, _policy.process_policy)
+    if _policy.is_batch_invariant():
+        return _has_hopper(*key)
+    count, width = x.numel(), x.shape[-1]
+    if decodes and count <= FEW_ROWS * width:
+        return _fuses_on(*key)
+    is_short = decodes and count <= _SHORT_ROWS * width
+    return (is_short or count >= _LEAST_ROWS * width) and _has_hopper(*key) and _fuses_on(*key)
 
 
 def prefers_linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
@@ -59,12 +73,12 @@ def gated_linear(
     up_weight: Tensor,
     activation: str,
     keeps_halves: bool,
-    **lora: Tensor,
+    **members: Any,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Returns `act(gate) * up`, and gate and up if they are to be kept."""
     out = empty_for_linear(x, gate_weight)
     gate, up = (empty_like(out), empty_like(out)) if keeps_halves else (None, None)
-    _GATED_LINEAR(x, gate_weight, up_weight, out, gate, up, **gelu_flags(activation), **lora)
+    _GATED_LINEAR(x, gate_weight, up_weight, out, gate, up, **gelu_flags(activation), **members)
     return out, gate, up
 
 
@@ -103,15 +117,15 @@ def shared_input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) ->
 
 
 def shared_input_outputs(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], **norm: Any
 ) -> list[Tensor]:
     """Returns `linear(x, weight, bias)` for each weight."""
     has_bias = [bias is not None for bias in biases]
     if any(has_bias) != all(has_bias):
         pairs = zip(weights, biases, strict=True)
-        return [shared_input_outputs(x, [weight], [bias])[0] for weight, bias in pairs]
+        return [shared_input_outputs(x, [weight], [bias], **norm)[0] for weight, bias in pairs]
     outs = [empty_for_linear(x, weight) for weight in weights]
-    _LINEAR_LIST([x] * len(outs), weights, outs, biases if any(has_bias) else None)
+    _LINEAR_LIST([x] * len(outs), weights, outs, biases if any(has_bias) else None, **norm)
     return outs
 
 

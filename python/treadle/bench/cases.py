@@ -120,6 +120,20 @@ LINEAR = Family(
     largest_tensor=lambda shape: shape[1] * shape[2],
     multiply_adds=math.prod,
 )
+QUANTIZED = replace(
+    LINEAR,
+    quick=[(1, 4096, 14336), (64, 1024, 3072)],
+    sweep=[
+        *_grid((1, 8, 16, 64, 128, 512, 4096), _LLAMA3[2:3]),
+        *_grid((1, 16, 64, 512), [_QWEN3[0], *_QWEN3[3:5], _LLAMA3[1], _LLAMA3[3]]),
+    ],
+)
+LINEAR_FP8 = replace(
+    LINEAR,
+    quick=[(512, 1024, 1024)],
+    sweep=_grid((512, 4096), [_QWEN3[3], *_LLAMA3[1:4]]),
+    between=[],
+)
 LINEAR_BACKWARD = Family(
     LINEAR.axes,
     example=(9, 32, 24),
@@ -319,6 +333,8 @@ OPERATORS = {
     "multi_tensor_adam": Operator(ADAM),
     "linear": Operator(LINEAR),
     "linear_backward": Operator(LINEAR_BACKWARD),
+    **{f"linear_quantized-{name}": Operator(QUANTIZED) for name in ("int4", "int8", "fp8")},
+    "linear_fp8": Operator(LINEAR_FP8),
     "gemm": Operator(GEMM),
     "gemm_backward": Operator(GEMM),
     **dict.fromkeys(

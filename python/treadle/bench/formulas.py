@@ -232,6 +232,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def linear_fp8(q: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+    return F.linear((q.float() * scale).to(weight.dtype), weight)
+
+
 def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Tensor, ...]:
     gate, up = F.linear(x, gate_weight), F.linear(x, up_weight)
     return swiglu(up, gate), gate, up

@@ -18,7 +18,7 @@ VERSION = 1
 OURS = "treadle"
 LIMIT = "limit"
 EAGER_F32 = "eager_f32"  # PyTorch in f32, since many CPUs have no fast 16-bit product.
-UNQUANTISED = "unquantised"  # Treadle on a cache of the same values in the case's dtype.
+UNQUANTISED = "unquantised"  # Treadle on a cache or weight of the same values, unquantised.
 
 
 @dataclass(frozen=True)

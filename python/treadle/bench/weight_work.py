@@ -11,9 +11,10 @@ import torch
 
 import treadle
 from treadle.bench import formulas
-from treadle.bench.cases import Shape
+from treadle.bench.cases import OPERATORS, QUANTIZED, Shape
 from treadle.bench.memory import Memory
-from treadle.bench.work import Builder, Function, Work, native_work, size_of
+from treadle.bench.results import UNQUANTISED
+from treadle.bench.work import Builder, Function, Work, native_call, native_work, size_of
 
 # Up to this many rows, reading the weight takes a product longer than the arithmetic does.
 _MEMORY_BOUND_ROWS = 8
@@ -53,6 +54,52 @@ def _product(op: str, memory: Memory, shape: Shape) -> Work:
         flops=flops,
         has_limit=rows <= _MEMORY_BOUND_ROWS,
         always_cold=is_linear,
+        takes_turns=flops >= _HEATING_FLOPS,
+    )
+
+
+def _quantized_product(op: str, memory: Memory, shape: Shape) -> Work:
+    """In groups of 128. The peers, and the other form, multiply the dequantised weight."""
+    rows, inner, columns = shape
+    name, _, format = op.partition("-")
+    weight = treadle.quantize(memory.random(columns, inner), format)
+    plain = weight.dequantize(memory.dtype)
+    x, out = memory.activations(rows, inner), memory.empty(rows, columns)
+    members = (x, weight.codes, weight.scale, weight.zero_point, None)
+    flops = 2 * math.prod(shape)
+    return Work(
+        formulas.linear,
+        (x, plain),
+        native_call(name, *members, out, weight.group),
+        [out],
+        bytes_read=size_of(members),
+        bytes_written=size_of(out),
+        flops=flops,
+        has_limit=rows <= _MEMORY_BOUND_ROWS,
+        always_cold=True,
+        takes_turns=flops >= _HEATING_FLOPS,
+        other_forms={UNQUANTISED: lambda: treadle.linear(x, plain)},
+    )
+
+
+def _fp8_product(op: str, memory: Memory, shape: Shape) -> Work:
+    """Of a norm's result. The peers widen it, and multiply the dequantised weight."""
+    rows, inner, columns = shape
+    weight = treadle.quantize(memory.random(columns, inner), "fp8")
+    q, scale = formulas.rms_norm_fp8(memory.activations(rows, inner), memory.random(inner))
+    flops = 2 * math.prod(shape)
+    return Work(
+        formulas.linear_fp8,
+        (q, scale, weight.dequantize(memory.dtype)),
+        lambda q, scale, plain, provider=None: treadle.linear_fp8(
+            q, scale, weight, out_dtype=plain.dtype, provider=provider
+        ),
+        bytes_read=size_of(q, scale, weight.codes, weight.scale),
+        bytes_written=rows * columns * memory.dtype.itemsize,
+        flops=flops,
+        precision=2**-9,  # The tensor cores add FP8 products with fewer bits than f32 has.
+        has_limit=False,
+        always_cold=True,
         takes_turns=flops >= _HEATING_FLOPS,
     )
 
@@ -181,6 +228,8 @@ def _decode_attention(op: str, memory: Memory, shape: Shape) -> Work:
 BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(("linear", "linear_backward", "gemm", "gemm_backward"), _product),
     **dict.fromkeys(("gated_linear", "gate_up_gradients", "linear_sum"), _fused_product),
+    **{op: _quantized_product for op, entry in OPERATORS.items() if entry.family is QUANTIZED},
+    "linear_fp8": _fp8_product,
     "linear_list": _linear_list,
     "linear_cross_entropy": _loss,
     "linear_log_probs": _log_probs,

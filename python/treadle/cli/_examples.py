@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 
 # The values of treadle_dtype.
 FLOATS = {"f32": 10, "f16": 8, "bf16": 9}
-_INT32, _INT64, _FLOAT32, _FLOAT8 = 2, 3, 10, 12
+_INT8, _INT32, _INT64, _FLOAT32, _FLOAT8 = 0, 2, 3, 10, 12
 
 _CONTEXT_LENGTH = 4096
 _PAGE_SIZE = 16
@@ -42,6 +42,10 @@ _OWN_DTYPES = {
     **{op: {"out": _INT64} for op in ("argmax", "sample")},
     **{op: {"out": _FLOAT8} for op in ("rms_norm_fp8", "silu_and_mul_fp8")},
     "linear_fp8": {"x": _FLOAT8, "weight": _FLOAT8},
+    **{
+        op: {"weight": _INT8}
+        for op in ("linear_quantized", "linear_quantized_backward", "dequantize")
+    },
 }
 
 
@@ -122,6 +126,13 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
             "weight_scale": (_tiles(features), _tiles(width)),
             "out": result,
         },
+        "linear_quantized": {
+            "x": shape,
+            "weight": (features, width),
+            "scale": (features, 1),
+            "out": result,
+        },
+        "dequantize": {"scale": (*rows, 1)},
         "decode_attention": {"key_cache": cache, "value_cache": cache, "lengths": shape[:1]},
         "attention": {"lse": rows},
         "attention_fp8_tiles": {

@@ -34,11 +34,17 @@ constexpr Answer Refuse(const char* reason) {
   return {TREADLE_FIT_NO, 0, reason};
 }
 
+inline bool IsBatchInvariant(const Context& context) {
+  return treadle_policy_for_gradients(context.policy) != context.policy;
+}
+
 // A provider hides those of these members that differ for it.
 struct NativeProvider {
   static constexpr const char* kName = "native";
   static constexpr const char* kVendor = nullptr;
   static constexpr treadle_provider_kind kKind = TREADLE_KIND_NATIVE;
+  // The promise of treadle_provider. It holds only for our own kernels.
+  static constexpr bool kIsBatchInvariant = true;
   // Null, or lasting text on what is missing.
   static const char* Unavailable() { return nullptr; }
 };
@@ -69,11 +75,18 @@ class Registration<Provider, OpList<Args...>> {
                   .args_size = sizeof(Args),
                   .unavailable = &Provider::Unavailable,
                   .accepts = &Accepts<Args>,
-                  .run = &Run<Args>}),
+                  .run = &Run<Args>,
+                  .is_batch_invariant = kPromises<Args>}),
      ...);
   }
 
  private:
+  template <typename OneArgs>
+  static constexpr bool kPromises =
+      Provider::kIsBatchInvariant && kCanBeBatchInvariant<OneArgs> &&
+      (Provider::kKind == TREADLE_KIND_NATIVE ||
+       Provider::kKind == TREADLE_KIND_REFERENCE);
+
   // The arguments are C structs, so the family's Lower would not be found for
   // them unless its header came before this one.
   template <typename OneArgs>

@@ -27,6 +27,7 @@ constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
                                    .least_float8 = Repeated(0x3c803c80),
                                    .most_float8_code = Repeated(0x007e007e),
                                    .nan_float8_code = Repeated(0x007f007f),
+                                   .nibbles_to_halves = Repeated(0x1001),
                                    .counting = Counting(),
                                    .low_half_bytes = 0x3333333333333333,
                                    .high_half_bytes = 0xcccccccccccccccc};

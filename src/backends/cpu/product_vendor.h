@@ -3,17 +3,18 @@
 #define TREADLE_BACKENDS_CPU_PRODUCT_VENDOR_H_
 
 #include <algorithm>
+#include <cstdint>
 
 #include "backends/cpu/isa.h"
-#include "ops/product.h"
+#include "core/tensor.h"
 
 namespace treadle::cpu {
 
 // Only where it has instructions for bf16 that the native kernels do not use.
-inline bool VendorIsFaster(const GemmProblem& p) {
-  const bool large = std::min({p.m, p.n, p.k}) > 16 &&
-                     static_cast<double>(p.m) * p.n * p.k >= 0x1p22;
-  return large && p.a.dtype == DataType::kBFloat16 && MultipliesBFloat16() &&
+inline bool VendorIsFaster(int64_t m, int64_t n, int64_t k, DataType dtype) {
+  const bool large =
+      std::min({m, n, k}) > 16 && static_cast<double>(m) * n * k >= 0x1p22;
+  return large && dtype == DataType::kBFloat16 && MultipliesBFloat16() &&
          !PrefersPairs();
 }
 

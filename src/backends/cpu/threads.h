@@ -3,6 +3,7 @@
 #define TREADLE_BACKENDS_CPU_THREADS_H_
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 #include "core/tensor.h"
@@ -66,6 +67,27 @@ void ParallelFor(const Context& context, int64_t items, int64_t tasks,
     OrderStores();
   };
   RunTasks(context, tasks, run, &closure);
+}
+
+// Likewise, but cores get unequal shares of the memory's bandwidth. So the last
+// quarter of the items goes to whichever task is free, in shrinking ranges of
+// at least `grain`.
+template <typename Body>
+void ParallelStream(const Context& context, int64_t items, int64_t tasks,
+                    int64_t grain, const Body& body) {
+  const int64_t fixed = items - items / 4;
+  if (tasks == 1 || items - fixed < grain)
+    return ParallelFor(context, items, tasks, body);
+  alignas(64) std::atomic<int64_t> next = fixed;
+  ParallelFor(context, fixed, tasks, [&](int64_t task, Range share) {
+    while (share.begin < items) {
+      body(task, share);
+      const int64_t left = items - next.load(std::memory_order_relaxed);
+      const int64_t count = std::max(left / (tasks + 1), grain);
+      share.begin = next.fetch_add(count, std::memory_order_relaxed);
+      share.end = std::min(share.begin + count, items);
+    }
+  });
 }
 
 }  // namespace treadle::cpu

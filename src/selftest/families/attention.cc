@@ -514,7 +514,19 @@ void AddAttentionFamilies(std::vector<Family>& families) {
         Chosen({3, 150, 170, 2, 1, 128, 128}, kBF16,
                "causal left_padded empty_row sinks square_transposed",
                Layout::kPadded),
+        // A scale block has two heads, or half of one.
+        Quick({2, 70, 70, 2, 2, 64, 64}, kBF16,
+              "causal left_padded empty_row square_transposed"),
+        Quick({3, 70, 70, 1, 2, 256, 256}, kBF16,
+              "packed causal margins square_transposed"),
+        Chosen({3, 200, 200, 2, 1, 64, 64}, kF16,
+               "packed causal margins softcap"),
+        Chosen({2, 140, 140, 1, 1, 256, 256}, kF16, "causal window softcap"),
+        Chosen({2, 40, 40, 1, 2, 128, 128}, kBF16, "causal softcap"),
+        Chosen({2, 9, 9, 1, 3, 64, 64}, kBF16, "causal"),
         // So many items that a block takes several.
+        Chosen({70, 5, 5, 2, 2, 64, 64}, kBF16, "causal"),
+        Chosen({140, 3, 3, 1, 4, 64, 64}, kF16, ""),
         Chosen({70, 5, 5, 2, 2, 128, 128}, kBF16, "causal")}});
 }
 

@@ -185,7 +185,10 @@ void SolveGatedTiles(Call& call) {
 // keys.
 void DescribeRotaryGradientTiles(Builder& b) {
   const int64_t rows = b.shape()[0], width = b.shape()[1];
-  const int64_t size = b.Has("head_128") ? 128 : b.Has("head_16") ? 16 : 64;
+  const int64_t size = b.Has("head_256")   ? 256
+                       : b.Has("head_128") ? 128
+                       : b.Has("head_16")  ? 16
+                                           : 64;
   const int64_t heads = (width + size - 1) / size;
   const Shape query = {rows, heads * size},
               key = {rows, (heads + 1) / 2 * size};
@@ -208,6 +211,7 @@ void DescribeRotaryGradientTiles(Builder& b) {
   for (const char* field : {"grad_q_weight", "grad_k_weight"})
     b.Output(field, {size}, b.Dtype("f32_weight"));
   b.Set("eps", b.Has("eps") ? 0.25 : 1e-6);
+  b.Set("weight_offset", b.Has("offset") ? 1 : 0);
 }
 
 Part HeadGradients(Call& call, const std::string& side,
@@ -229,8 +233,10 @@ Part HeadGradients(Call& call, const std::string& side,
     }
     if (call.Find(side) == nullptr) continue;
     const Row x = RowOf(call[side].values, head, size);
-    NormalizeBackward(x, Rstd(x, call.Scalar("eps")),
-                      NormScale(call.Find(weight), 0, size), own, sums);
+    NormalizeBackward(
+        x, Rstd(x, call.Scalar("eps")),
+        NormScale(call.Find(weight), call.Scalar("weight_offset"), size), own,
+        sums);
   }
   call.Expect("grad_" + weight, Totals(sums));
   return AsWritten(call, "grad_" + side + "_out", grad.shape, std::move(y));
@@ -306,8 +312,11 @@ void AddTileFamilies(std::vector<Family>& families) {
                  "head_128,head_16 eps,no_norms,no_norms head_128 "
                  "shared_tables,shared_tables,"
                  "no_transposed,only_transposed,f32_weight,any_dtypes,zeros,"
-                 "nan,rounded,rounded no_norms",
+                 "nan,rounded,rounded no_norms,offset,head_256 offset,head_256 "
+                 "no_norms rounded",
                  "head_128 shared_tables"));
+  families.back().chosen.push_back(
+      Chosen({135, 264}, kBF16, "head_256 offset rounded"));
 }
 
 const FamilyRegistration kTileFamilies(AddTileFamilies);

@@ -40,6 +40,30 @@ double WeightSize(int64_t inner) {
   return 6 / std::sqrt(static_cast<double>(inner) + 1);
 }
 
+void DescribeInputNorm(Builder& b) {
+  b.call().has_constant_weights = b.Has("constant");
+  if (!b.Has("norm")) return;
+  b.Weight("norm_weight", {b.shape().back()});
+  b.Set("norm_eps", 0.01);
+}
+
+// linear(x, weight), after any norm.
+Values Projected(Call& call, Array& x, const Array& weight) {
+  const Array* norm_weight = call.Find("norm_weight");
+  if (norm_weight == nullptr) return Linear(x, weight);
+  const Values scale = NormScale(norm_weight, 0, x.width());
+  Values normed(x.count());
+  for (int64_t i = 0; i < x.rows(); ++i) {
+    const Row row = RowOf(x.values, i, x.width());
+    Normalize(row, Rstd(row, call.Scalar("norm_eps")), scale, x.dtype,
+              RowOf(normed, i, x.width()));
+  }
+  for (Approx& each : normed) each = Rounded(each, x.dtype);
+  return Multiply(normed,
+                  Transposed(weight.values, weight.rows(), weight.width()),
+                  x.rows(), weight.rows(), x.width());
+}
+
 void DescribeGatedLinear(Builder& b) {
   const Shape out = Leading(b.shape());
   const int64_t inner = b.shape().back();
@@ -49,6 +73,7 @@ void DescribeGatedLinear(Builder& b) {
   const DataType dtype = b.Dtype("f32_out");
   b.Output("out", out, dtype);
   DescribeActivation(b);
+  DescribeInputNorm(b);
   if (const int64_t rank = RankOf(b)) {
     b.Activation("lora_x", Join(Leading(out), {rank}), b.Dtype(), 1);
     for (const char* field : {"lora_gate_weight", "lora_up_weight"})
@@ -60,8 +85,8 @@ void DescribeGatedLinear(Builder& b) {
 }
 
 void SolveGatedLinear(Call& call) {
-  Values gate = Linear(call["x"], call["gate_weight"]);
-  Values up = Linear(call["x"], call["up_weight"]);
+  Values gate = Projected(call, call["x"], call["gate_weight"]);
+  Values up = Projected(call, call["x"], call["up_weight"]);
   const DataType dtype = call["out"].dtype;
   if (call.Find("lora_x") != nullptr) {
     AddTerm(Linear(call["lora_x"], call["lora_gate_weight"]), dtype, gate);
@@ -169,17 +194,23 @@ void DescribeLinearList(Builder& b) {
   const Shape first = Leading(b.shape());
   const int64_t count = b.Has("one_term") ? 1 : b.Has("five_terms") ? 5 : 3;
   const bool are_gradients = b.Has("weight_gradients");
+  // A shared input, or a norm's one weight, fixes every product's inner axis.
+  const bool have_own_depths =
+      b.Has("own_depths") && !b.Has("one_input") && !b.Has("norm");
   for (int64_t i = 0; i < count; ++i) {
     const auto own = [&](int64_t extent, bool differs) {
       return i > 0 && differs ? extent / 16 / i * 8 + 8 : extent;
     };
-    const int64_t inner = own(b.shape().back(), b.Has("own_depths"));
+    const int64_t inner = own(b.shape().back(), have_own_depths);
     const int64_t width = own(first.back(), !are_gradients);
     Shape rows = Leading(first);
     if (are_gradients) {
       rows = {own(Product(rows), true)};
       b.call().Add("inputs", PlaceMatrix(b, b.Dtype(), rows[0], inner, true),
                    b.Uniform(-1, 1));
+    } else if (i > 0 && b.Has("one_input")) {
+      const Array& input = b.call()["inputs"];
+      b.call().Add("inputs", input, input.fill);
     } else {
       b.Activation("inputs", Join(rows, {inner}), b.Dtype(), 1);
     }
@@ -190,6 +221,7 @@ void DescribeLinearList(Builder& b) {
     if (b.Has("bias")) b.Weight("biases", {width});
     b.Output("outs", Join(rows, {width}), b.Dtype("f32_out"));
   }
+  DescribeInputNorm(b);
   b.Set("count", static_cast<double>(count));
 }
 
@@ -197,7 +229,8 @@ void SolveLinearList(Call& call) {
   const std::vector<Array*> outs = call.List("outs");
   const std::vector<Array*> biases = call.List("biases");
   for (size_t i = 0; i < outs.size(); ++i) {
-    Values out = Linear(*call.List("inputs")[i], *call.List("weights")[i]);
+    Values out =
+        Projected(call, *call.List("inputs")[i], *call.List("weights")[i]);
     if (!biases.empty()) AddBias(biases[i]->values, out);
     outs[i]->expected = std::move(out);
   }
@@ -239,15 +272,24 @@ Family FusedFamily(std::string_view op, void (*describe)(Builder&),
 }
 
 void AddFusedProductFamilies(std::vector<Family>& families) {
-  constexpr std::string_view kOfGated =
+  Family gated = FusedFamily(
+      "gated_linear", DescribeGatedLinear, SolveGatedLinear,
       "gelu,exact,fewest_outputs,lora,odd_rank,high_rank,f32_out,f32_weight,"
-      "any_dtypes,nan";
-  families.push_back(FusedFamily("gated_linear", DescribeGatedLinear,
-                                 SolveGatedLinear, kOfGated, "gelu",
-                                 "fewest_outputs", "lora"));
+      "any_dtypes,nan,norm,norm gelu fewest_outputs,norm f32_out",
+      "gelu", "fewest_outputs", "lora");
+  // For the kernels of few rows. A block takes several turns, or several steps.
+  gated.chosen.push_back(Quick({3, 4500, 16}, kBF16, "norm fewest_outputs"));
+  gated.chosen.push_back(Quick({8, 20, 2696}, kF16, "norm"));
+  gated.chosen.push_back(Quick({100, 72, 648}, kBF16, "gelu"));
+  gated.chosen.push_back(Quick({7, 3100, 24}, kBF16, "norm constant"));
+  gated.chosen.push_back(
+      Quick({2, 20, 3208}, kF16, "norm constant fewest_outputs"));
+  families.push_back(std::move(gated));
   families.push_back(FusedFamily("gate_up_gradients", DescribeGateUpGradients,
-                                 SolveGateUpGradients, kOfGated, "gelu",
-                                 "fewest_outputs", "lora"));
+                                 SolveGateUpGradients,
+                                 "gelu,exact,fewest_outputs,lora,odd_rank,high_"
+                                 "rank,f32_out,f32_weight,any_dtypes,nan",
+                                 "gelu", "fewest_outputs", "lora"));
   families.push_back(FusedFamily(
       "linear_sum", DescribeLinearSum, SolveLinearSum,
       "one_term,three_terms,four_terms,five_terms,bias,transposed_weights,"
@@ -257,10 +299,16 @@ void AddFusedProductFamilies(std::vector<Family>& families) {
   Family list = FusedFamily(
       "linear_list", DescribeLinearList, SolveLinearList,
       "one_term,five_terms,bias,weight_gradients,own_depths,f32_out,"
-      "f32_weight,any_dtypes,nan",
+      "f32_weight,any_dtypes,nan,norm,one_input bias,one_input norm",
       "bias", "", "bias");
+  list.chosen.push_back(Quick({3, 4500, 16}, kBF16, "one_input norm bias"));
+  list.chosen.push_back(Quick({8, 20, 2696}, kF16, "one_input norm"));
+  list.chosen.push_back(Quick({100, 136, 648}, kBF16, "one_input bias"));
   list.chosen.push_back(Quick({264, 40, 72}, kBF16, "weight_gradients"));
   list.chosen.push_back(Chosen({528, 16, 1288}, kF16, "weight_gradients"));
+  list.chosen.push_back(
+      Quick({7, 4500, 24}, kBF16, "one_input norm bias constant"));
+  list.chosen.push_back(Quick({2, 20, 3208}, kF16, "one_input constant"));
   families.push_back(std::move(list));
 }
 

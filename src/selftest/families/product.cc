@@ -51,6 +51,7 @@ void DescribeLinear(Builder& b) {
 }
 
 void DescribeGemm(Builder& b) {
+  b.call().has_constant_weights = b.Has("constant");
   const Sizes s(b.shape());
   Shape a_batch = s.batch;
   if (b.Has("shared_a") && !b.Has("shared_b") && !a_batch.empty()) {
@@ -270,6 +271,9 @@ std::vector<Case> TiledGemms() {
       Quick({20, 24, 2504}, kBF16, "trans_b c bias alpha in_place"),
       Chosen({136, 16, 3000}, kF16, "trans_a"),
       Chosen({9, 264, 2400}, kBF16, "bias"),
+      // The weight is in shared memory before the input is there.
+      Quick({1, 100, 3208}, kBF16, "trans_b c in_place constant"),
+      Quick({8, 7001, 24}, kF16, "trans_b c bias alpha constant"),
   };
 }
 

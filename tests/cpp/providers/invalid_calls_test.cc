@@ -26,7 +26,7 @@ constexpr TensorFault kTensorFaults[] = {
     {"dtype 42", [](Tensor& t) { t.dtype = 42; }, TREADLE_INVALID_TYPE},
     {"float64", [](Tensor& t) { t.dtype = TREADLE_FLOAT64; },
      TREADLE_INVALID_TYPE},
-    {"int8", [](Tensor& t) { t.dtype = TREADLE_INT8; }, TREADLE_INVALID_TYPE},
+    {"int16", [](Tensor& t) { t.dtype = TREADLE_INT16; }, TREADLE_INVALID_TYPE},
     {"rank -1", [](Tensor& t) { t.rank = -1; }},
     {"rank 9", [](Tensor& t) { t.rank = 9; }},
     {"null data", [](Tensor& t) { t.data = nullptr; }},
@@ -136,7 +136,7 @@ TEST_P(InvalidCallTest, MalformedTensor) {
         v.SpoilTensor(i, fault.name, fault.apply, fault.status,
                       !std::string_view(fault.name).starts_with("another"));
       }
-      if (v.call().arrays()[i]->dtype == kFp8) continue;
+      if (SizeOf(v.call().arrays()[i]->dtype) == 1) continue;
       v.SpoilTensor(i, "odd address",
                     [](Tensor& t) { t.data = static_cast<char*>(t.data) + 1; });
     }
@@ -238,10 +238,11 @@ TEST_P(InvalidCallTest, StructOfTheWrongSize) {
       v.ExpectError(std::to_string(wrong), nullptr, args.data(),
                     TREADLE_INVALID_ARGUMENT, "struct_size");
     }
-    for (const Context& context : {Context{.struct_size = 0},
-                                   {.struct_size = sizeof(Context) - 8},
-                                   {.provider = "nobody"},
-                                   {.thread_count = -1}}) {
+    for (const Context& context :
+         {Context{.struct_size = 0},
+          {.struct_size = offsetof(Context, thread_count)},
+          {.provider = "nobody"},
+          {.thread_count = -1}}) {
       v.ExpectError("the context", &context, v.execution().args().data(),
                     TREADLE_INVALID_ARGUMENT);
     }

@@ -25,7 +25,7 @@ Answer MeasureSequence(const Context& context, const SequenceCall& call,
                        std::string* reason);
 treadle_status LaunchSequence(const Context& context, const SequenceCall& call);
 
-struct AclnnIdentity {
+struct AclnnIdentity : NativeProvider {
   static constexpr const char* kName = "aclnn";
   static constexpr const char* kVendor = "ascend";
   static constexpr treadle_provider_kind kKind = TREADLE_KIND_VENDOR;

@@ -9,6 +9,7 @@
 namespace treadle::ascend::native {
 
 struct KernelProvider : NativeProvider {
+  static constexpr bool kIsBatchInvariant = false;
   static const char* Unavailable();
 };
 

@@ -3,11 +3,13 @@
 #define TREADLE_BACKENDS_COMMON_COMPOSITE_FUSED_PRODUCT_STEPS_H_
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "backends/common/composite/sequence.h"
-#include "ops/product.h"
-#include "treadle/ops/fused_product.h"
+#include "ops/fused_product.h"
 #include "treadle/ops/gated.h"
+#include "treadle/ops/norm.h"
 
 namespace treadle {
 
@@ -27,8 +29,28 @@ inline treadle_status LinearWithLora(Sequence& sequence,
       .count = 2, .inputs = inputs, .weights = weights, .out = out});
 }
 
+// Runs the norm of `args` on x, and takes it out of them.
+template <typename Args>
+treadle_status TakeNormed(Sequence& sequence, const treadle_tensor& x,
+                          Args& args, Tensor* normed) {
+  *normed = sequence.TakeLike(x, TypeOf(x));
+  return sequence.Run(
+      RmsNormArgs{.x = &x,
+                  .weight = std::exchange(args.norm_weight, nullptr),
+                  .out = normed,
+                  .eps = args.norm_eps,
+                  .round_before_weight = 1});
+}
+
 inline treadle_status GatedLinearSteps(Sequence& sequence,
                                        const GatedLinearArgs& a) {
+  if (a.norm_weight != nullptr) {
+    Tensor normed;
+    GatedLinearArgs rest = a;
+    rest.x = &normed;
+    TREADLE_RETURN_IF_ERROR(TakeNormed(sequence, *a.x, rest, &normed));
+    return sequence.Run(rest);
+  }
   const Tensor gate = a.gate != nullptr
                           ? Tensor(*a.gate)
                           : sequence.TakeLike(*a.out, TypeOf(*a.out));
@@ -84,12 +106,26 @@ inline treadle_status LinearSumSteps(Sequence& sequence,
 
 inline treadle_status LinearListSteps(Sequence& sequence,
                                       const LinearListArgs& a) {
+  Tensor normed;
+  LinearListArgs rest = a;
+  if (a.norm_weight != nullptr && a.count > 0 && HasOneInput(a)) {
+    const std::vector<const treadle_tensor*> inputs(a.count, &normed);
+    rest.inputs = inputs.data();
+    TREADLE_RETURN_IF_ERROR(TakeNormed(sequence, *a.inputs[0], rest, &normed));
+    return sequence.Run(rest);
+  }
   for (int64_t i = 0; i < a.count; ++i) {
+    rest = a;
+    if (a.norm_weight != nullptr) {
+      TREADLE_RETURN_IF_ERROR(
+          TakeNormed(sequence, *a.inputs[i], rest, &normed));
+    }
     TREADLE_RETURN_IF_ERROR(sequence.Run(
-        LinearArgs{.x = a.inputs[i],
+        LinearArgs{.x = a.norm_weight != nullptr ? &normed : a.inputs[i],
                    .weight = a.weights[i],
                    .bias = a.biases != nullptr ? a.biases[i] : nullptr,
                    .out = a.outs[i]}));
+    sequence.ReleaseAll();
   }
   return TREADLE_OK;
 }

@@ -46,7 +46,11 @@ class Head {
                                      args.temperature);
     slab_.inverse_cap =
         args.softcap != 0 ? static_cast<float>(1 / args.softcap) : 0;
-    columns_ = SlabColumns(rows_, weight_.shape[0], dtype, slab_.device);
+    // The slabs' width is the order of a row's sums.
+    constexpr int64_t kUsualRows = 8192;
+    columns_ =
+        SlabColumns(IsBatchInvariant(sequence.context()) ? kUsualRows : rows_,
+                    weight_.shape[0], dtype, slab_.device);
     // An odd multiple of 64 keeps the rows out of each other's cache sets.
     slab_.row_stride = RoundUp(columns_, 64) | 64;
     hidden_ = Take(dtype, computed, weight_.shape[1]);
@@ -152,13 +156,13 @@ treadle_status Pass(Sequence& sequence, const LinearLogProbsBackwardArgs& args,
   const auto finish = [&](const Tensor& a, const Tensor& b,
                           const Tensor& grad) {
     if (!rescales) {
-      return sequence.Run(
+      return sequence.RunGradient(
           GemmArgs{.a = &a, .b = &b, .out = &grad, .alpha = factor});
     }
     const Tensor out(sums.data, DataType::kFloat32,
                      {grad.shape[0], grad.shape[1]}, DeviceOf(grad));
     TREADLE_RETURN_IF_ERROR(
-        sequence.Run(GemmArgs{.a = &a, .b = &b, .out = &out}));
+        sequence.RunGradient(GemmArgs{.a = &a, .b = &b, .out = &out}));
     const Tensor units = BroadcastTo(unit, out);
     return sequence.Do(ScaledSum{out, grad, factor, &units});
   };
@@ -170,11 +174,11 @@ treadle_status Pass(Sequence& sequence, const LinearLogProbsBackwardArgs& args,
         LogitGradients{slab, gradient_scale, args.bias != nullptr}));
     if (args.grad_hidden != nullptr) {
       TREADLE_RETURN_IF_ERROR(
-          sequence.Run(GemmArgs{.a = &logits,
-                                .b = &weight,
-                                .c = first > 0 ? &hidden_sums : nullptr,
-                                .out = &hidden_sums,
-                                .beta = first > 0 ? 1.0 : 0.0}));
+          sequence.RunGradient(GemmArgs{.a = &logits,
+                                        .b = &weight,
+                                        .c = first > 0 ? &hidden_sums : nullptr,
+                                        .out = &hidden_sums,
+                                        .beta = first > 0 ? 1.0 : 0.0}));
     }
     if (args.grad_weight != nullptr) {
       TREADLE_RETURN_IF_ERROR(

@@ -152,11 +152,11 @@ treadle_status PassOverLogits(Sequence& sequence, const Args& args,
     TREADLE_RETURN_IF_ERROR(method.Differentiate(sequence, step, &x));
     if (wanted.raw_grad_hidden != nullptr) {
       const Tensor grad = grad_hidden.Slice(0, first, step.rows);
-      TREADLE_RETURN_IF_ERROR(sequence.Run(GemmArgs{
+      TREADLE_RETURN_IF_ERROR(sequence.RunGradient(GemmArgs{
           .a = &logits, .b = args.weight, .out = &grad, .alpha = alpha}));
     }
     if (wanted.raw_grad_weight != nullptr) {
-      TREADLE_RETURN_IF_ERROR(sequence.Run(
+      TREADLE_RETURN_IF_ERROR(sequence.RunGradient(
           GemmArgs{.a = &logits,
                    .b = &x,
                    .c = first > 0 ? wanted.raw_grad_weight : nullptr,
@@ -169,12 +169,12 @@ treadle_status PassOverLogits(Sequence& sequence, const Args& args,
       const Tensor own_ones = ones.Slice(1, 0, step.rows);
       const Tensor grad = WithRank(*wanted.raw_grad_bias, 2);
       TREADLE_RETURN_IF_ERROR(
-          sequence.Run(GemmArgs{.a = &own_ones,
-                                .b = &logits,
-                                .c = first > 0 ? &grad : nullptr,
-                                .out = &grad,
-                                .alpha = alpha,
-                                .beta = first > 0 ? 1.0 : 0.0}));
+          sequence.RunGradient(GemmArgs{.a = &own_ones,
+                                        .b = &logits,
+                                        .c = first > 0 ? &grad : nullptr,
+                                        .out = &grad,
+                                        .alpha = alpha,
+                                        .beta = first > 0 ? 1.0 : 0.0}));
     }
     step.first_row += step.rows;
   } while (step.first_row < rows);

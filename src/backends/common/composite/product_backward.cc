@@ -62,13 +62,13 @@ struct SummedProduct {
         rest /= left.shape[axis];
       }
       TREADLE_RETURN_IF_ERROR(
-          sequence.Run(GemmArgs{.a = &a,
-                                .b = &b,
-                                .c = term > 0 ? &total : nullptr,
-                                .out = &total,
-                                .alpha = alpha,
-                                .beta = term > 0 ? 1.0 : 0.0,
-                                .allow_tf32 = allow_tf32}));
+          sequence.RunGradient(GemmArgs{.a = &a,
+                                        .b = &b,
+                                        .c = term > 0 ? &total : nullptr,
+                                        .out = &total,
+                                        .alpha = alpha,
+                                        .beta = term > 0 ? 1.0 : 0.0,
+                                        .allow_tf32 = allow_tf32}));
     }
     return needs_f32_total ? sequence.Do(ScaledSum{.x = total, .out = out})
                            : TREADLE_OK;

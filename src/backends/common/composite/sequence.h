@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backends/common/device_steps.h"
@@ -20,8 +21,10 @@ class Sequence {
   Sequence(const Context& context, bool planning)
       : context_(context), planning_(planning) {
     context_.provider = nullptr;  // The policy chooses each step's provider.
-    base_ = planning ? kPlanningBase
-                     : reinterpret_cast<uintptr_t>(context.workspace);
+    context_.weights_are_constant = 0;  // One step may write another's.
+    base_ = reinterpret_cast<uintptr_t>(context.workspace);
+    // A plan within a plan begins after what that one has taken.
+    if (planning) base_ = std::max(base_, kPlanningBase);
     capacity_ = context.workspace_size;
   }
 
@@ -30,6 +33,7 @@ class Sequence {
   const char* refusal() const { return refusal_; }
 
   bool planning() const { return planning_; }
+  const Context& context() const { return context_; }
 
   // Fails a plan, with lasting text.
   treadle_status Refuse(const char* reason) {
@@ -66,8 +70,8 @@ class Sequence {
   treadle_status Run(const Args& args) {
     static const treadle_operator* const op =
         treadle_operator_find(OperatorOf<Args>::kName);
+    context_.workspace = reinterpret_cast<void*>(base_ + used_);
     if (!planning_) {
-      context_.workspace = reinterpret_cast<void*>(base_ + used_);
       context_.workspace_size = capacity_ - used_;
       return treadle_call(op, &context_, &args);
     }
@@ -76,6 +80,16 @@ class Sequence {
         treadle_workspace_size(op, &context_, &args, &size);
     if (status != TREADLE_OK) refusal_ = RefusalOf<Args>(status);
     peak_ = std::max(peak_, used_ + size);
+    return status;
+  }
+
+  // The same for a step of a gradient, which need not be batch invariant.
+  template <typename Args>
+  treadle_status RunGradient(const Args& args) {
+    const treadle_policy* const policy = std::exchange(
+        context_.policy, treadle_policy_for_gradients(context_.policy));
+    const treadle_status status = Run(args);
+    context_.policy = policy;
     return status;
   }
 

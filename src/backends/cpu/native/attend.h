@@ -65,7 +65,10 @@ void SharePieces(const Context& context, int64_t tasks, int64_t floats,
 class AttentionPlan {
  public:
   AttentionPlan(const Context& context, const AttentionExtents& extents)
-      : context_(context), extents_(extents), tasks_(extents.Tasks(context)) {
+      : context_(context),
+        extents_(extents),
+        is_batch_invariant_(IsBatchInvariant(context)),
+        tasks_(extents.Tasks(context)) {
     const AttentionExtents& e = extents;
     few_ = std::clamp<int64_t>(e.all_rows / tasks_, 1, kMostFewRows);
     many_ = MostManyRows(e.key_width, e.value_width);
@@ -107,7 +110,9 @@ class AttentionPlan {
 
  private:
   // AttendManyRows takes as long for one row as for a pack of them.
-  static bool AreFew(int64_t rows) { return rows <= kPack / 2; }
+  bool AreFew(int64_t rows) const {
+    return rows <= kPack / 2 && !is_batch_invariant_;
+  }
 
   int64_t Pieces(int64_t rows) const {
     return CeilDiv(rows, AreFew(rows) ? few_ : many_);
@@ -115,6 +120,7 @@ class AttentionPlan {
 
   const Context& context_;
   AttentionExtents extents_;
+  bool is_batch_invariant_;
   int64_t tasks_;
   int64_t few_, many_;  // The most rows of a piece.
   int64_t floats_;

@@ -42,6 +42,19 @@ class KeyReader {
   // What their values are to be multiplied by.
   float factor() const { return IsFloat8(rows_.first) ? kFloat8InFloat16 : 1; }
 
+  // The kernels prefetch only ahead of themselves, which misses much of a short
+  // run. The processor makes up for that unless the rows have gaps.
+  [[gnu::always_inline]] void PrefetchStart(int64_t key) const {
+    if (rows_.pages || rows_.first.step != 1 || rows_.stride == rows_.width)
+      return;
+    const int64_t size = SizeOf(rows_.first.dtype);
+    for (int64_t i = key; i < std::min(key + kAttendedTokens, end_); ++i) {
+      const int64_t begin = i * rows_.stride * size;
+      for (int64_t at = 0; at < rows_.width * size; at += kCacheLine)
+        PrefetchLine<2>(rows_.first.data, begin + at);
+    }
+  }
+
   // Up to `most` rows from `key` on.
   template <Format F>
   [[gnu::always_inline]] KeyRun<F> From(int64_t key, int64_t most) const {
@@ -199,6 +212,8 @@ void AttendFewRows(const HeadGroup& group, Span rows, float* scratch) {
       scratch + FewRowsFloats(group.keys.width, group.values.width, false);
   const KeyReader keys(group.keys, group.seen(), buffer);
   const KeyReader values(group.values, group.seen(), buffer);
+  keys.PrefetchStart(group.seen().begin);
+  values.PrefetchStart(group.seen().begin);
   const Format format = FormatOf(keys.first(), values.first());
   TREADLE_INSTANCE(AttendFewRowsOf, format)(group, rows, keys, values, scratch);
 }

@@ -58,6 +58,11 @@ struct ForwardMemory {
   return decay;
 }
 
+Span AllKeysOf(const HeadGroup& g) {
+  return g.sequence.TiledKeysOf(g.sequence.queries, g.scoring,
+                                KeyBlocks::kSize);
+}
+
 class ManyRows {
  public:
   ManyRows(const HeadGroup& g, Span rows, const ForwardMemory& memory)
@@ -65,7 +70,7 @@ class ManyRows {
         rows_(rows),
         m_(memory),
         multiplier_(IsInBFloat16(g)),
-        blocks_(g, g.seen(), rows),
+        blocks_(g, AllKeysOf(g), rows),
         queries_(g.RowsOf(g.query, g.keys.width), rows),
         out_(g.RowsOf(g.out, g.values.width), rows) {}
 
@@ -169,9 +174,9 @@ int64_t ManyRowsFloats(int64_t rows, int64_t keys, int64_t key_width,
 
 void AttendManyRows(const HeadGroup& group, Span rows, float* scratch) {
   Carver carver(scratch);
-  const ForwardMemory memory(carver, rows.size(),
-                             std::min(group.seen().size(), KeyBlocks::kSize),
-                             group.keys.width, group.values.width);
+  const ForwardMemory memory(
+      carver, rows.size(), std::min(AllKeysOf(group).size(), KeyBlocks::kSize),
+      group.keys.width, group.values.width);
   ManyRows(group, rows, memory).Attend();
 }
 

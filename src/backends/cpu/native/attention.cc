@@ -13,7 +13,8 @@ struct Attention : Provider {
     return Tuned(AttentionPlan(context, ExtentsOf(p)).WorkspaceSize());
   }
 
-  static treadle_status Run(const Context& context, const AttentionProblem& p) {
+  static treadle_status Run(const Context& context, AttentionProblem p) {
+    p.scoring.is_batch_invariant = IsBatchInvariant(context);
     if (p.packed()) {
       const Span used = PackedTokens(p.query_starts, p.sequences);
       FillAround(p.out, 0, used, p.query_tokens, p.heads, p.value_width);

@@ -44,7 +44,7 @@ struct DecodeAttention : Provider {
                        int64_t tokens) {
     const int64_t heads = a.query->shape[1];
     return TaskCount(context, a.query->shape[0] * heads,
-                     tokens * heads * a.query->shape[2]);
+                     2 * tokens * heads * a.query->shape[2]);
   }
 
   static Answer Accepts(const Context& context, const DecodeAttentionArgs& a) {

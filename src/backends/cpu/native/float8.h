@@ -66,11 +66,16 @@ Shorts Float8InFloat16(const Vector& row, At at) {
   return bits | ((bits + 0x80) & 0x4000);
 }
 
+// Likewise, widened.
+template <typename At>
+Pack LoadSmallFloat8(const Vector& row, At at) {
+  const Shorts halves = Float8InFloat16(row, at);
+  return {FromFloat16(HalfOf<0>(halves)), FromFloat16(HalfOf<1>(halves))};
+}
+
 template <typename At>
 Pack LoadFloat8(const Vector& row, At at) {
-  char halves[sizeof(Shorts)];
-  Write(halves, Float8InFloat16(row, at));
-  return Widen<Format::kFloat16>(halves) * kFloat8InFloat16;
+  return LoadSmallFloat8(row, at) * kFloat8InFloat16;
 }
 
 TREADLE_END_KERNELS

@@ -62,26 +62,24 @@ class ProductPlan {
     const Product p = ProductOf(problem, 0);
     const bool wide_streams = CanStream(p);
     const bool tall_streams = CanStream(p.Transposed());
-    streams_ = wide_streams || tall_streams;
+    // The blocked kernel's order of sums depends on the inner axis alone.
+    streams_ = (wide_streams || tall_streams) && !IsBatchInvariant(context);
     transposes_ = streams_ ? tall_streams && (!wide_streams || p.n < p.m)
                            : p.out.first.step != 1 && p.out.stride == 1;
     const Product first = Entry(0);
-    // Reading an element of b takes about as long as four multiplications.
-    const double work = static_cast<double>(problem.batch.count) * first.n *
-                        (first.k + 16) * (first.m + 4) / 12;
-    const auto capped = static_cast<int64_t>(std::min(work, 1e15));
+    const int64_t work = WorkOf(first, problem.batch.count);
     if (streams_) {
       parts_ = CeilDiv(first.n, kPack);
       // The padding makes room for the layouts of both kernels.
       floats_ =
           kStreamedSums + FewRows::Floats(first.m, first.k + kLanes + kPack);
     } else {
-      workers_ = TaskCount(context, kMaxWorkers, capped);
+      workers_ = TaskCount(context, kMaxWorkers, work);
       const PackedPlan packed(first, problem.batch.count, workers_);
       parts_ = packed.blocks();
       floats_ = packed.ScratchFloats();
     }
-    tasks_ = TaskCount(context, problem.batch.count * parts_, capped);
+    tasks_ = TaskCount(context, problem.batch.count * parts_, work);
   }
 
   size_t WorkspaceSize() const {
@@ -89,18 +87,19 @@ class ProductPlan {
   }
 
   void Run(const Context& context) const {
-    ParallelFor(context, problem_.batch.count * parts_, tasks_,
-                [&](int64_t task, Range share) {
-                  const Scratch scratch(context, task, floats_);
-                  while (share.begin < share.end) {
-                    const int64_t first = share.begin % parts_;
-                    const int64_t count =
-                        std::min(parts_ - first, share.end - share.begin);
-                    RunParts(Entry(share.begin / parts_),
-                             {first, first + count}, scratch.data());
-                    share.begin += count;
-                  }
-                });
+    ParallelStream(context, problem_.batch.count * parts_, tasks_,
+                   streams_ ? CeilDiv(32768, kPack * problem_.k) : INT64_MAX,
+                   [&](int64_t task, Range share) {
+                     const Scratch scratch(context, task, floats_);
+                     while (share.begin < share.end) {
+                       const int64_t first = share.begin % parts_;
+                       const int64_t count =
+                           std::min(parts_ - first, share.end - share.begin);
+                       RunParts(Entry(share.begin / parts_),
+                                {first, first + count}, scratch.data());
+                       share.begin += count;
+                     }
+                   });
   }
 
  private:
@@ -117,7 +116,7 @@ class ProductPlan {
     if (!streams_) {
       const PackedPlan packed(p, problem_.batch.count, workers_);
       for (int64_t i = parts.begin; i < parts.end; ++i) {
-        packed.Multiply(p, i, scratch);
+        packed.Multiply(p, PlainFactor{p.b}, i, scratch);
       }
       return;
     }
@@ -140,7 +139,7 @@ class ProductPlan {
 struct Products : Provider {
   static Answer Accepts(const Context& context, const GemmProblem& p) {
     const size_t workspace = ProductPlan(context, p).WorkspaceSize();
-    if (VendorIsFaster(p)) {
+    if (VendorIsFaster(p.m, p.n, p.k, p.a.dtype)) {
       return Slow("a vendor library does better at this size and dtype",
                   workspace);
     }

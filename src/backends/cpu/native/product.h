@@ -2,6 +2,7 @@
 #ifndef TREADLE_BACKENDS_CPU_NATIVE_PRODUCT_H_
 #define TREADLE_BACKENDS_CPU_NATIVE_PRODUCT_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backends/cpu/native/product_few_rows.h"
@@ -46,6 +47,14 @@ struct Product {
             beta};
   }
 };
+
+// Of a batch of such products, in the units of kWorkOfTask. Reading an element
+// of b takes about as long as four multiplications.
+inline int64_t WorkOf(const Product& p, int64_t batch = 1) {
+  const double work =
+      static_cast<double>(batch) * p.n * (p.k + 16) * (p.m + 4) / 12;
+  return static_cast<int64_t>(std::min(work, 1e15));
+}
 
 inline Product ProductOf(const GemmProblem& p, int64_t entry) {
   // An axis of one entry may have any stride; 1 suits every kernel.

@@ -70,6 +70,22 @@ auto TileOf(int64_t height) {
                                 : &MultiplyTile<kRowGrain, kPairs>;
 }
 
+// The right factor of a product, as PackedPlan takes its blocks.
+struct PlainFactor {
+  void Pack(Range depth, Range columns, Pairing pairing,
+            const PackedLayout& to) const {
+    PackBlock(b.From(depth.begin, columns.begin), depth.end - depth.begin,
+              columns.end - columns.begin, pairing, to);
+  }
+
+  Lookahead Ahead(Range depth, Range columns) const {
+    return {b.From(depth.begin, columns.begin), depth.end - depth.begin,
+            columns.end - columns.begin};
+  }
+
+  const Matrix& b;
+};
+
 // How a product's results are cut into blocks, and what a task needs for one.
 class PackedPlan {
  public:
@@ -104,7 +120,9 @@ class PackedPlan {
            (words_ > depth_ ? RoundUp(rows_, kTileRows) * columns_ : 0);
   }
 
-  void Multiply(const Product& p, int64_t block, float* memory) const {
+  template <typename Factor>
+  void Multiply(const Product& p, const Factor& factor, int64_t block,
+                float* memory) const {
     const int64_t row = block / across_ * rows_;
     const int64_t column = block % across_ * columns_;
     const int64_t m = std::min(rows_, p.m - row);
@@ -125,14 +143,14 @@ class PackedPlan {
       float* partial = strip + kTileRows * kSlabColumns;
       for (int64_t j = 0; j < n; j += kSlabColumns) {
         const int64_t width = std::min(kSlabColumns, n - j);
-        PackBlock(p.b.From(k, column + j), depth, width,
-                  pairs_ ? Pairing::kRows : Pairing::kNone,
-                  {b, kPack, PanelRows()});
+        factor.Pack({k, k + depth}, {column + j, column + j + width},
+                    pairs_ ? Pairing::kRows : Pairing::kNone,
+                    {b, kPack, PanelRows()});
         const int64_t next_j = j + width < n ? j + width : 0;
         const int64_t next_k = next_j > 0 ? k : k + depth;
-        Lookahead next(p.b.From(next_k, column + next_j),
-                       std::min(step, p.k - next_k),
-                       std::min(kSlabColumns, n - next_j));
+        Lookahead next = factor.Ahead(
+            {next_k, std::min(next_k + step, p.k)},
+            {column + next_j, column + std::min(next_j + kSlabColumns, n)});
         for (int64_t i = 0; i < m; i += kTileRows) {
           const int64_t height = std::min<int64_t>(kTileRows, m - i);
           const auto tile =

@@ -81,10 +81,11 @@ class FewRows {
 };
 
 // The sums of kRows rows of x, laid out as FewRows are, times kColumns of w.
-template <Format F, int kRows, int kColumns, bool kPairs>
+template <int kRows, int kColumns, bool kPairs>
 struct DotTile {
   // Also prefetches w from element `later` on: one element for every 2^slower
   // that it reads.
+  template <Format F>
   void Add(const float* x, const Rows<F> (&w)[4], int64_t k, int64_t later,
            int64_t slower) {
     ForPacks(k, [&](auto at) {
@@ -92,24 +93,36 @@ struct DotTile {
       for (int j = 0; j < kColumns; ++j) {
         w[j].Prefetch(Whole{later + (at.index >> slower)});
       }
-      if constexpr (kRegisters == 16) {
-        AddByColumns(x, w, at);
-      } else if constexpr (kPairs) {
-        AddByRows(x, [&](int j) { return w[j].LoadBits(at); });
-      } else {
-        AddByRows(x, [&](int j) { return w[j].Load(at).a; });
-        AddByRows(x + kLanes, [&](int j) { return w[j].Load(at).b; });
-      }
+      AddPack(x, [&](int j) {
+        if constexpr (kPairs) {
+          return w[j].LoadBits(at);
+        } else {
+          return w[j].Load(at);
+        }
+      });
       x += kRows * FewRows::Size(kPairs);
     });
   }
 
+  // pack_of(j) gives a Pack of column j, or with kPairs its bits.
+  template <typename PackOf>
+  void AddPack(const float* x, const PackOf& pack_of) {
+    if constexpr (kRegisters == 16) {
+      AddByColumns(x, pack_of);
+    } else if constexpr (kPairs) {
+      AddByRows(x, pack_of);
+    } else {
+      AddByRows(x, [&](int j) { return pack_of(j).a; });
+      AddByRows(x + kLanes, [&](int j) { return pack_of(j).b; });
+    }
+  }
+
   // Reads x again for each column, and so needs the fewest registers.
-  template <typename At>
-  void AddByColumns(const float* x, const Rows<F> (&w)[4], At at) {
+  template <typename PackOf>
+  void AddByColumns(const float* x, const PackOf& pack_of) {
 #pragma GCC unroll 4
     for (int j = 0; j < kColumns; ++j) {
-      const Pack weight = w[j].Load(at);
+      const Pack weight = pack_of(j);
       if (kRows > 1)
         asm("" : "+r"(x));  // Stops GCC from holding x and spilling sums.
 #pragma GCC unroll 4
@@ -211,9 +224,9 @@ template <Format F, int kRows, bool kPairs>
         const auto row = [&](int64_t j) {
           return w[column(turn, j)].From(begin);
         };
-        DotTile<F, kRows, kColumns, kPairs> tile;
+        DotTile<kRows, kColumns, kPairs> tile;
         // With two passes, each prefetches half, so that memory is never idle.
-        tile.Add(
+        tile.template Add<F>(
             x.At(pass, begin), {row(0), row(1), row(2), row(3)}, width,
             slicing.Later(begin, turns, turns - 1 - turn) + pass * width / 2,
             last_pass);

@@ -179,6 +179,8 @@ class Rows {
     return ReadFirst(AddressOf(at.index), 2 * at.count);
   }
 
+  void StoreBits(Whole at, Vec bits) const { Write(AddressOf(at.index), bits); }
+
   // Loads a pack that comes from memory, and prefetches ahead of it.
   template <typename At>
   Pack Fetch(At at) const {

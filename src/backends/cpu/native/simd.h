@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "backends/cpu/bit_masks.h"
@@ -34,6 +35,7 @@ inline constexpr int kRegisters =
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 // What intrinsics take for any vector of integers.
@@ -70,6 +72,13 @@ inline Vec InRegister(Vec value) {
   asm("" : "+v"(value));
 #endif
   return value;
+}
+
+// Keeps GCC from deriving more counters from a loop's own.
+template <typename T>
+T Opaque(T counter) {
+  asm("" : "+r"(counter));
+  return counter;
 }
 
 // A non-temporal store of an aligned vector. ParallelFor fences such stores.
@@ -115,6 +124,16 @@ Vec AddProducts(Vec x, Vec y, Vec sum) {
   return Fma(x, y, sum);
 }
 inline constexpr bool kHasPairs = kIsa == Isa::kAvx512;
+
+#ifdef TREADLE_ISA_AVX512
+// Rounds to bf16 operands of AddProducts, in order. It too needs
+// PrefersPairs().
+inline Vec ToPairs(Vec first, Vec second) {
+  Vec pairs;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+  return pairs;
+}
+#endif
 
 // Where either is NaN, Min and Max give the second.
 inline Vec Min(Vec x, Vec y) {
@@ -268,6 +287,19 @@ inline Vec Join(Halves low, Halves high) {
 #endif
 }
 
+// Undoes Join.
+template <int kHalf>
+Halves HalfOf(Shorts x) {
+#if defined(TREADLE_ISA_AVX512)
+  return As<Halves>(_mm512_extracti64x4_epi64(As<Raw>(x), kHalf));
+#elif defined(TREADLE_ISA_AVX2)
+  return As<Halves>(_mm256_extracti128_si256(As<Raw>(x), kHalf));
+#else
+  return Read<Halves>(reinterpret_cast<const char*>(&x) +
+                      kHalf * sizeof(Halves));
+#endif
+}
+
 #ifdef TREADLE_ISA_AVX512
 // `to`, with the bytes that the mask names from the other halves of `from`.
 inline Shorts MergeSwapped(Bits to, uint64_t bytes, Bits from) {
@@ -323,6 +355,29 @@ inline Shorts SignExtended(Halves x) {
 #else
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(As<Bytes>(x), Shorts);
+#endif
+}
+
+// Reads an int8_t or a uint8_t for each lane.
+template <typename Byte>
+Ints WidenBytes(const char* address) {
+#ifdef TREADLE_AVX
+  __m128i bytes = {};
+  if constexpr (kLanes == 16) {
+    bytes = Read<__m128i>(address);
+  } else {
+    bytes = _mm_loadu_si64(address);
+  }
+  return As<Ints>(std::is_signed_v<Byte> ? TREADLE_AVX(cvtepi8_epi32)(bytes)
+                                         : TREADLE_AVX(cvtepu8_epi32)(bytes));
+#elif defined(TREADLE_ISA_NEON)
+  const uint8x8_t bytes = vcreate_u8(Read<uint32_t>(address));
+  if (std::is_signed_v<Byte>)
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(bytes))));
+  return As<Ints>(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+#else
+  const auto* bytes = reinterpret_cast<const Byte*>(address);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 #endif
 }
 

@@ -74,7 +74,7 @@ const char* RefusalOf(const Context& context, const GemmProblem& p,
   return nullptr;
 }
 
-struct Products {
+struct Products : NativeProvider {
   static constexpr const char* kName = "onednn";
   static constexpr const char* kVendor = "intel";
   static constexpr treadle_provider_kind kKind = TREADLE_KIND_VENDOR;
@@ -89,7 +89,8 @@ struct Products {
     if (const char* reason = RefusalOf(context, p, key)) return Refuse(reason);
     const auto matmul = Matmul::Find(key);
     if (matmul->refusal() != nullptr) return Refuse(matmul->refusal());
-    if (VendorIsFaster(p)) return Tuned(matmul->scratchpad_size());
+    if (VendorIsFaster(p.m, p.n, p.k, p.a.dtype))
+      return Tuned(matmul->scratchpad_size());
     return Slow("the native kernels do as well at this size and dtype",
                 matmul->scratchpad_size());
   }

@@ -160,11 +160,14 @@ struct GatedGradientTiles : Tiles {
   }
 };
 
-// The gradient of the head that begins at this column. It adds to the weight's.
-TileRow HeadGradient(const HeadTilesProblem& p, int64_t row, int64_t first,
-                     double* grad_weight) {
+using HeadValues = std::array<float, kWidestRotatedHead>;
+
+// The gradient of the head that begins at this column. It adds to any
+// grad_weight.
+HeadValues HeadGradient(const HeadTilesProblem& p, int64_t row, int64_t first,
+                        double* grad_weight) {
   const int half = p.head_size / 2;
-  TileRow grad = {};
+  HeadValues grad = {};
   for (int j = 0; j < half; ++j) {
     const float cos = At(p.cos, row % p.table_rows, j);
     const float sin = At(p.sin, row % p.table_rows, j);
@@ -174,15 +177,15 @@ TileRow HeadGradient(const HeadTilesProblem& p, int64_t row, int64_t first,
     grad[half + j] = high * cos - low * sin;
   }
   if (!p.x) return grad;
-  TileRow normed = {};
+  HeadValues normed = {};
   for (int j = 0; j < p.head_size; ++j) normed[j] = At(p.x, row, first + j);
   const float rstd =
       RstdOf({normed.data(), DataType::kFloat32, 1}, p.head_size, p.eps);
   double dot = 0;
   for (int j = 0; j < p.head_size; ++j) {
     normed[j] *= rstd;
-    grad_weight[j] += grad[j] * normed[j];
-    grad[j] *= Gain(p.weight, 0, j);
+    if (grad_weight != nullptr) grad_weight[j] += grad[j] * normed[j];
+    grad[j] *= Gain(p.weight, p.weight_offset, j);
     dot += grad[j] * normed[j];
   }
   const auto mean = static_cast<float>(dot / p.head_size);
@@ -195,11 +198,15 @@ struct RotaryGradientTiles : Tiles {
   static treadle_status Run(const Context& context,
                             const RotaryGradientTilesProblem& all) {
     for (const HeadTilesProblem& p : all.sides) {
-      std::array<double, kScaleBlock> sums = {};
-      TileRow head = {};
+      std::array<double, kWidestRotatedHead> sums = {};
+      HeadValues head = {};
       TREADLE_RETURN_IF_ERROR(Store(context, p, p.y, [&](int64_t i, int64_t j) {
-        if (j % p.head_size == 0) head = HeadGradient(p, i, j, sums.data());
-        return head[j % p.head_size];
+        // The second tile of a wide head comes by itself.
+        const int64_t within = j % p.head_size;
+        if (within % kScaleBlock == 0)
+          head = HeadGradient(p, i, j - within,
+                              within == 0 ? sums.data() : nullptr);
+        return head[within];
       }));
       if (p.grad_weight) SetAll(p.grad_weight, sums.data(), p.head_size);
     }

@@ -101,12 +101,10 @@ struct Backward : HopperProvider {
 const Registration<Backward, AttentionBackwardOps> kBackward;
 
 const char* WhyNoFloat8(const AttentionProblem& p) {
-  if (p.key_width != kScaleBlock || p.value_width != kScaleBlock ||
-      p.scoring.softcap != 0)
-    return "it needs a head size of 128, and no softcap";
-  const Operand& to = p.float8.values;
-  if (to.step != 1 ||
-      (reinterpret_cast<uintptr_t>(to.data) | to.strides[0]) % 16 != 0)
+  if (p.key_width != p.value_width ||
+      p.heads * p.value_width % kScaleBlock != 0)
+    return "it needs heads of 128 or 256, or an even number of 64";
+  if (!p.float8.HasAlignedRows())
     return "it needs dense rows of float8 that are aligned to 16 bytes";
   return nullptr;
 }

@@ -39,7 +39,7 @@ struct ForwardMemory {
   SharedTile<Shape::kKeys, Shape::kKeyWidth> key[Shape::kKeyStages];
   SharedTile<Shape::kKeys, Shape::kValueWidth> value[Shape::kValueStages];
   SharedTile<kWarpRows, Shape::kStagedColumns>
-      staging[Shape::kGroups * kGroupWarps];
+      staging[Shape::kGroups * kGroupWarps][Shape::kHeadsOfItem];
   Ring<Shape::kQueryStages> query_ring;
   Ring<Shape::kKeyStages> key_ring;
   Ring<Shape::kValueStages> value_ring;
@@ -96,7 +96,7 @@ TREADLE_DEVICE void MoveForward(const ForwardParams& p, ForwardMemory<Shape>& m,
   constexpr int kClaimAhead = 4;
   uint32_t use = 0;
   if (warp == 0) {
-    m.works.Fill(
+    m.works.template Fill<Shape::kHeadsOfItem>(
         p.problem, p.schedule,
         [&](Item item, ForwardWork& work) {
           return DescribeForward<Shape>(p, item, work);
@@ -298,8 +298,14 @@ class ForwardGroup {
     float lse[2], factors[2];
     TREADLE_UNROLLED (row, 2)
       lse[row] = softmax.Finish(row, work.sink_log2, factors[row]);
-    StoreRows<kDtype>(sums_, factors, m_.staging[warp_], p_.out, work.out,
-                      first_query);
+    const int head_of_item = (item_ - 1) % Shape::kHeadsOfItem;
+    StoreRows<kDtype>(sums_, factors, m_.staging[warp_][head_of_item], p_.out,
+                      work.out, first_query, [&](int column) {
+                        if constexpr (Shape::kWritesFloat8) {
+                          if (head_of_item == Shape::kHeadsOfItem - 1)
+                            StoreFloat8(work, first_query, column);
+                        }
+                      });
     // Four lanes hold the same two rows, and the first two store one each.
     const int row = Lane() % 4;
     const int query = first_query + FirstRowOfLane() + 8 * row;
@@ -307,13 +313,19 @@ class ForwardGroup {
       work.lse[query * p_.problem.lse.token_stride] =
           row == 0 ? lse[0] : lse[1];
     }
-    if constexpr (Shape::kWritesFloat8) {
-      const AttentionProblem& p = p_.problem;
-      StoreFloat8Rows<kDtype>(m_.staging[warp_], p.float8,
-                              work.batch * p.query_tokens + first_query,
-                              work.head, work.out.end_token - first_query);
-    }
     m_.works.Done(item_ - 1).Arrive();
+  }
+
+  // Of the scale block that holds this column of the head.
+  TREADLE_DEVICE void StoreFloat8(const ForwardWork& work, int first_query,
+                                  int column) {
+    static_assert(Shape::kStagedColumns * Shape::kHeadsOfItem == kScaleBlock);
+    const AttentionProblem& p = p_.problem;
+    StoreFloat8Rows<kDtype>(
+        m_.staging[warp_][0].Address(), p.float8,
+        work.batch * p.query_tokens + first_query,
+        (work.head * unsigned{Shape::kValueWidth} + column) / kScaleBlock,
+        work.out.end_token - first_query);
   }
 
   const ForwardParams& p_;

@@ -33,6 +33,7 @@ struct ForwardKernelChoice {
   treadle_status (*launch)(const Context&, const AttentionProblem&,
                            const Schedule&) = nullptr;
   int queries = 0;  // In a tile.
+  int heads = 1;    // Of an item.
 };
 struct BackwardKernelChoice {
   treadle_status (*launch)(const Context&, const AttentionBackwardProblem&,

@@ -138,7 +138,7 @@ int64_t PartSumCount(const AttentionProblem& p, const BackwardPass& pass) {
 
 Schedule PlanForward(const AttentionProblem& p,
                      const ForwardKernelChoice& kernel) {
-  return IndependentItems(p, kernel.queries, p.heads);
+  return IndependentItems(p, kernel.queries, p.heads / kernel.heads);
 }
 
 BackwardPlan PlanBackward(const AttentionProblem& p) {

@@ -22,10 +22,14 @@ struct ForwardShape {
   static constexpr int kValueStages = kKey <= 128 ? 3 : 2;
   static constexpr int kStagedColumns = kKey == 128 || kKey == 256 ? 128 : 64;
   static constexpr bool kWritesFloat8 = false;
+  static constexpr int kHeadsOfItem = 1;
 };
 
-struct Float8ForwardShape : ForwardShape<kScaleBlock, kScaleBlock, false> {
+// Two heads of 64 share their scales, so one block takes both in turn.
+template <typename Shape>
+struct WithFloat8 : Shape {
   static constexpr bool kWritesFloat8 = true;
+  static constexpr int kHeadsOfItem = kScaleBlock / Shape::kStagedColumns;
 };
 
 // Tiles of 192 queries would be much masked in short causal sequences, and too
@@ -68,8 +72,13 @@ struct BackwardShape : PassOf<kGradients> {
 };
 
 template <DataType kDtype, typename Shape>
-ForwardKernelChoice ForwardKernelOf() {
-  return {LaunchForward<Shape, kDtype>, Shape::kQueries};
+ForwardKernelChoice ForwardKernelOf(const AttentionProblem& p) {
+  // Keys of 192 leave no shared memory to stage a scale block in.
+  if constexpr (!Shape::kWritesFloat8 &&
+                Shape::kKeyWidth == Shape::kValueWidth) {
+    if (p.float8.values) return ForwardKernelOf<kDtype, WithFloat8<Shape>>(p);
+  }
+  return {LaunchForward<Shape, kDtype>, Shape::kQueries, Shape::kHeadsOfItem};
 }
 
 template <DataType kDtype, typename Shape>
@@ -108,12 +117,11 @@ Choice WithSizes(const AttentionProblem& p, Choose choose) {
 
 template <DataType kDtype>
 ForwardKernelChoice ChooseForward(const AttentionProblem& p) {
-  if (p.float8.values) return ForwardKernelOf<kDtype, Float8ForwardShape>();
   if (ShortForwardShape::Suits(p))
-    return ForwardKernelOf<kDtype, ShortForwardShape>();
+    return ForwardKernelOf<kDtype, ShortForwardShape>(p);
   return WithSizes<ForwardKernelChoice>(
-      p, []<int kKey, int kValue, bool kHasCap>(Sizes<kKey, kValue, kHasCap>) {
-        return ForwardKernelOf<kDtype, ForwardShape<kKey, kValue, kHasCap>>();
+      p, [&]<int kKey, int kValue, bool kHasCap>(Sizes<kKey, kValue, kHasCap>) {
+        return ForwardKernelOf<kDtype, ForwardShape<kKey, kValue, kHasCap>>(p);
       });
 }
 

@@ -83,19 +83,26 @@ class WorkQueue {
   // `describe` returns false for an item that turns out to be empty. Items are
   // claimed in order by running blocks, so one may wait for an earlier one.
   // wait(barrier, phase) waits, and may do other work meanwhile.
-  template <typename Describe, typename WaitFor>
+  //
+  // With kTracks, an item is that many neighbouring tracks, each of which is a
+  // Work. None of them may be empty.
+  template <int kTracks = 1, typename Describe, typename WaitFor>
   TREADLE_DEVICE void Fill(const AttentionProblem& p, const Schedule& s,
                            Describe describe, WaitFor wait) {
     const int tiles = s.state->tiles;
+    int index = 0;
     for (uint32_t use = 0;; ++use) {
       if (use > 0) wait(wanted_, use - 1);
       ring_.WaitUntilEmpty(use);
       Work& work = works_[ring_.Stage(use)];
-      int index = 0;
+      const auto claimed = [&] {
+        Item item = ItemAt(p, s, tiles, index);
+        item.track = item.track * kTracks + use % kTracks;
+        return item;
+      };
       do {
-        index = atomicAdd(&s.state->next_item, 1);
-      } while (index < tiles * s.tracks &&
-               !describe(ItemAt(p, s, tiles, index), work));
+        if (use % kTracks == 0) index = atomicAdd(&s.state->next_item, 1);
+      } while (index < tiles * s.tracks && !describe(claimed(), work));
       if (index >= tiles * s.tracks) work.steps = -1;
       ring_.Full(use).Arrive();
       if (index < tiles * s.tracks) continue;

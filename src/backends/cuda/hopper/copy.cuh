@@ -71,12 +71,6 @@ TREADLE_DEVICE void StartBoxLoad(uint32_t to, const CUtensorMap& map,
 #undef TREADLE_LOAD
 }
 
-// Both are multiples of 16.
-TREADLE_DEVICE void PrefetchBytes(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from),
-               "r"(bytes));
-}
-
 TREADLE_DEVICE void StartBoxStore(uint32_t from, const CUtensorMap& map,
                                   int column, int row) {
   asm volatile(
@@ -127,11 +121,13 @@ TREADLE_DEVICE void StoreThrough(const Fragments<kColumns>& rows,
 }
 
 // Stores a warp's 16 rows of sums, each times its factor, through a staging
-// tile of the warp's own. The map moves 16 rows of one panel.
-template <DataType kDtype, int kColumns, typename Staging>
+// tile of the warp's own. The map moves 16 rows of one panel. Each time the
+// tile has been filled, it calls staged(the first column in it).
+template <DataType kDtype, int kColumns, typename Staging, typename Staged>
 TREADLE_DEVICE void StoreRows(const Sums<kColumns>& sums,
                               const float (&factors)[2], Staging& staging,
-                              const HeadMap& map, HeadPlace place, int token) {
+                              const HeadMap& map, HeadPlace place, int token,
+                              Staged staged) {
   constexpr int kAtOnce = std::min(kColumns, int{Staging::kColumns});
   TREADLE_UNROLLED (part, kColumns / kAtOnce) {
     Sums<kAtOnce> scaled;
@@ -150,6 +146,7 @@ TREADLE_DEVICE void StoreRows(const Sums<kColumns>& sums,
           "l"(static_cast<uint64_t>(Reuse::kLikely))
           : "memory");
     });
+    staged(part * kAtOnce);
   }
 }
 

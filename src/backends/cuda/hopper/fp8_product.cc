@@ -27,8 +27,9 @@ GemmProblem InPairs(const Fp8ProductProblem& p) {
 }
 
 struct Fp8Product : HopperProvider {
-  static Answer Accepts(const Context& /*context*/,
-                        const Fp8ProductProblem& p) {
+  static constexpr bool kIsBatchInvariant = false;
+
+  static Answer Accepts(const Context& context, const Fp8ProductProblem& p) {
     if (p.bias || p.addend) return Refuse("it takes no bias or addend");
     if (!p.weight.has_square_blocks)
       return Refuse("it needs a weight with scales of squares");
@@ -41,7 +42,7 @@ struct Fp8Product : HopperProvider {
       return Refuse(reason);
     if (DenseAxesOf(pairs) != DenseAxes::kInnerInner)
       return Refuse("it needs rows that do not overlap");
-    return AnswerOf(PlanLinear({&pairs, 1}), kGainInFp8);
+    return AnswerOf(context, PlanLinear(context, {&pairs, 1}), kGainInFp8);
   }
 
   static treadle_status Run(const Context& context,
@@ -49,7 +50,7 @@ struct Fp8Product : HopperProvider {
     const GemmProblem pairs = InPairs(p);
     Product product;
     TREADLE_RETURN_IF_ERROR(
-        MapProduct({&pairs, 1}, PlanLinear({&pairs, 1}), &product));
+        MapProduct({&pairs, 1}, PlanLinear(context, {&pairs, 1}), &product));
     product.plan.part_sums = static_cast<float*>(context.workspace);
     ScaledResults results{{}, p.x.scales, p.weight.scales};
     TREADLE_RETURN_IF_ERROR(MapResult(pairs, &results.out));

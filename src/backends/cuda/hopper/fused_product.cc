@@ -25,6 +25,9 @@ class TermList {
   size_t count_ = 0;
 };
 
+constexpr const char* kTakesNoNorm =
+    "it takes no norm, but serves the step after it";
+
 struct LinearSum : HopperProvider {
   static TermList TermsOf(const LinearSumArgs& a) {
     TermList terms;
@@ -35,19 +38,19 @@ struct LinearSum : HopperProvider {
     return terms;
   }
 
-  static Answer Accepts(const Context& /*context*/, const LinearSumArgs& a) {
+  static Answer Accepts(const Context& context, const LinearSumArgs& a) {
     if (a.count > kMostTerms) return Refuse("it takes four terms at most");
     const TermList terms = TermsOf(a);
     if (const char* reason = WhyNotMultiplied(terms)) return Refuse(reason);
     // Each further product would read the sum, and write it again.
     Gain gain = kGainOfPlainProduct;
     gain.on_each_tile += 3 * static_cast<double>(a.count - 1);
-    return AnswerOf(PlanLinear(terms), gain);
+    return AnswerOf(context, PlanLinear(context, terms), gain);
   }
 
   static treadle_status Run(const Context& context, const LinearSumArgs& a) {
     const TermList terms = TermsOf(a);
-    return RunLinear(context, terms, PlanLinear(terms));
+    return RunLinear(context, terms, PlanLinear(context, terms));
   }
 };
 const Registration<LinearSum, OpList<LinearSumArgs>> kLinearSum;
@@ -55,10 +58,7 @@ const Registration<LinearSum, OpList<LinearSumArgs>> kLinearSum;
 struct LinearList : HopperProvider {
   static TermList MembersOf(const LinearListArgs& a) {
     TermList members;
-    for (int64_t i = 0; i < a.count; ++i) {
-      members.Add(LinearProblem(a.inputs[i], a.weights[i], a.outs[i],
-                                a.biases != nullptr ? a.biases[i] : nullptr));
-    }
+    for (int64_t i = 0; i < a.count; ++i) members.Add(MemberOf(a, i));
     return members;
   }
 
@@ -67,17 +67,18 @@ struct LinearList : HopperProvider {
            std::ssize(members);
   }
 
-  static ProductPlan PlanOf(Terms members) {
+  static ProductPlan PlanOf(const Context& context, Terms members) {
     ProductPlan plan(members.first(1), kTileColumns);
     for (const GemmProblem& p : members.subspan(1))
       plan.Append(p, AllHaveOne(members, &GemmProblem::m));
-    plan.SplitLastWave();
+    if (!IsBatchInvariant(context)) plan.SplitLastWave();
     return plan;
   }
 
-  static Answer Accepts(const Context& /*context*/, const LinearListArgs& a) {
+  static Answer Accepts(const Context& context, const LinearListArgs& a) {
     if (a.count == 0 || a.count > kMostTerms)
       return Refuse("it takes one to four products");
+    if (a.norm_weight != nullptr) return Refuse(kTakesNoNorm);
     const TermList members = MembersOf(a);
     if (const char* reason = WhyNotMultiplied(members)) return Refuse(reason);
     if (!AllHaveOne(members, &GemmProblem::k) ||
@@ -86,20 +87,22 @@ struct LinearList : HopperProvider {
       return Refuse(
           "it needs products of one depth, with the same rows or columns");
     }
+    if (AreShort(members)) return ShortPlan(context, members).answer();
     if (std::ranges::max(Terms(members), {}, &GemmProblem::m).m <=
         kMostShortRows) {
       return Slow("few rows have faster kernels",
-                  PlanOf(members).WorkspaceSize());
+                  PlanOf(context, members).WorkspaceSize());
     }
     // Each further launch would have a ragged end of its own.
     Gain gain = kGainOfPlainProduct;
     gain.lost_at_end -= gain.lost_at_end * static_cast<double>(a.count - 1);
-    return AnswerOf(PlanOf(members), gain);
+    return AnswerOf(context, PlanOf(context, members), gain);
   }
 
   static treadle_status Run(const Context& context, const LinearListArgs& a) {
     const TermList members = MembersOf(a);
-    return RunLinear(context, members, PlanOf(members));
+    if (AreShort(members)) return RunShort(context, members);
+    return RunLinear(context, members, PlanOf(context, members));
   }
 };
 const Registration<LinearList, OpList<LinearListArgs>> kLinearList;
@@ -141,24 +144,30 @@ struct GatedLinear : HopperProvider {
     return {of_gate, kTileColumns / 2};
   }
 
-  static Answer Accepts(const Context& /*context*/, const GatedLinearArgs& a) {
+  static Answer Accepts(const Context& context, const GatedLinearArgs& a) {
+    if (a.norm_weight != nullptr) return Refuse(kTakesNoNorm);
     const TermList terms = TermsOf(a);
     if (const char* reason = WhyNotGated(terms, ResultsOf(a), ActivationOf(a),
                                          DenseAxes::kInnerInner))
       return Refuse(reason);
-    return AnswerOf(PlanOf(terms), {.on_each_tile = 5, .lost_at_end = 0});
+    if (a.lora_x == nullptr && AreShort(terms))
+      return ShortPlan(context, terms, /*is_gated=*/true).answer();
+    return AnswerOf(context, PlanOf(terms),
+                    {.on_each_tile = 5, .lost_at_end = 0});
   }
 
   static treadle_status Run(const Context& context, const GatedLinearArgs& a) {
     const TermList terms = TermsOf(a);
-    Product product;
-    TREADLE_RETURN_IF_ERROR(MapProduct(terms, PlanOf(terms), &product));
     const auto [gate, up, hidden] = ResultsOf(a);
     GatedResults results{.hidden = DenseRowsOf(hidden.out)};
     if (a.gate != nullptr) {
       results.gate = DenseRowsOf(gate.out);
       results.up = DenseRowsOf(up.out);
     }
+    if (a.lora_x == nullptr && AreShort(terms))
+      return RunShort(context, terms, results, ActivationOf(a));
+    Product product;
+    TREADLE_RETURN_IF_ERROR(MapProduct(terms, PlanOf(terms), &product));
     return LaunchGated(context, product, ActivationOf(a), results);
   }
 };
@@ -190,13 +199,12 @@ struct GateUpGradients : HopperProvider {
             with(a.grad_up)};
   }
 
-  static Answer Accepts(const Context& /*context*/,
-                        const GateUpGradientsArgs& a) {
+  static Answer Accepts(const Context& context, const GateUpGradientsArgs& a) {
     const TermList terms = TermsOf(a);
     if (const char* reason = WhyNotGated(terms, ResultsOf(a), ActivationOf(a),
                                          DenseAxes::kInnerOuter))
       return Refuse(reason);
-    return AnswerOf({terms, kTileColumns},
+    return AnswerOf(context, {terms, kTileColumns},
                     {.on_each_tile = 10, .lost_at_end = 10});
   }
 

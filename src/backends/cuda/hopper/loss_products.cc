@@ -27,7 +27,7 @@ class Exponentials {
         head.hidden.strides[0] % kUnitElements != 0)
       return sequence.Refuse("it needs dense rows, in pieces of 16 bytes");
     const ProductPlan plan({&p, 1}, kTileColumns);
-    if (const Answer answer = AnswerOf(plan, kGainOfLoss);
+    if (const Answer answer = AnswerOf(sequence.context(), plan, kGainOfLoss);
         answer.reason != nullptr)
       sequence.CallSlow(answer.reason);
 

@@ -14,12 +14,6 @@ inline constexpr int kGroupThreads = kGroupWarps * kWarp;
 
 TREADLE_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// The shuffle tells the compiler that all lanes hold one value, so what follows
-// from it can stay in uniform registers.
-TREADLE_DEVICE int Uniform(int value) {
-  return __shfl_sync(kAllLanes, value, 0);
-}
-
 TREADLE_DEVICE int WarpOfBlock() {
   return Uniform(static_cast<int>(threadIdx.x / kWarp));
 }

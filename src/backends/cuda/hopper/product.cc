@@ -6,32 +6,22 @@
 namespace treadle::cuda::hopper {
 namespace {
 
-bool IsShort(const GemmProblem& p) {
-  return p.m <= kMostShortRows && DenseAxesOf(p) == DenseAxes::kInnerInner;
-}
-
 struct Gemm : HopperProvider {
-  static Answer Accepts(const Context& /*context*/, const GemmProblem& given) {
+  static Answer Accepts(const Context& context, const GemmProblem& given) {
     const GemmProblem p = WithDenseResultRows(given);
-    if (const char* reason = WhyNotMultiplied({&p, 1})) return Refuse(reason);
-    if (IsShort(p)) {
-      return ShortPlan(p).pays ? Tuned()
-                               : Slow(
-                                     "with few rows it is tuned for small "
-                                     "weights with few outputs");
-    }
-    return AnswerOf(PlanLinear({&p, 1}), kGainOfPlainProduct);
+    const Terms terms(&p, 1);
+    if (const char* reason = WhyNotMultiplied(terms)) return Refuse(reason);
+    return AreShort(terms) ? ShortPlan(context, terms).answer()
+                           : AnswerOf(context, PlanLinear(context, terms),
+                                      kGainOfPlainProduct);
   }
 
   static treadle_status Run(const Context& context, const GemmProblem& given) {
     const GemmProblem p = WithDenseResultRows(given);
     const Terms terms(&p, 1);
-    if (!IsShort(p)) return RunLinear(context, terms, PlanLinear(terms));
-    const ShortPlan plan(p);
-    Product product;
-    TREADLE_RETURN_IF_ERROR(
-        MapProduct(terms, {terms, kTileColumns}, &product, plan.tile_rows));
-    return LaunchShort(context, product, plan, p);
+    return AreShort(terms)
+               ? RunShort(context, terms)
+               : RunLinear(context, terms, PlanLinear(context, terms));
   }
 };
 const Registration<Gemm, GemmOps> kGemm;

@@ -99,7 +99,8 @@ const char* WhyNotMultiplied(Terms problems) {
 }
 
 treadle_status MapProduct(Terms terms, const ProductPlan& plan,
-                          Product* product, int left_box_rows) {
+                          Product* product, int left_box_rows,
+                          int right_box_rows) {
   product->plan = plan;
   product->device = terms[0].device;
   product->dtype = terms[0].out.dtype;
@@ -112,7 +113,8 @@ treadle_status MapProduct(Terms terms, const ProductPlan& plan,
     if (axes == DenseAxes::kOuterOuter) left = left.Across();
     if (axes != DenseAxes::kInnerInner) right = right.Across();
     TREADLE_RETURN_IF_ERROR(left.Map(&product->terms[i].left, left_box_rows));
-    TREADLE_RETURN_IF_ERROR(right.Map(&product->terms[i].right));
+    TREADLE_RETURN_IF_ERROR(
+        right.Map(&product->terms[i].right, right_box_rows));
   }
   return TREADLE_OK;
 }
@@ -123,9 +125,9 @@ treadle_status MapResult(const GemmProblem& p, CUtensorMap* map) {
   return Lines{p.out, p.n, p.m, 1, p.out.row_stride}.Map(map, kWarpRows);
 }
 
-ProductPlan PlanLinear(Terms terms) {
+ProductPlan PlanLinear(const Context& context, Terms terms) {
   ProductPlan plan(terms, kTileColumns);
-  plan.SplitLastWave();
+  if (!IsBatchInvariant(context)) plan.SplitLastWave();
   return plan;
 }
 

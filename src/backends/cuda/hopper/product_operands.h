@@ -21,12 +21,15 @@ inline DenseRows DenseRowsOf(const Matrices& x) {
 
 // For terms of which WhyNotMultiplied() gives null.
 treadle_status MapProduct(Terms terms, const ProductPlan& plan,
-                          Product* product, int left_box_rows = kStepDepth);
+                          Product* product, int left_box_rows = kStepDepth,
+                          int right_box_rows = kStepDepth);
 // In boxes of a warp's rows of one panel.
 treadle_status MapResult(const GemmProblem& p, CUtensorMap* map);
 
-inline Answer AnswerOf(const ProductPlan& plan, Gain gain) {
-  if (plan.Pays(gain)) return Tuned(plan.WorkspaceSize());
+inline Answer AnswerOf(const Context& context, const ProductPlan& plan,
+                       Gain gain) {
+  if (plan.Pays(gain) || IsBatchInvariant(context))
+    return Tuned(plan.WorkspaceSize());
   return Slow("it is tuned for products whose tiles fill the GPU evenly",
               plan.WorkspaceSize());
 }
@@ -34,7 +37,7 @@ inline Answer AnswerOf(const ProductPlan& plan, Gain gain) {
 LinearResults ResultsOf(const GemmProblem& p);
 
 // For the sum of the terms.
-ProductPlan PlanLinear(Terms terms);
+ProductPlan PlanLinear(const Context& context, Terms terms);
 // A sum has its first term's addends, and each member of a list its own.
 treadle_status RunLinear(const Context& context, Terms terms,
                          const ProductPlan& plan);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backends/cuda/hopper/product_operands.h"
 #include "backends/cuda/hopper/product_short.h"
 
 namespace treadle::cuda::hopper {
@@ -39,12 +40,53 @@ bool IsFasterInOneBlock(const GemmProblem& p) {
 
 }  // namespace
 
-ShortPlan::ShortPlan(const GemmProblem& p)
-    : row_tiles(static_cast<int>(CeilDiv(p.m, kMostShortRows / 2))) {
+bool AreShort(Terms products) {
+  const GemmProblem& first = products[0];
+  return products.size() <= kMostShortProducts && first.m <= kMostShortRows &&
+         DenseAxesOf(first) == DenseAxes::kInnerInner &&
+         std::ranges::all_of(products, [&](const GemmProblem& p) {
+           return p.m == first.m && p.k == first.k;
+         });
+}
+
+ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
+  const GemmProblem& p = products[0];
+  row_tiles = static_cast<int>(CeilDiv(p.m, kMostShortRows / 2));
   tile_rows = static_cast<int>(CeilDiv(p.m, row_tiles));
+  int64_t columns = 0;
+  for (const GemmProblem& each : products) {
+    columns += each.n;
+    column_tiles += static_cast<int>(CeilDiv(each.n, kColumns));
+  }
+  if (is_gated) column_tiles = static_cast<int>(CeilDiv(p.n, kColumns / 2));
   const int64_t steps = CeilDiv(p.k, kStepDepth);
-  const int64_t megabytes = CeilDiv(2 * p.n * p.k, 1 << 20);
-  const Choice choice = Choose(p.m, CeilDiv(p.n, kColumns), steps, megabytes);
+  const int64_t megabytes = CeilDiv(2 * columns * p.k, 1 << 20);
+  Choice choice = Choose(p.m, column_tiles, steps, megabytes);
+  choice.pays =
+      choice.pays && columns >= 256 && p.k >= 512 && !IsFasterInOneBlock(p);
+  if (IsBatchInvariant(context)) {
+    choice = {1, 110, true};
+    // One block has the whole inner axis, and loads only so fast. Smaller tiles
+    // spread that over more of them.
+    while (products.size() == 1 &&
+           4 * row_tiles * column_tiles <= InfoOf(p.device.index).sm_count &&
+           tile_columns > kWarpRows) {
+      if (tile_rows > tile_columns) {
+        tile_rows = static_cast<int>(CeilDiv(tile_rows, 2));
+        row_tiles = static_cast<int>(CeilDiv(p.m, tile_rows));
+      } else {
+        tile_columns /= 2;
+        column_tiles = static_cast<int>(CeilDiv(p.n, tile_columns));
+      }
+    }
+    is_narrow = std::max(tile_rows, tile_columns) <= kColumns / 2;
+  } else if (products.size() > 1) {
+    // The launches that it saves outweigh the rest.
+    const int room =
+        InfoOf(p.device.index).sm_count / (row_tiles * column_tiles);
+    choice = {is_gated ? 1 : std::clamp(room, 1, choice.parts), 110,
+              p.m > 8 && megabytes <= 32};
+  }
   parts = static_cast<int>(std::min<int64_t>(choice.parts, steps));
   // At least two, since a stage is given back only once the next is in use.
   const int64_t most =
@@ -53,7 +95,7 @@ ShortPlan::ShortPlan(const GemmProblem& p)
                       2, static_cast<int>(most));
   // Larger prefetches only get in the way of the kernel before.
   prefetches = megabytes <= 9;
-  pays = choice.pays && p.n >= 256 && p.k >= 512 && !IsFasterInOneBlock(p);
+  pays = choice.pays;
 }
 
 }  // namespace treadle::cuda::hopper

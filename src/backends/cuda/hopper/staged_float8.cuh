@@ -20,12 +20,12 @@ TREADLE_DEVICE uint32_t LargerOfPairs(uint32_t a, uint32_t b) {
   return a;
 }
 
-// The first `count` rows go to `row` on, as its scale block `block`. Eight
-// lanes take a row, each with one unit of both panels.
+// `staged` is the address of two panels. The first `count` rows go to `row` on,
+// as its scale block `block`. Eight lanes take a row, each with one unit of
+// both panels.
 template <DataType kDtype>
-TREADLE_DEVICE void StoreFloat8Rows(
-    const SharedTile<kWarpRows, kScaleBlock>& staging, const ScaledMatrix& to,
-    int64_t row, int block, int count) {
+TREADLE_DEVICE void StoreFloat8Rows(uint32_t staged, const ScaledMatrix& to,
+                                    int64_t row, int block, int count) {
   using A = Access<kDtype, Layout::kPacks>;
   constexpr int kLanes = kPanelColumns / kPack, kAtOnce = kWarp / kLanes;
   constexpr int kSteps = kWarpRows / kAtOnce;
@@ -39,8 +39,8 @@ TREADLE_DEVICE void StoreFloat8Rows(
       uint32_t* const w = units[step][panel].word;
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "r"(staging.Address(0, panel * kPanelColumns) +
-                         own * kRowBytes + (lane ^ own % kLanes) * 16)
+                   : "r"(staged + (panel * kWarpRows + own) * kRowBytes +
+                         (lane ^ own % kLanes) * 16)
                    : "memory");
       TREADLE_UNROLLED (j, 4) larger = LargerOfPairs<kDtype>(larger, w[j]);
     }

@@ -181,15 +181,15 @@ TREADLE_DEVICE SharedOperand<Tile, true> ColumnsOf(const Tile& tile,
 #define TREADLE_SUMS_8(s, i)                                              \
   "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]),             \
   "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
-#define TREADLE_SUMS_N64(s)                                               \
-  TREADLE_SUMS_8(s, 0), TREADLE_SUMS_8(s, 8), TREADLE_SUMS_8(s, 16),      \
-  TREADLE_SUMS_8(s, 24)
+#define TREADLE_SUMS_N32(s) TREADLE_SUMS_8(s, 0), TREADLE_SUMS_8(s, 8)
+#define TREADLE_SUMS_N64(s) TREADLE_SUMS_N32(s), TREADLE_SUMS_N32((s + 16))
 #define TREADLE_SUMS_N128(s) TREADLE_SUMS_N64(s), TREADLE_SUMS_N64((s + 32))
 #define TREADLE_SUMS_N256(s) TREADLE_SUMS_N128(s), TREADLE_SUMS_N128((s + 64))
-#define TREADLE_NAMES_N64                                                 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, "     \
-  "%15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "     \
-  "%28, %29, %30, %31"
+#define TREADLE_NAMES_N32                                                 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define TREADLE_NAMES_N64 TREADLE_NAMES_N32                               \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, "   \
+  "%29, %30, %31"
 #define TREADLE_NAMES_N128 TREADLE_NAMES_N64                              \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, "   \
   "%45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, "     \
@@ -248,7 +248,11 @@ TREADLE_DEVICE void MultiplyStep(float* sums, const Fragments<kInner>& left,
                                  bool adds) {
   const uint32_t* a = left.words + inner / 4;
   const uint64_t b = right.Descriptor(inner, column);
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    TREADLE_WGMMA(32, "%16", "{%17, %18, %19, %20}, %21, adds, 1, 1, %22",
+                  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+                  "n"(Right::kIsTransposed))
+  } else if constexpr (kColumns == 64) {
     TREADLE_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37, adds, 1, 1, %38",
                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
                   "n"(Right::kIsTransposed))
@@ -269,9 +273,11 @@ TREADLE_DEVICE void MultiplyStep(float* sums, const Fragments<kInner>& left,
 #undef TREADLE_NAMES_N256
 #undef TREADLE_NAMES_N128
 #undef TREADLE_NAMES_N64
+#undef TREADLE_NAMES_N32
 #undef TREADLE_SUMS_N256
 #undef TREADLE_SUMS_N128
 #undef TREADLE_SUMS_N64
+#undef TREADLE_SUMS_N32
 #undef TREADLE_SUMS_8
 
 // Starts sums = left * right over kInner indices, or sums += if `adds`. The

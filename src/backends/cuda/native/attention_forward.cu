@@ -46,7 +46,8 @@ struct AttentionForward : NativeProvider {
     return reason != nullptr ? Slow(reason) : Tuned();
   }
 
-  static treadle_status Run(const Context& context, const AttentionProblem& p) {
+  static treadle_status Run(const Context& context, AttentionProblem p) {
+    p.scoring.is_batch_invariant = IsBatchInvariant(context);
     TREADLE_RETURN_IF_ERROR(FillOutsideSequences(context, p));
     return WhySlow(p) != nullptr
                ? LaunchGeneralForward(context, p)

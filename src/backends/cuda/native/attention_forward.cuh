@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kCopiers, Tiles::kResidentBlocks)
   const AttentionSequence sequence = p.SequenceAt(tile.sequence);
   const Span queries = tile.Of(sequence.queries, Tiles::kQueries);
   if (queries.size() == 0) return;
-  const Span keys = sequence.KeysOf(queries, p.scoring);
+  const Span keys = sequence.TiledKeysOf(queries, p.scoring, Tiles::kKeys);
   const int key_count = keys.size(), warp = threadIdx.x / kWarp;
   const int first_query = queries.begin + warp * kWarpQueries;
   const int own_queries = queries.end - first_query;
@@ -195,7 +195,7 @@ treadle_status LaunchTiledForward(const Context& context,
     using Tiles = ForwardTiles<kKeyWidth, kValueWidth>;
     if constexpr (!Paged<typename Loader::Problem> && kKeyWidth <= 128) {
       using ShortTiles = ForwardTiles<kKeyWidth, kValueWidth, true>;
-      if (AreTooFew<Tiles>(p))
+      if (AreTooFew<Tiles>(p) && !p.scoring.is_batch_invariant)
         return LaunchForwardTiles<Loader, ShortTiles>(context, p);
     }
     return LaunchForwardTiles<Loader, Tiles>(context, p);

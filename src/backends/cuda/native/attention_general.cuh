@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(FloatTiles::kThreads, 2)
   const unsigned head = tile.track % static_cast<unsigned>(p.heads);
   const int64_t first_column =
       int64_t{tile.track / static_cast<unsigned>(p.heads)} * T::kSumColumns;
-  const Span keys = sequence.KeysOf(queries, p.scoring);
+  const Span keys = sequence.TiledKeysOf(queries, p.scoring, T::kRows);
   const float scale = p.ScoreScale(), cap = p.scoring.softcap;
   const int thread = threadIdx.x;
   if (thread < T::kRows) {

@@ -1,3 +1,4 @@
+#include "backends/cuda/native/attention_deltas.cuh"
 #include "backends/cuda/native/attention_steps.h"
 #include "backends/cuda/native/outside_sequences.cuh"
 #include "backends/cuda/native/reduce.cuh"
@@ -30,16 +31,6 @@ TREADLE_DEVICE void ZeroUnusedKeys(const PrepareParams& p, int64_t batch) {
   }
 }
 
-// This lane's parts of grad_out . out, and of the sum of |out|.
-struct DeltaParts {
-  TREADLE_DEVICE void Add(float out, float grad_out) {
-    delta = fmaf(out, grad_out, delta);
-    magnitude += fabsf(out);
-  }
-
-  float delta = 0, magnitude = 0;
-};
-
 template <typename A>
 TREADLE_DEVICE DeltaParts SumHead(const PrepareParams& p, int64_t out_at,
                                   int64_t grad_at) {
@@ -59,10 +50,8 @@ TREADLE_DEVICE DeltaParts SumHead(const PrepareParams& p, int64_t out_at,
         outs[i] = A::Load(out, pack + i * kLanes, width);
         grads[i] = A::Load(grad, pack + i * kLanes, width);
       }
-      TREADLE_UNROLLED (i, 2) {
-        const Floats x = A::Widen(outs[i], out), y = A::Widen(grads[i], grad);
-        TREADLE_UNROLLED (j, kPack) sums.Add(x[j], y[j]);
-      }
+      TREADLE_UNROLLED (i, 2)
+        sums.Add(A::Widen(outs[i], out), A::Widen(grads[i], grad));
     }
   }
   return sums;
@@ -83,15 +72,10 @@ __global__ void __launch_bounds__(kLanes* kTokens, 6)
       exists ? SumHead<A>(p, p.out.Offset(batch, token, head),
                           p.grad_out.Offset(batch, token, head))
              : DeltaParts{};
-  float delta = ReduceLanes<Sum>(sums.delta, kLanes);
-  const float magnitude = ReduceLanes<Sum>(sums.magnitude, kLanes);
-  if (!exists) return;
-  if (SeesNoKey(magnitude, inside, token)) {
-    delta = 0;
-    ZeroHead(p.grad_query, p.grad_query.Offset(batch, token, head), p.key_width,
-             threadIdx.x, kLanes);
-  }
-  if (threadIdx.x == 0) p.deltas[DeltaOffset(p, batch, head) + token] = delta;
+  const DeltaParts total{ReduceLanes<Sum>(sums.delta, kLanes),
+                         ReduceLanes<Sum>(sums.magnitude, kLanes)};
+  if (exists)
+    total.Store(p, p.deltas, inside, {batch, token, head}, threadIdx.x, kLanes);
 }
 
 // A block serves one head. A sink is a key whose value is 0, so its score's

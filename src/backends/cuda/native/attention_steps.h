@@ -31,8 +31,8 @@ treadle_status PrepareGradients(const Context& context,
                                 const AttentionBackwardProblem& p,
                                 float* deltas);
 
-// The steps for `float8`. They need values of 128 in 16 bits, and aligned
-// operands with a row for each token.
+// The steps for `float8`. They need heads of 64, 128 or 256 in 16 bits that
+// fill whole tiles, and aligned operands with a row for each token.
 //
 // Writes zeros in the rows of the padding, and of the tokens in no sequence.
 treadle_status FillFloat8OutsideSequences(const Context& context,

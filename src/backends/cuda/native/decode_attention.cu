@@ -69,9 +69,14 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
 
 // Few long splits cost less to merge, but there must be enough to fill the
 // chip.
-int64_t SplitCount(int64_t capacity, int64_t unsplit_blocks, int blocks_per_sm,
-                   int sm_count) {
-  if (capacity <= (2 * unsplit_blocks >= sm_count ? 512 : 128)) return 1;
+int64_t SplitCount(const Context& context, int64_t capacity,
+                   int64_t unsplit_blocks, int blocks_per_sm, int sm_count) {
+  // Without a merge between them, the next product can stage its weight
+  // meanwhile.
+  const int64_t most_unsplit = 2 * unsplit_blocks >= sm_count      ? 512
+                               : context.weights_are_constant != 0 ? 256
+                                                                   : 128;
+  if (capacity <= most_unsplit) return 1;
   const auto filling = [&](int per_sm) {
     return sm_count * per_sm / std::max<int64_t>(unsplit_blocks, 1);
   };
@@ -91,7 +96,7 @@ AttentionOperand OperandOf(const treadle_tensor* tensor) {
 }
 
 struct Plan {
-  explicit Plan(const DecodeAttentionArgs& a) {
+  Plan(const Context& context, const DecodeAttentionArgs& a) {
     const int64_t batch = a.query->shape[0];
     const int64_t kv_heads = a.key->shape[1];
     Params& p = params;
@@ -120,8 +125,9 @@ struct Plan {
     p.chunks = Divider(CeilDiv(p.width, kWidestHead));
     const int64_t unsplit =
         batch * kv_heads * p.parts_of_group.divisor() * p.chunks.divisor();
-    const int64_t splits = SplitCount(p.capacity, unsplit, kernel.blocks_per_sm,
-                                      InfoOf(a.query->device_index).sm_count);
+    const int64_t splits =
+        SplitCount(context, p.capacity, unsplit, kernel.blocks_per_sm,
+                   InfoOf(a.query->device_index).sm_count);
     p.splits = Divider(splits);
     if (splits == 1 && kernel.for_one_split != nullptr)
       kernel.function = kernel.for_one_split;
@@ -146,14 +152,13 @@ struct Plan {
 };
 
 struct DecodeAttention : NativeProvider {
-  static Answer Accepts(const Context& /*context*/,
-                        const DecodeAttentionArgs& a) {
-    return Tuned(Plan(a).workspace_size);
+  static Answer Accepts(const Context& context, const DecodeAttentionArgs& a) {
+    return Tuned(Plan(context, a).workspace_size);
   }
 
   static treadle_status Run(const Context& context,
                             const DecodeAttentionArgs& a) {
-    Plan plan(a);
+    Plan plan(context, a);
     const Device device = DeviceOf(*a.query);
     if (plan.workspace_size > 0)
       plan.params.partials = static_cast<float*>(context.workspace);

@@ -22,12 +22,17 @@ class Divider {
 
   TREADLE_HOST_DEVICE int64_t divisor() const { return divisor_; }
 
+  // For a value and a divisor below 2^31.
+  TREADLE_DEVICE uint32_t Quotient(uint32_t value) const {
+    return (__umulhi(value, magic_) + value) >> shift_;
+  }
+
   // Returns the remainder, and leaves the quotient in `value`.
   TREADLE_DEVICE int64_t Split(int64_t& value) const {
     const int64_t whole = value;
     if (((whole | divisor_) >> 31) == 0) {
       const auto low = static_cast<uint32_t>(whole);
-      const uint32_t quotient = (__umulhi(low, magic_) + low) >> shift_;
+      const uint32_t quotient = Quotient(low);
       value = quotient;
       return low - quotient * static_cast<uint32_t>(divisor_);
     }

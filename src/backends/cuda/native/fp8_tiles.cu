@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kTileThreads)
     TREADLE_UNROLLED (k, kAtOnce) {
       const Index pack = first + k * kWarp + lane;
       x[k] = LoadNeighbours<A>(p.x, row, pack, width);
-      weight[k] = LoadNeighbours<A>(p.weight, 0, pack, p.weight ? width : 0);
+      weight[k] = LoadWeight<A>(p.weight, pack, width);
     }
     Floats y[kAtOnce];
     float amax[kAtOnce];
@@ -109,9 +109,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   };
   const Tile<A, true> tile(p);
   WaitAndLaunchNext(overlap);
-  const auto weight =
-      LoadNeighbours<A>(p.weight, 0, tile.pack(),
-                        static_cast<typename A::Index>(p.weight ? p.width : 0));
+  const auto weight = LoadWeight<A>(p.weight, tile.pack(), p.width);
   tile.Write(
       p.y,
       [&](int i) {

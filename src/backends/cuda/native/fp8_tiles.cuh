@@ -281,6 +281,15 @@ class Tile {
   TilePlace place_;
 };
 
+// A pack of a norm's weight, which may be absent.
+template <typename A>
+TREADLE_DEVICE typename A::Raw LoadWeight(const Operand& weight,
+                                          typename A::Index pack,
+                                          int64_t width) {
+  return LoadNeighbours<A>(weight, 0, pack,
+                           static_cast<typename A::Index>(weight ? width : 0));
+}
+
 // Adds what a tile's threads have summed, column by column.
 struct ColumnSums {
   TREADLE_DEVICE Floats& Own(const TilePlace& place) {
@@ -343,12 +352,11 @@ class TileProfile {
 
   TileProfile& Add(const TileOutputs& to) {
     profile_.Add(to.rounded, {to.rounded.strides[0]});
-    for (const Operand* out : {&to.out.values, &to.transposed.values}) {
-      profile_.RequireDense(!*out || out->step == 1)
-          .RequireForPacks(
-              (reinterpret_cast<uintptr_t>(out->data) | out->strides[0]) %
-                  sizeof(uint4) ==
-              0);
+    for (const ScaledMatrix* out : {&to.out, &to.transposed}) {
+      if (out->values) {
+        profile_.RequireDense(out->values.step == 1)
+            .RequireForPacks(out->HasAlignedRows());
+      }
     }
     return *this;
   }

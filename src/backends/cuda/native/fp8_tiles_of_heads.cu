@@ -1,5 +1,5 @@
 // The gradients of the rotation, and of the heads' norms, in float8 tiles. A
-// head lies within a tile's row, and so among 16 lanes.
+// head lies among the 16 lanes of a tile's row.
 #include <type_traits>
 
 #include "backends/cuda/native/fp8_tiles.cuh"
@@ -19,80 +19,112 @@ struct Params : TileList<HeadTilesProblem, kValues + 1> {
   float inverse_size;  // Of a head.
 };
 
-template <typename A, bool kNorms, bool kRounds>
+// A head of 256 has its halves in two tiles. A block writes one, and also reads
+// the other, which its neighbour brings into L2.
+template <typename A, bool kNorms, bool kRounds, int kHalves>
 __global__ void __launch_bounds__(kTileThreads, 2)
     HeadTilesKernel(const __grid_constant__ Params all, Overlap overlap) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   struct Rotated {
-    Raw grad, cos, sin;
+    Raw grad[kHalves], cos, sin;
   };
   struct Normed : Rotated {
-    Raw x;
+    Raw x[kHalves];
   };
   using Loaded = std::conditional_t<kNorms, Normed, Rotated>;
   const int part = all.PartOfBlock();
   const HeadTilesProblem& p = all.parts[part];
-  const Tile<A, kRounds> tile(p, all.IndexIn(part));
+  const Tile<A, kRounds> tile(p, all.IndexIn(part)),
+      other(p, all.IndexIn(part) ^ 1);
   WaitAndLaunchNext(overlap);
   if (part == kValues) return tile.Cast(p.y, p.grad);
 
   const auto head_size = static_cast<Index>(p.head_size);
-  const unsigned lanes = p.head_size / kPack % unsigned{kWarp};  // Of a head.
-  const Index pack = threadIdx.x & (lanes - 1), pair = pack & (lanes / 2 - 1);
+  // Of a head in this tile.
+  const unsigned lanes =
+      kHalves == 2 ? kTilePacks : p.head_size / kPack % unsigned{kWarp};
+  const Index pack = tile.pack() & (kHalves * lanes - 1),
+              pair = pack & (kHalves * lanes / 2 - 1);
   const float sign = pack == pair ? 1 : -1;
   int64_t position = tile.RowAt(0) % p.table_rows;
-  const Raw weight =
-      LoadNeighbours<A>(p.weight, 0, pack, kNorms ? head_size : 0);
-  Floats sums = {};
+  // No registers are left for these. Tile::Write has a barrier before their
+  // use.
+  __shared__ alignas(16) Floats scales[kNorms ? kWidestRotatedHead / kPack : 1];
+  __shared__ std::conditional_t<kNorms, ColumnSums, char> columns;
+  if constexpr (kNorms) {
+    if (threadIdx.x < kHalves * lanes) {
+      scales[threadIdx.x] =
+          A::Scale(LoadWeight<A>(p.weight, threadIdx.x, head_size), p.weight,
+                   p.weight_offset);
+    }
+    columns.Own(tile.place()) = {};
+  }
   const auto load = [&](int i) {
     Loaded in;
-    in.grad = tile.Load(p.grad, i);
-    if constexpr (kNorms) in.x = tile.Load(p.x, i);
+    TREADLE_UNROLLED (k, kHalves) {
+      in.grad[k] = (k == 0 ? tile : other).Load(p.grad, i);
+      if constexpr (kNorms) in.x[k] = (k == 0 ? tile : other).Load(p.x, i);
+    }
     in.cos = LoadNeighbours<A>(p.cos, position, pair, head_size);
     in.sin = LoadNeighbours<A>(p.sin, position, pair, head_size);
     if (++position == p.table_rows) position = 0;
     return in;
   };
   tile.Write(p.y, load, [&](int i, const Loaded& in) {
-    Floats grad = A::Widen(in.grad, p.grad);
+    Floats grad[kHalves];
+    TREADLE_UNROLLED (k, kHalves) grad[k] = A::Widen(in.grad[k], p.grad);
     const Floats cos = A::Widen(in.cos, p.cos), sin = A::Widen(in.sin, p.sin);
     TREADLE_UNROLLED (j, kPack) {
-      const float other = __shfl_xor_sync(kAllLanes, grad[j], lanes / 2);
-      grad[j] = fmaf(sign * other, sin[j], grad[j] * cos[j]);
+      const float own = grad[0][j], turn = sign * sin[j];
+      const float paired = kHalves == 2
+                               ? grad[kHalves - 1][j]
+                               : __shfl_xor_sync(kAllLanes, own, lanes / 2);
+      grad[0][j] = fmaf(paired, turn, own * cos[j]);
+      if constexpr (kHalves == 2)
+        grad[1][j] = fmaf(own, -turn, paired * cos[j]);
     }
     if constexpr (kNorms) {
-      Floats x = A::Widen(in.x, p.x);
-      const Floats scale = A::Widen(weight, p.weight);
-      const float rstd = Rstd(ReduceLanes<Sum>(SumOfSquares(x), lanes),
-                              all.inverse_size, p.eps);
-      const bool exists = tile.Has(i);
-      float dot = 0;
-      TREADLE_UNROLLED (j, kPack) {
-        x[j] *= rstd;
-        if (exists) sums[j] = fmaf(grad[j], x[j], sums[j]);
-        grad[j] *= scale[j];
-        dot = fmaf(grad[j], x[j], dot);
+      Floats x, scaled;  // At the end, of this tile's half.
+      float squares = 0, dot = 0;
+      TREADLE_UNROLLED (k, kHalves) {
+        const int half = kHalves - 1 - k;
+        x = A::Widen(in.x[half], p.x);
+        scaled = scales[pack ^ half * kTilePacks];
+        squares += SumOfSquares(x);
+        TREADLE_UNROLLED (j, kPack) {
+          scaled[j] *= grad[half][j];
+          dot = fmaf(scaled[j], x[j], dot);
+        }
       }
-      const float mean = ReduceLanes<Sum>(dot, lanes) * all.inverse_size;
-      TREADLE_UNROLLED (j, kPack) grad[j] = rstd * fmaf(-mean, x[j], grad[j]);
+      const float rstd =
+          Rstd(ReduceLanes<Sum>(squares, lanes), all.inverse_size, p.eps);
+      const float mean = ReduceLanes<Sum>(dot, lanes) * rstd * all.inverse_size;
+      const bool exists = tile.Has(i);
+      Floats sums = columns.Own(tile.place());
+      TREADLE_UNROLLED (j, kPack) {
+        const float normed = x[j] * rstd;
+        if (exists) sums[j] = fmaf(grad[0][j], normed, sums[j]);
+        grad[0][j] = rstd * fmaf(-mean, normed, scaled[j]);
+      }
+      columns.Own(tile.place()) = sums;
     }
-    return grad;
+    return grad[0];
   });
   if constexpr (kNorms) {
-    __shared__ ColumnSums columns;
-    columns.Own(tile.place()) = sums;
     columns.Store(tile.place(),
                   all.partials[part] + tile.place().down * all.partial_stride,
                   p.tiles_across * kScaleBlock);
   }
 }
 
-template <typename A, bool kRounds = !A::kHalf>
+template <typename A, bool kRounds = !A::kHalf, int kHalves = 1>
 Kernel<Params> KernelFor(const HeadTilesProblem& p) {
-  if (!kRounds && p.y.rounded) return KernelFor<A, true>(p);
-  return p.weight ? HeadTilesKernel<A, true, kRounds>
-                  : HeadTilesKernel<A, false, kRounds>;
+  if (!kRounds && p.y.rounded) return KernelFor<A, true, kHalves>(p);
+  if (kHalves == 1 && p.head_size > kScaleBlock)
+    return KernelFor<A, kRounds, 2>(p);
+  return p.weight ? HeadTilesKernel<A, true, kRounds, kHalves>
+                  : HeadTilesKernel<A, false, kRounds, kHalves>;
 }
 
 struct RotaryGradientTiles : NativeProvider {

@@ -24,14 +24,6 @@ TREADLE_DEVICE float RstdAt(const Params& p, int64_t row) {
   return row < p.rows ? FloatAt(p.rstd, row) : 0;
 }
 
-template <typename A>
-TREADLE_DEVICE typename A::Raw LoadWeight(const Params& p,
-                                          typename A::Index pack) {
-  return LoadNeighbours<A>(
-      p.weight, 0, pack,
-      static_cast<typename A::Index>(p.weight ? p.width : 0));
-}
-
 // Returns a pack's part of the row's dot, and adds to the weight's gradient.
 TREADLE_DEVICE float AddTerms(const Floats& grad_out, const Floats& x,
                               float rstd, const Floats& scale, Floats& sums) {
@@ -76,8 +68,8 @@ __global__ void __launch_bounds__(kTileThreads)
   for (Index pack = threadIdx.x % kWarp; pack * kPack < width; pack += kWarp) {
     const auto grad_out = LoadNeighbours<A>(p.grad_out, row, pack, width);
     const auto x = LoadNeighbours<A>(p.x, row, pack, width);
-    const Floats scale =
-        A::Scale(LoadWeight<A>(p, pack), p.weight, p.weight_offset);
+    const Floats scale = A::Scale(LoadWeight<A>(p.weight, pack, p.width),
+                                  p.weight, p.weight_offset);
     dot += AddTerms(A::Widen(grad_out, p.grad_out), A::Widen(x, p.x), rstd,
                     scale, unused);
   }
@@ -95,7 +87,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   __shared__ ColumnSums columns;
   const Tile<A, true> tile(p);
   WaitAndLaunchNext(overlap);
-  const auto weight = LoadWeight<A>(p, tile.pack());
+  const auto weight = LoadWeight<A>(p.weight, tile.pack(), p.width);
   Floats sums = {};
   const auto load = [&](int i) {
     const int64_t row = tile.RowAt(i);
@@ -212,7 +204,7 @@ class ResidentBlock {
   TREADLE_DEVICE void Run(Overlap overlap) {
     // ClearDotsKernel has waited for the kernels that wrote the inputs.
     StartNext();
-    weight_ = LoadWeight<A>(p_, next_.pack());
+    weight_ = LoadWeight<A>(p_.weight, next_.pack(), p_.width);
     m_.columns.Own(next_.place()) = {};
     WaitAndLaunchNext(overlap);
     PublishNext();

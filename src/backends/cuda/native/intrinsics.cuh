@@ -22,10 +22,25 @@ TREADLE_DEVICE int64_t GlobalThread() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
 }
 
+// The shuffle tells the compiler that all lanes hold one value, so what follows
+// from it can stay in uniform registers.
+TREADLE_DEVICE int Uniform(int value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 // A kernel may prefetch before it waits for earlier kernels: L2 is coherent, so
 // a later load still sees what they write.
 TREADLE_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Both are multiples of 16. Before Hopper it does nothing.
+TREADLE_DEVICE void PrefetchBytes([[maybe_unused]] const void* from,
+                                  [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from),
+               "r"(bytes));
+#endif
 }
 
 TREADLE_DEVICE uint32_t SharedAddress(const void* pointer) {

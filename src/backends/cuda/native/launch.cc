@@ -63,15 +63,30 @@ treadle_status LaunchUntyped(const void* kernel, const Grid& grid,
   if (grid.shared_bytes > 0)
     TREADLE_RETURN_IF_ERROR(AllowAllSharedMemory(kernel, device.index));
   Overlap overlap = OverlapOfEnvironment().mode;
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed =
-      overlap != Overlap::kOff ? 1 : 0;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {1, grid.cluster_size, 1};
-  const unsigned count = grid.cluster_size > 1            ? 2
-                         : HasHopperKernels(device.index) ? 1
-                                                          : 0;
+  cudaLaunchAttribute attributes[3] = {};
+  unsigned count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  if (HasHopperKernels(device.index)) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization)
+        .programmaticStreamSerializationAllowed =
+        overlap != Overlap::kOff ? 1 : 0;
+#if CUDART_VERSION >= 12060
+    // A product can stage its weight only beside kernels that divide L1 and
+    // shared memory as it does. Small grids have little use for L1.
+    if (context.weights_are_constant != 0 &&
+        (grid.shared_bytes > 0 || grid.blocks <= 64)) {
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          cudaSharedmemCarveoutMaxShared;
+    }
+#endif
+  }
+  if (grid.cluster_size > 1) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {1, grid.cluster_size,
+                                                           1};
+  }
   const cudaLaunchConfig_t config{
       dim3(static_cast<unsigned>(grid.blocks), grid.cluster_size),
       grid.threads,

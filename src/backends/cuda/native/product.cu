@@ -98,11 +98,7 @@ const char* WhyNotTuned(const GemmProblem& p) {
   }
   if (p.a.dtype != p.b.dtype || p.a.dtype == kF32)
     return "it is tuned for factors that are both f16 or both bf16";
-  const Vector weight{p.b.data, p.b.dtype, p.b.row_stride};
-  if (!Profile(p.k)
-           .Add(p.a, {p.a.row_stride})
-           .Add(weight, {p.b.step})
-           .packed()) {
+  if (!HasPackedFactors(p)) {
     return "it is tuned for factors whose inner axis is dense, in aligned "
            "pieces of 16 bytes";
   }
@@ -110,14 +106,26 @@ const char* WhyNotTuned(const GemmProblem& p) {
 }
 
 struct Product : NativeProvider {
-  static Answer Accepts(const Context& /*context*/, const GemmProblem& p) {
+  static Answer Accepts(const Context& context, const GemmProblem& p) {
+    if (IsBatchInvariant(context)) {
+      // `hopper` would take each alone, and sum in another order.
+      if (p.batch.count > 1 && p.a.dtype != kF32 &&
+          HasHopperKernels(p.device.index)) {
+        return Refuse(
+            "for the same bits in any batch, it needs evenly spaced rows and "
+            "one right factor");
+      }
+      return Slow("for the same bits in any batch, it uses no tensor cores");
+    }
     const char* reason = WhyNotTuned(p);
     return reason == nullptr ? Tuned() : Slow(reason);
   }
 
   static treadle_status Run(const Context& context, const GemmProblem& p) {
-    if (WhyNotTuned(p) == nullptr)
-      return (p.m <= kFewRows ? RunFewRows : RunSmallProduct)(context, p);
+    if (WhyNotTuned(p) == nullptr && !IsBatchInvariant(context)) {
+      return p.m <= kFewRows ? RunFewRows(context, {&p, 1})
+                             : RunSmallProduct(context, p);
+    }
     const int64_t columns = CeilDiv(p.n, kTile);
     const int64_t rows = CeilDiv(p.m, kTile);
     return Launch(TiledKernel, {p.batch.count * rows * columns, dim3(kThreads)},

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/native/product_few_rows.h"
 #include "backends/cuda/native/rows.cuh"
 #include "ops/product.h"
 
@@ -30,11 +31,18 @@ TREADLE_DEVICE void FinishElement(const GemmProblem& p, int64_t c_at,
              fmaf(p.alpha, sum, Addend(p, c_at, row, column)));
 }
 
-// These serve one product of 16-bit factors whose inner axis is dense, in
-// aligned pieces of 16 bytes. The first takes up to kFewRows rows, and the
-// second what IsSmallProduct() accepts.
-inline constexpr int kFewRows = 8;
-treadle_status RunFewRows(const Context& context, const GemmProblem& problem);
+// Whether the factors have one 16-bit dtype and a dense inner axis, in aligned
+// pieces of 16 bytes.
+inline bool HasPackedFactors(const GemmProblem& p) {
+  const Vector weight{p.b.data, p.b.dtype, p.b.row_stride};
+  return p.a.dtype == p.b.dtype && p.a.dtype != kF32 &&
+         Profile(p.k)
+             .Add(p.a, {p.a.row_stride})
+             .Add(weight, {p.b.step})
+             .packed();
+}
+
+// For one product of such factors, which IsSmallProduct() accepts.
 treadle_status RunSmallProduct(const Context& context,
                                const GemmProblem& problem);
 bool IsSmallProduct(const GemmProblem& problem);

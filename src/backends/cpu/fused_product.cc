@@ -1,4 +1,4 @@
-// The fused products of the CPU and CUDA.
+// The fused products, as their steps.
 #include "backends/common/composite/fused_product_steps.h"
 
 namespace treadle {

@@ -1,0 +1,125 @@
+"""Works out whether a CUDA graph can stand in for a model's forward, and what it depends on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import _has_any_global_hook
+
+from treadle import _policy
+from treadle._patch.bypass import KNOWN_AS, ROTATIONS
+from treadle._patch.decoding import NotServedError
+from treadle._patch.forms import Role
+from treadle._patch.recognition import role_by_name
+from treadle._torch.plain import PLAIN_TYPES
+
+# The attribute of a head that holds patch's `graphs`.
+GRAPHS_OPTION = "_treadle_graphs"
+DEVICE_TYPE = "cuda"
+
+# Their forwards keep no state on the host that a replay would miss.
+_TRUSTED = (
+    "transformers.models.",
+    "transformers.activations",
+    "torch.nn.modules.",
+    "peft.tuners.lora.",
+    "peft.utils.",
+    "treadle.",
+)
+# Qwen-VL replaces the last in each call. A step gets its effect in its positions.
+_UNWATCHED = frozenset(vars(Module())) - {"training"} | {"rope_deltas"}
+_PRIMITIVES = (bool, int, float, str, type(None))
+
+
+def _frozen(value: Any) -> Any:
+    kind = type(value)
+    if kind in _PRIMITIVES:
+        return value
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+    if kind is dict:
+        return [(name, _frozen(each)) for name, each in value.items()]
+    if kind in (list, tuple, set):
+        return [*map(_frozen, value)]
+    return id(value)
+
+
+def _check_class(cls: Any) -> Any:
+    """Returns the code of its forward, and of the stock one behind that."""
+    forwards = [base.forward for base in cls.__mro__ if "forward" in vars(base)][:2]
+    known = (getattr(cls, KNOWN_AS, None), *getattr(cls, ROTATIONS, ()))
+    is_intact = all(each.holds() for each in known if each is not None)
+    for forward in forwards:
+        if not (is_intact and (getattr(forward, "__module__", None) or "").startswith(_TRUSTED)):
+            raise NotServedError(f"the code of {cls.__name__} is yours, or another library's")
+    if role_by_name(cls) is Role.EXPERTS:
+        raise NotServedError("it has experts")
+    return [forward.__code__ for forward in forwards]
+
+
+def _check_instance(module: Module, is_root: bool) -> None:
+    own = module.__dict__
+    for hooks in (own["_forward_hooks"], own["_forward_pre_hooks"]):
+        # transformers' own record outputs, and do nothing unless those are asked for.
+        for hook in hooks.values() if hooks else ():
+            if not getattr(hook, "__module__", "").startswith("transformers."):
+                raise NotServedError(f"a {type(module).__name__} has a hook")
+    # accelerate wraps the root's forward for mixed precision, and ours runs within that.
+    is_wrapped = "forward" in own and not (is_root and "_original_forward" in own)
+    if is_wrapped or own.get("_compiled_call_impl") is not None:
+        raise NotServedError(f"a {type(module).__name__} is compiled, or has a forward of its own")
+    if own["training"] and own.get("p") and isinstance(module, torch.nn.Dropout):
+        raise NotServedError("it has dropout, and is in training mode")
+    if "rope_type" in own and any(kind in str(own["rope_type"]) for kind in ("dynamic", "long")):
+        raise NotServedError("its rotation's frequencies change with the length")
+
+
+def signature_of(model: Any) -> list[Any]:
+    """A graph is good for as long as this stays equal. Raises NotServedError."""
+    if not model.__dict__.get(GRAPHS_OPTION, True):
+        raise NotServedError("graphs is False")
+    device = model.device
+    if device.type != DEVICE_TYPE:
+        raise NotServedError("it is not on a CUDA device")
+    if not getattr(model, "_can_compile_fullgraph", False):
+        raise NotServedError("transformers does not declare its forward free of branches on data")
+    if _has_any_global_hook():
+        raise NotServedError("a global hook is set")
+    signature: list[Any] = [_settings(device)]
+    codes: dict[type, Any] = {}
+    configs: dict[int, Any] = {}
+    modules: list[Any] = [model]
+    for module in modules:
+        cls, own = type(module), module.__dict__
+        if cls not in codes:
+            codes[cls] = _check_class(cls)
+        _check_instance(module, module is model)
+        signature += cls, [_frozen(own[name]) for name in own.keys() - _UNWATCHED]
+        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
+            if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.device != device):
+                raise NotServedError("its weights are not all plain tensors on one device")
+            signature.append(_frozen(tensor))
+        if hasattr(config := own.get("config"), "__dict__"):
+            configs[id(config)] = config
+        modules += filter(_is_given, own["_modules"].values())
+    return [signature, codes, [_frozen(vars(config)) for config in configs.values()]]
+
+
+def _is_given(child: Module | None) -> bool:
+    return child is not None
+
+
+def _settings(device: torch.device) -> tuple[Any, ...]:
+    """Those outside the model."""
+    return (
+        device,
+        torch.get_device_module(device).current_stream(device),
+        _policy.thread.policy,
+        _policy.process_policy,
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.is_inference_mode_enabled(),
+        torch.backends.cuda.matmul.fp32_precision,
+    )

@@ -1,0 +1,1 @@
+"""Quantised weights: their layouts in checkpoints, and layers and models that hold them."""

@@ -1,0 +1,25 @@
+"""Turns a linear layer into a quantised one and back. The module stays the same object."""
+
+import torch
+from torch.nn import Linear, Module
+
+from treadle._patch.classes import set_class, stock_class
+from treadle._quantized.layer import QuantizedLinear
+from treadle._quantized.weight import QuantizedWeight
+
+
+def is_plain_linear(module: Module) -> bool:
+    """A subclass may compute anything, and a weight that is no parameter may be made anew."""
+    return stock_class(module.__class__) is Linear and "weight" in module._parameters
+
+
+def give_weight(layer: Module, weight: QuantizedWeight, compute_dtype: torch.dtype) -> None:
+    set_class(layer, QuantizedLinear)
+    layer.hold(weight, compute_dtype)
+
+
+def dequantize_layers(model: Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLinear):
+            layer.release()
+            set_class(layer, Linear)

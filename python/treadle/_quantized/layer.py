@@ -1,0 +1,149 @@
+"""The class that a linear layer has once it is quantised. Pickles name it, so it can never move."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, Parameter
+from torch.utils._pytree import tree_map_only
+
+from treadle._ops.quantized_weight import linear_quantized
+from treadle._quantized.weight import QuantizedWeight, as_integers, from_integers, in_order
+
+_READ_ONLY = (
+    "the weight of a quantised layer cannot be written, as merging an adapter would; call "
+    "model.dequantize() first"
+)
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+class _WeightStandIn(Tensor):
+    """Has a weight's shape, dtype and device. Reading it dequantises, and writing it is an error.
+
+    Other code reads `layer.weight` for all three. The codes would mislead it, and it would merge
+    an adapter into a dequantised copy without a word.
+    """
+
+    layer: QuantizedLinear
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, layer: QuantizedLinear) -> _WeightStandIn:
+        shape, device = (layer.out_features, layer.in_features), layer.weight_codes.device
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.compute_dtype, device=device)
+        self.layer = layer
+        # transformers then does not initialise it.
+        self._is_hf_initialized = True
+        return self
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    def __repr__(self) -> str:
+        return repr(self.layer.quantized_weight)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.detach.default:
+            return cls(args[0].layer)
+        kwargs = kwargs or {}
+        for index, parameter in enumerate(op._schema.arguments):
+            value = args[index] if index < len(args) else kwargs.get(parameter.name)
+            if isinstance(value, cls) and parameter.is_write:
+                raise RuntimeError(_READ_ONLY)
+        args, kwargs = tree_map_only(cls, lambda each: each.layer.dequantized(), (args, kwargs))
+        return op(*args, **kwargs)
+
+
+class QuantizedLinear(Linear):
+    """It is a `Linear` to PEFT, but not to the fused products, which want that very class."""
+
+    # The dtype that its weight would have, which follows `to`.
+    compute_dtype: torch.dtype
+    group: int
+
+    def hold(self, weight: QuantizedWeight, compute_dtype: torch.dtype) -> None:
+        """Takes the place of `__init__`, in a layer that has just been given this class."""
+        self._parameters.pop("weight", None)
+        self.compute_dtype, self.group = compute_dtype, weight.group
+        # Not buffers, which DDP would broadcast at every step.
+        for name, tensor in (
+            ("weight_codes", as_integers(weight.codes)),
+            ("weight_scale", weight.scale),
+            ("weight_zero_point", weight.zero_point),
+            ("weight_order", weight.order),
+        ):
+            parameter = None if tensor is None else Parameter(tensor, requires_grad=False)
+            self.register_parameter(name, parameter)
+
+    def release(self) -> None:
+        """Undoes `hold`, before the layer gets the class `Linear`."""
+        self._parameters["weight"] = Parameter(self.dequantized(), requires_grad=False)
+        del self.weight_codes, self.weight_scale, self.weight_zero_point, self.weight_order
+        del self.compute_dtype, self.group
+
+    @property
+    def quantized_weight(self) -> QuantizedWeight:
+        tensors = from_integers(self.weight_codes), self.weight_scale, self.weight_zero_point
+        return QuantizedWeight(*tensors, self.group, self.weight_order)
+
+    def dequantized(self) -> Tensor:
+        return self.quantized_weight.dequantize(self.compute_dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        # A compiler drops the work itself if only the dtype is read.
+        return self.dequantized() if torch.compiler.is_compiling() else _WeightStandIn(self)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        # PEFT gives a layer its own weight as it removes an adapter.
+        if not isinstance(value, _WeightStandIn) or value.layer is not self:
+            raise RuntimeError(_READ_ONLY)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Module.__getattr__ costs as much as a small kernel.
+        own = self._parameters
+        order = own["weight_order"]
+        return linear_quantized(
+            input if order is None else in_order(input, order),
+            from_integers(own["weight_codes"]),
+            own["weight_scale"],
+            own["weight_zero_point"],
+            own["bias"] if "bias" in own else self.bias,  # noqa: SIM401, which would read it
+            group=self.group,
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedLinear:
+        """`to(dtype)` casts every float, but the scales must keep their bits."""
+        scale = self.weight_scale
+
+        def keeping_bits(tensor: Tensor) -> Tensor:
+            if tensor is not scale:
+                return fn(tensor)
+            return fn(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype)
+
+        self.compute_dtype = fn(scale.new_empty(0, dtype=self.compute_dtype)).dtype
+        return super()._apply(keeping_bits, recurse)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.quantized_weight.format}, group={self.group}"
+
+
+def weights_of(module: Module) -> Iterator[Tensor]:
+    """Its parameters, but for a quantised layer an empty tensor of its `compute_dtype`."""
+    for each in module.modules():
+        if isinstance(each, QuantizedLinear):
+            yield each.weight_codes.new_empty(0, dtype=each.compute_dtype)
+        else:
+            yield from each.parameters(recurse=False)

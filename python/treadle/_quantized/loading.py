@@ -1,0 +1,139 @@
+"""Fits a model to a checkpoint's quantised tensors, and converts them once they are loaded.
+
+The files' own headers say which layers are quantised. Each such layer gets an empty buffer for each
+of its tensors, which transformers fills, so no weight is ever held in 16 bits.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
+
+from treadle._native import UnsupportedError
+from treadle._quantized import schemes
+from treadle._quantized.conversion import give_weight, is_plain_linear
+from treadle._quantized.layouts import Config
+from treadle._quantized.weight import QuantizedWeight
+
+_CODE_NAMES = {"weight", "weight_packed", "qweight"}
+_CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Awaited(NamedTuple):
+    """A layer whose quantised tensors are yet to come."""
+
+    name: str
+    stored_name: str
+    tensor_names: tuple[str, ...]
+    compute_dtype: torch.dtype
+
+
+def _read_headers(files: Sequence[str]) -> dict[str, Tensor]:
+    """Every tensor, on the meta device."""
+    headers: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            headers |= load_state_dict(file, map_location="meta")
+        except SafetensorError as error:
+            raise ValueError(f"{file} is truncated or damaged: {error}") from error
+    return headers
+
+
+def _quantized_layers(headers: dict[str, Tensor], method: str) -> dict[str, dict[str, Tensor]]:
+    layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+    for key, tensor in headers.items():
+        layer, _, name = key.rpartition(".")
+        are_codes = tensor.dtype in _CODE_DTYPES or name.endswith("_packed")
+        if are_codes or name in schemes.TENSOR_NAMES[method]:
+            layers[layer][name] = tensor
+    return layers
+
+
+class _Names:
+    """Finds where transformers will put a tensor of the checkpoint."""
+
+    def __init__(self, model: Any) -> None:
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._prefix, self.state = model.base_model_prefix, model.state_dict()
+
+    def find(self, key: str) -> tuple[str | None, bool]:
+        """Its name in the model, if it has one, and whether it is joined or split on the way."""
+        for renamings, converters in ((self._renamings, self._converters), ([], [])):
+            name, pattern = rename_source_key(key, renamings, converters, self._prefix, self.state)
+            if name in self.state:
+                return name, pattern is not None
+        return None, False
+
+
+def _layer_for(model: Any, names: _Names, stored_name: str, has_codes: bool) -> str | None:
+    """None for a linear layer that the model has no use for, such as a head that it lacks."""
+    key, is_converted = names.find(f"{stored_name}.weight")
+    if key is None and has_codes and "experts" not in stored_name.split("."):
+        return None
+    if key is not None and not is_converted:
+        name, _, attribute = key.rpartition(".")
+        if attribute == "weight" and is_plain_linear(model.get_submodule(name)):
+            return name
+    raise UnsupportedError(
+        f"{stored_name} is quantised, but it is no plain torch.nn.Linear of "
+        f"{type(model).__name__}; Treadle loads no other quantised module, such as experts"
+    )
+
+
+def prepare(model: Any, files: Sequence[str], config: Config) -> list[Awaited]:
+    method, names, awaited = config["quant_method"], _Names(model), []
+    for stored_name, tensors in _quantized_layers(_read_headers(files), method).items():
+        name = _layer_for(model, names, stored_name, not _CODE_NAMES.isdisjoint(tensors))
+        if name is None:
+            continue
+        layer = model.get_submodule(name)
+        weight = layer._parameters.pop("weight")
+        if "weight" not in tensors:
+            # transformers initialises it, at no cost on the meta device. `finish` drops it.
+            layer.weight = weight.detach()
+        for key, tensor in tensors.items():
+            layer.register_buffer(key, tensor)
+            names.state[f"{name}.{key}"] = tensor
+            # transformers would leave the buffer as empty memory.
+            if names.find(f"{stored_name}.{key}") != (f"{name}.{key}", False):
+                raise UnsupportedError(f"transformers would not load {stored_name}.{key} to {name}")
+        awaited.append(Awaited(name, stored_name, tuple(tensors), weight.dtype))
+    if not awaited:
+        raise ValueError(f"the config says {method}, but no linear layer has that layout's tensors")
+    return awaited
+
+
+@contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, UnsupportedError) as error:
+        raise type(error)(f"{layer}: {error}") from None
+
+
+def finish(model: Any, awaited: Sequence[Awaited], config: Config) -> None:
+    places = set(map(str, getattr(model, "hf_device_map", {}).values()))
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise UnsupportedError("device_map offloads a part of the model, which Treadle cannot load")
+    for name, stored_name, tensor_names, compute_dtype in awaited:
+        layer = model.get_submodule(name)
+        tensors = {key: layer._buffers.pop(key) for key in tensor_names}
+        vars(layer).pop("weight", None)
+        with _naming(stored_name):
+            settings = schemes.of_layer(config, (stored_name, name))
+            weight = QuantizedWeight.from_checkpoint(config["quant_method"], tensors, **settings)
+            expected = [layer.out_features, layer.in_features]
+            if list(weight.shape) != expected:
+                raise ValueError(f"the weight has shape {list(weight.shape)}; expected {expected}")
+        give_weight(layer, weight, compute_dtype)

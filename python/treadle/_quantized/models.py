@@ -1,0 +1,102 @@
+"""Quantises a weight, or the linear layers of a model."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from treadle._native import UnsupportedError
+from treadle._patch.fp8_plan import CHOOSERS
+from treadle._quantized.conversion import give_weight, is_plain_linear
+from treadle._quantized.rounding import check_options, check_weight, round_weight, suits
+
+
+def quantize(target: Any, format: str, group: int) -> Any:
+    check_options(format, group)
+    if isinstance(target, Module):
+        return _quantize_model(target, format, group)
+    if not isinstance(target, Tensor):
+        raise TypeError(
+            f"quantize: the first argument is a {type(target).__name__}; expected a torch tensor "
+            "or a torch.nn.Module"
+        )
+    check_weight("weight", target, format)
+    return round_weight(target, format, group)
+
+
+def _pretrained_models(module: Module) -> Iterator[Any]:
+    """The outermost of transformers, which PEFT or the user may have wrapped."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is not None and isinstance(module, modeling.PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _pretrained_models(child)
+
+
+def _kept_exact(pretrained: Any) -> Iterator[Module]:
+    """Its heads, and what transformers keeps in f32."""
+    head, body = pretrained.get_output_embeddings(), set(pretrained.base_model.modules())
+    if isinstance(head, Module):
+        yield from head.modules()
+    in_f32 = [
+        *(pretrained._keep_in_fp32_modules or ()),
+        *(pretrained._keep_in_fp32_modules_strict or ()),
+    ]
+    for name, module in pretrained.named_modules():
+        if module not in body or any(f".{each}." in f".{name}." for each in in_f32):
+            yield module
+
+
+def _candidates(module: Module, path: str) -> Iterator[tuple[str, Module]]:
+    """The plain linear layers, but for adapters, routers and routed experts."""
+    if is_plain_linear(module):
+        yield path, module
+    children = module._modules
+    for name, child in module.named_children():
+        is_adapter = (
+            "base_layer" in children and name != "base_layer"
+        ) or name == "modules_to_save"
+        # A linear layer beside the experts is their router.
+        is_routed = "experts" in children and (name == "experts" or hasattr(child, "in_features"))
+        chooses = any(word in type(child).__name__ for word in CHOOSERS)
+        if not (is_adapter or is_routed or chooses):
+            yield from _candidates(child, f"{path}.{name}" if path else name)
+
+
+def _layers_of(model: Module, pretrained: Sequence[Any]) -> dict[str, Module]:
+    # Rounding one use of a tied weight would only add a copy.
+    uses = collections.Counter(id(p) for each in model.modules() for p in each.parameters(False))
+    kept = {module for each in pretrained for module in _kept_exact(each)}
+    # A layer may have several names.
+    names = {layer: name for name, layer in _candidates(model, "") if layer not in kept}
+    return {name: layer for layer, name in names.items() if uses[id(layer.weight)] == 1}
+
+
+def _quantize_model(model: Module, format: str, group: int) -> Module:
+    kind, pretrained = type(model).__name__, [*_pretrained_models(model)]
+    if any(getattr(each, "is_quantized", False) for each in pretrained):
+        raise ValueError(f"quantize: this {kind} is quantised already")
+    found = _layers_of(model, pretrained)
+    layers = {name: layer for name, layer in found.items() if suits(layer.weight, format)}
+    if not layers:
+        raise UnsupportedError(f"quantize: {kind} has no plain torch.nn.Linear to make {format}")
+    for name, layer in layers.items():
+        check_weight(f"{name}.weight".lstrip("."), layer.weight, format)
+    for layer in layers.values():
+        give_weight(layer, round_weight(layer.weight, format, group), layer.weight.dtype)
+    for each in pretrained:
+        if not set(each.modules()).isdisjoint(layers.values()):
+            import_module("treadle._quantized.quantizer").adopt(each)
+    if left := [name for name in found if name not in layers]:
+        # The caller is three frames up, behind the lazy wrapper in the package's root.
+        message = f"treadle.quantize left {', '.join(left)}: int4 needs a multiple of 8 inputs"
+        warnings.warn(message, stacklevel=4)
+    return model

@@ -1,0 +1,74 @@
+"""Reads a checkpoint's `quantization_config`: whether it can run, and what it says of a layer."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from treadle._native import UnsupportedError
+from treadle._quantized.layouts import Config
+
+# For each quant_method, the tensors that only a quantised layer has. Activations keep 16 bits, so
+# their scales are read and dropped.
+TENSOR_NAMES = {
+    "compressed-tensors": (
+        *("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape"),
+        *("input_scale", "input_zero_point"),
+    ),
+    "fp8": ("weight_scale_inv", "weight_scale", "input_scale", "activation_scale"),
+    "gptq": ("qweight", "qzeros", "scales", "g_idx"),
+    "awq": ("qweight", "qzeros", "scales"),
+}
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+
+def check(config: Config) -> None:
+    """Refuses what no single layer would show."""
+    method = config["quant_method"]
+    if config.get("transform_config") or config.get("rotation"):
+        raise UnsupportedError(f"{method}: the checkpoint needs its activations to be rotated")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise UnsupportedError(f"{method}: the checkpoint's weights are stored as sparse")
+    if config.get("backend") == "llm-awq":
+        raise UnsupportedError(f"{method}: backend is 'llm-awq', whose layout is another")
+    if method == "compressed-tensors":
+        for scheme in _schemes(config):
+            stored_as = scheme.get("format") or config.get("format")
+            if stored_as not in _COMPRESSED_FORMATS:
+                raise UnsupportedError(
+                    f"{method}: format is {stored_as!r}; expected one of {[*_COMPRESSED_FORMATS]}"
+                )
+
+
+def _schemes(config: Config) -> list[Config]:
+    """Of compressed-tensors, those that quantise weights."""
+    groups = config.get("config_groups") or {}
+    for name, scheme in groups.items():
+        if not isinstance(scheme, dict):
+            raise UnsupportedError(f"compressed-tensors: the scheme {name} is not spelt out")
+    return [scheme for scheme in groups.values() if scheme.get("weights")]
+
+
+def _closeness(target: str, names: Sequence[str]) -> int:
+    """A name comes before a pattern, and that before a class. 0 is no match."""
+    if target.startswith("re:"):
+        return 2 if any(re.match(target.removeprefix("re:"), name) for name in names) else 0
+    return 3 if target in names else int(target == "Linear")
+
+
+def of_layer(config: Config, names: Sequence[str]) -> dict[str, Any]:
+    """What `from_checkpoint` takes. `names` are the layer's, in the checkpoint and in the model."""
+    if config["quant_method"] == "compressed-tensors":
+        matches = [
+            (_closeness(target, names), scheme["weights"])
+            for scheme in _schemes(config)
+            for target in scheme.get("targets", ())
+        ]
+        closeness, weights = max(matches, key=lambda match: match[0], default=(0, {}))
+        if not closeness:
+            raise ValueError("compressed-tensors: no scheme of config_groups targets it")
+        return dict(weights)
+    # GPTQModel's settings for single layers. A pattern after "-:" names layers that it left alone.
+    for pattern, settings in (config.get("dynamic") or {}).items():
+        if any(re.match(pattern.removeprefix("+:"), name) for name in names):
+            return {**config, **settings}
+    return dict(config)

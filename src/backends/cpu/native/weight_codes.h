@@ -1,0 +1,189 @@
+// Turns the codes of a quantised weight into packs of f32.
+#ifndef TREADLE_BACKENDS_CPU_NATIVE_WEIGHT_CODES_H_
+#define TREADLE_BACKENDS_CPU_NATIVE_WEIGHT_CODES_H_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cpu/native/float8.h"
+#include "backends/cpu/native/product.h"
+#include "backends/cpu/weight_elements.h"
+
+namespace treadle::cpu::TREADLE_ISA {
+TREADLE_BEGIN_KERNELS
+
+// A kernel is compiled for each.
+enum class Codes { kFloat8, kInt8, kInt4, kSymmetricInt4 };
+
+#define TREADLE_CODES_INSTANCE(kernel, w, ...)                                \
+  ((w).format == WeightFormat::kFloat8 ? &kernel<Codes::kFloat8, __VA_ARGS__> \
+   : (w).format == WeightFormat::kInt8 ? &kernel<Codes::kInt8, __VA_ARGS__>   \
+   : (w).zero_point ? &kernel<Codes::kInt4, __VA_ARGS__>                      \
+                    : &kernel<Codes::kSymmetricInt4, __VA_ARGS__>)
+
+// Whether each pack of a row's codes is contiguous and lies within one group.
+inline bool HasPacks(const QuantizedWeight& w) {
+  return w.codes.step == 1 && (w.groups == 1 || w.group % kPack == 0);
+}
+
+// Decodes the packs of one group. Each weight is rounded to f32, and with
+// kPairs then to bf16.
+template <Codes kCodes, bool kPairs>
+class GroupDecoder {
+ public:
+  static constexpr bool kNibbles =
+      kCodes == Codes::kInt4 || kCodes == Codes::kSymmetricInt4;
+  static constexpr bool kHasZeroPoints =
+      kCodes == Codes::kInt4 || kCodes == Codes::kInt8;
+  static constexpr int64_t kPackBytes = kNibbles ? kPack / 2 : kPack;
+  // A byte's two nibbles are an even element and an odd one.
+  static constexpr Format kArrangement =
+      kNibbles ? Format::kBFloat16 : Format::kFloat32;
+
+  static const char* RowOf(const QuantizedWeight& w, int64_t row) {
+    return static_cast<const char*>(w.codes.data) +
+           row * w.codes.strides[0] * (kNibbles ? 4 : 1);
+  }
+
+  GroupDecoder() = default;
+  GroupDecoder(Vec scale, Vec zero_point) : scale_(scale), zero_(zero_point) {
+    // This overflows only for a scale whose largest weight would.
+    if (kCodes == Codes::kFloat8) scale_ *= kFloat8InFloat16;
+    if (kNibbles) zero_ += float{kInt4Offset};
+#ifdef TREADLE_ISA_AVX512
+    if (!kNibbles) return;
+    Vec codes = Columns<Format::kFloat32>().a - float{kInt4Offset};
+    if (kHasZeroPoints) codes -= zero_point;
+    table_ = codes * scale;
+    if (kPairs) table_ = ToPairs(table_, table_);
+#endif
+  }
+
+  // A Pack, or with kPairs a vector of bf16 values in order.
+  auto operator()(const char* codes) const {
+    if constexpr (kPairs) {
+      return Pairs(codes);
+    } else {
+      return Widened(codes);
+    }
+  }
+
+ private:
+  Pack Widened(const char* codes) const {
+    if constexpr (kCodes == Codes::kFloat8) {
+      const Vector row{const_cast<char*>(codes), DataType::kFloat8E4M3FN};
+      return LoadSmallFloat8(row, Whole{0}) * Pack(scale_, scale_);
+    } else if constexpr (kCodes == Codes::kInt8) {
+      return {Scaled(WidenBytes<int8_t>(codes)),
+              Scaled(WidenBytes<int8_t>(codes + kLanes))};
+    } else {
+      const Ints bytes = WidenBytes<uint8_t>(codes);
+#ifdef TREADLE_ISA_AVX512
+      // A permutation ignores the higher bits of its indices.
+      return {_mm512_permutexvar_ps(As<Raw>(bytes), table_),
+              _mm512_permutexvar_ps(As<Raw>(bytes >> 4), table_)};
+#else
+      return {Scaled(bytes & 15), Scaled(bytes >> 4)};
+#endif
+    }
+  }
+
+  Vec Scaled(Ints codes) const {
+    const Vec values = __builtin_convertvector(codes, Vec);
+    // Multiplying by 8 is exact, so this too rounds once.
+    if (kCodes == Codes::kSymmetricInt4 && kIsa != Isa::kBaseline)
+      return Fma(values, scale_, scale_ * -float{kInt4Offset});
+    return (values - zero_) * scale_;
+  }
+
+  Vec Pairs([[maybe_unused]] const char* codes) const {
+#ifdef TREADLE_ISA_AVX512
+    if constexpr (kNibbles) {
+      // This copies each byte's high nibble to the lane's upper half. The table
+      // is there twice, so an index's fifth bit does not matter.
+      const Ints indices = WidenBytes<uint8_t>(codes) *
+                           As<Ints>(Read<Bits>(&kBitMasks.nibbles_to_halves));
+      return As<Vec>(
+          _mm512_permutexvar_epi16(As<Raw>(indices), As<Raw>(table_)));
+    }
+    const Pack weights = Widened(codes);
+    return ToPairs(weights.a, weights.b);
+#else
+    return Vec{};
+#endif
+  }
+
+  Vec scale_, zero_;
+  Vec table_;  // Under AVX-512, the group's sixteen int4 weights.
+};
+
+// The scale of a group, in every lane.
+inline Vec ScaleOf(const QuantizedWeight& w, int64_t row, int64_t group) {
+  const int64_t at =
+      w.ScaleRowOf(row) * w.scale.strides[0] + group * w.scale.step;
+  if (w.scale.dtype == DataType::kFloat32)
+    return Broadcast(static_cast<const float*>(w.scale.data) + at);
+  const uint16_t bits = static_cast<const uint16_t*>(w.scale.data)[at];
+  if (w.scale.dtype == DataType::kFloat16) return FromFloat16(bits + Halves{});
+  return As<Vec>((uint32_t{bits} << 16) + Bits{});
+}
+
+// With kPairs, F is kBFloat16.
+template <Codes kCodes, Format F, bool kPairs>
+[[gnu::flatten, gnu::noinline]] void DequantizePacks(
+    const QuantizedWeight& weight, Range rows, Range packs, const Matrix& to) {
+  using Decoder = GroupDecoder<kCodes, kPairs>;
+  const QuantizedWeight w = weight;  // No store can change a copy.
+  const int64_t group_packs = CeilDiv(w.group, kPack);
+  const int64_t first_group = packs.begin / group_packs;
+  const Rows<F> out(to.first, to.stride, (packs.end - packs.begin) * kPack);
+  for (int64_t i = rows.begin; i < rows.end; ++i) {
+    const char* const codes = Decoder::RowOf(w, i);
+    const Rows<F> target = out[i - rows.begin];
+    int64_t pack = packs.begin;
+    for (int64_t group = first_group; pack < packs.end; ++group) {
+      const Decoder decode(
+          ScaleOf(w, i, group),
+          Splat(Decoder::kHasZeroPoints ? ZeroPointOf(w, i, group) : 0));
+      const int64_t end = std::min((group + 1) * group_packs, packs.end);
+      do {
+        const auto values = decode(codes + pack * Decoder::kPackBytes);
+        const Whole at{(pack - packs.begin) * kPack};
+        if constexpr (kPairs) {
+          target.StoreBits(at, values);
+        } else if constexpr (F == Decoder::kArrangement) {
+          target.Store(at, values);
+        } else {
+          target.Store(at, Arranged<F>(InOrder<Decoder::kArrangement>(values)));
+        }
+      } while (++pack < end);
+    }
+  }
+}
+
+// Writes a rectangle of W, whose first column is a multiple of kPack. `pairs`
+// says that it is an operand of the bf16 dot product.
+inline void DequantizeBlock(const QuantizedWeight& w, Range rows, Range columns,
+                            const Matrix& to, bool pairs = false) {
+  constexpr Format kHalf = Compiled(Format::kBFloat16);
+  int64_t done = columns.begin;
+  if (HasPacks(w)) {
+    const auto kernel =
+        pairs ? TREADLE_CODES_INSTANCE(DequantizePacks, w, kHalf, kHasPairs)
+        : FormatOf(to.first) == Format::kBFloat16
+            ? TREADLE_CODES_INSTANCE(DequantizePacks, w, kHalf, false)
+            : TREADLE_CODES_INSTANCE(DequantizePacks, w, Format::kAny, false);
+    kernel(w, rows, {columns.begin / kPack, columns.end / kPack}, to);
+    done = columns.end / kPack * kPack;
+  }
+  for (int64_t i = rows.begin; done < columns.end && i < rows.end; ++i) {
+    const Vector row = to.At(i - rows.begin, 0);
+    for (int64_t k = done; k < columns.end; ++k)
+      Set(row, k - columns.begin, WeightAt(w, i, k));
+  }
+}
+
+TREADLE_END_KERNELS
+}  // namespace treadle::cpu::TREADLE_ISA
+
+#endif  // TREADLE_BACKENDS_CPU_NATIVE_WEIGHT_CODES_H_
