@@ -22,7 +22,7 @@ DTYPE_OF_ATTENTION = {"cpu": torch.float32, "cuda": torch.bfloat16}
 def allow_fp8(device):
     """A policy under which FP8 runs there. On a GPU that is the default one."""
     if device == "cpu":
-        return treadle.policy(per_op={"linear_fp8": "reference"})
+        return treadle.policy(per_op={"linear_fp8": "native"})
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     return treadle.policy()

@@ -41,6 +41,14 @@ def many_rows(device):
     return 9000 if device == "cuda" else 320
 
 
+def test_linear_fp8_on_the_cpu():
+    weight = treadle.quantize(torch.randn(264, 1152), "fp8")
+    assert_rows_keep_their_bits(
+        lambda q, scale: treadle.linear_fp8(q, scale, weight, out_dtype=torch.float32),
+        *treadle.rms_norm_fp8(torch.randn(320, 1152), None),
+    )
+
+
 @DTYPES
 @pytest.mark.parametrize(("outputs", "inputs"), [(264, 1096), (7, 13)])
 def test_products(device, dtype, outputs, inputs):

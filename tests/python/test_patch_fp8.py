@@ -439,7 +439,7 @@ def test_what_linear_refuses_is_still_refused(place):
 
 
 def test_a_device_with_no_fp8_gets_a_clear_error(monkeypatch):
-    message = "fp8=True needs a Hopper GPU .* on the CPU the policy finds no tuned"
+    message = "fp8=True needs a Hopper GPU .* the CPU has no FP8 instructions"
     model = make_model()
     classes = list(map(type, model.modules()))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

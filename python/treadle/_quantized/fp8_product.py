@@ -97,7 +97,7 @@ def linear_fp8(
     check_out_dtype("linear_fp8", out_dtype, q)
     outputs, width = weight.shape
     rows, blocks = q.shape[:-1].numel(), -(-width // BLOCK)
-    padded_rows = rows + -rows % _ROW_MULTIPLE
+    padded_rows = rows + -rows % _ROW_MULTIPLE if q.is_cuda else rows
     if scale.numel() == 1:
         scale = scale.reshape(1, 1)
     else:

@@ -255,14 +255,16 @@ def _why_no_fp8(device: torch.device, policies: object) -> str:
         # Every model needs cuBLAS for some products, and only it has results in f32.
         explanation = explain(multiply, x, weight, torch.float32)
     fit = fit_of(explanation)
-    if not (fit.is_tuned or (fit.is_named_by_policy and device.type == "cpu")):
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    if device.type == "cpu":
+        return "" if fit.is_named_by_policy else "the CPU has no FP8 instructions"
+    if not fit.is_tuned:
+        name = torch.cuda.get_device_name(device)
         return f"on {name} the policy finds no tuned FP8 product\n{explanation}"
     return ""
 
 
 def require_fp8(device: torch.device) -> None:
-    """On the CPU, a policy may name the slow provider. On a GPU that would be a silent trap."""
+    """On the CPU, a policy may name a provider, to study the numbers. On a GPU that would be a silent trap."""
     reason = _why_no_fp8(device, (_policy.thread.policy, _policy.process_policy))
     if reason:
         raise UnsupportedError(

@@ -135,6 +135,14 @@ void AddFp8ProductFamily(std::vector<Family>& families) {
        {},
        RandomFp8Product,
        {Quick({16, 264, 656}, kBF16, "tuned_scales square_blocks"),
+        // The CPU streams the weight past up to 16 rows.
+        Quick({1, 200, 416}, kF32, "bias"),
+        Quick({2, 131, 160}, kF32, "square_blocks addend in_place"),
+        Quick({4, 7, 256}, kF16, "nan"),
+        Quick({6, 100, 288}, kF32, "tuned_scales"),
+        Quick({13, 260, 384}, kF32, "square_blocks bias"),
+        // Its blocked product takes several rounds, the last of an odd depth.
+        Quick({20, 70, 1157}, kF32, "tuned_scales bias addend"),
         Quick({136, 24, 384}, kF32, "tuned_scales"),
         // Hopper's blocks take several tiles, and then parts of one.
         Chosen({270, 264, 272}, kF16, "square_blocks"),

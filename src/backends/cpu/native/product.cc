@@ -116,7 +116,7 @@ class ProductPlan {
     if (!streams_) {
       const PackedPlan packed(p, problem_.batch.count, workers_);
       for (int64_t i = parts.begin; i < parts.end; ++i) {
-        packed.Multiply(p, PlainFactor{p.b}, i, scratch);
+        packed.Multiply(p, PlainFactor{{}, p.b}, i, scratch);
       }
       return;
     }

@@ -70,8 +70,36 @@ auto TileOf(int64_t height) {
                                 : &MultiplyTile<kRowGrain, kPairs>;
 }
 
+// Packed panels, and where in the product they lie.
+struct TileOperands {
+  Range rows;
+  int64_t column, k;  // The first of each.
+  bool pairs;
+  const float *a, *b;
+  int64_t words;  // Along k.
+};
+
+// PackedPlan's steps for a left factor that is a plain matrix.
+struct PlainLeftFactor {
+  static void PackLeft(const Product& p, Range rows, Range depth, bool pairs,
+                       float* to) {
+    PackBlock(p.a.From(rows.begin, depth.begin), rows.end - rows.begin,
+              depth.end - depth.begin,
+              pairs ? Pairing::kColumns : Pairing::kNone,
+              {to, kPackedStride, 1});
+  }
+
+  static void Multiply(const TileOperands& t, const float* from, Floats to,
+                       Lookahead* next) {
+    const int64_t height = t.rows.end - t.rows.begin;
+    const auto tile =
+        t.pairs ? TileOf<kHasPairs>(height) : TileOf<false>(height);
+    tile(t.a, t.b, t.words, from, to, next);
+  }
+};
+
 // The right factor of a product, as PackedPlan takes its blocks.
-struct PlainFactor {
+struct PlainFactor : PlainLeftFactor {
   void Pack(Range depth, Range columns, Pairing pairing,
             const PackedLayout& to) const {
     PackBlock(b.From(depth.begin, columns.begin), depth.end - depth.begin,
@@ -89,14 +117,16 @@ struct PlainFactor {
 // How a product's results are cut into blocks, and what a task needs for one.
 class PackedPlan {
  public:
-  // Blocks shrink until the tasks can share them evenly.
-  PackedPlan(const Product& p, int64_t batch, int64_t tasks)
+  // Blocks shrink until the tasks can share them evenly. A round takes a
+  // multiple of `grain` words of k.
+  PackedPlan(const Product& p, int64_t batch, int64_t tasks,
+             int64_t grain = kPack)
       : pairs_(MultipliesPairs(p.a.first, p.b.first) && p.a.HasLines() &&
                p.b.HasLines()),
         words_(pairs_ ? CeilDiv(p.k, 2) : p.k),
         depth_(RoundUp(
             CeilDiv(words_, std::max<int64_t>(CeilDiv(words_, kDepth), 1)),
-            kPack)) {
+            grain)) {
     int64_t down = CeilDiv(p.m, kMostBlockRows);
     int64_t across = CeilDiv(p.n, kMostBlockColumns);
     while (true) {
@@ -135,9 +165,7 @@ class PackedPlan {
     for (int64_t k = 0; k == 0 || k < p.k; k += step) {
       const int64_t depth = std::min(step, p.k - k);
       const bool last = k + depth == p.k;
-      PackBlock(p.a.From(row, k), m, depth,
-                pairs_ ? Pairing::kColumns : Pairing::kNone,
-                {a, kPackedStride, 1});
+      factor.PackLeft(p, {row, row + m}, {k, k + depth}, pairs_, a);
       std::fill(a + m * kPackedStride,
                 a + RoundUp(m, kRowGrain) * kPackedStride, 0.0F);
       float* partial = strip + kTileRows * kSlabColumns;
@@ -152,20 +180,19 @@ class PackedPlan {
             {next_k, std::min(next_k + step, p.k)},
             {column + next_j, column + std::min(next_j + kSlabColumns, n)});
         for (int64_t i = 0; i < m; i += kTileRows) {
-          const int64_t height = std::min<int64_t>(kTileRows, m - i);
-          const auto tile =
-              pairs_ ? TileOf<kHasPairs>(height) : TileOf<false>(height);
+          const Range rows{row + i, row + std::min(i + kTileRows, m)};
           for (int64_t t = 0; t < width; t += kPack) {
-            tile(
-                a + i * kPackedStride, b + t * PanelRows(),
-                pairs_ ? CeilDiv(depth, 2) : depth, k > 0 ? partial : nullptr,
+            factor.Multiply(
+                {rows, column + j + t, k, pairs_, a + i * kPackedStride,
+                 b + t * PanelRows(), pairs_ ? CeilDiv(depth, 2) : depth},
+                k > 0 ? partial : nullptr,
                 last ? Floats{strip + t, kSlabColumns} : Floats{partial, kPack},
                 &next);
             if (words_ > depth_) partial += kTileRows * kPack;
           }
           if (!last) continue;
-          Finish(p, {row + i, row + i + height},
-                 {column + j, column + j + width}, {strip, kSlabColumns});
+          Finish(p, rows, {column + j, column + j + width},
+                 {strip, kSlabColumns});
         }
       }
     }
