@@ -237,8 +237,12 @@ Config ParseConfig(std::string_view text) {
   c.windows = Windows(json, c, family);
   c.prompt_has_windows = !is_llama;
   c.dtype = Dtype(json);
-  if (const std::optional<Json> quantization = json.Find("quantization_config"))
-    c.quantization = ParseQuantization(*quantization);
+  // The second is the name in early releases of compressed-tensors.
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    const std::optional<Json> settings = json.Find(key);
+    if (settings && !c.quantization)
+      c.quantization = ParseQuantization(*settings);
+  }
   return c;
 }
 

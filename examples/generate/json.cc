@@ -37,6 +37,7 @@ void Json::Require(bool holds, const std::string& expected) const {
 
 bool Json::IsObject() const { return value_->is_object(); }
 
+bool Json::IsString() const { return value_->is_string(); }
 bool Json::IsArray() const { return value_->is_array(); }
 
 bool Json::IsFalsy() const {

@@ -25,6 +25,7 @@ class Json {
 
   bool IsObject() const;
   bool IsArray() const;
+  bool IsString() const;
   // Whether Python would take it for false, as it does {}, [], "" and 0.
   bool IsFalsy() const;
 

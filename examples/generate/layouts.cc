@@ -225,7 +225,7 @@ class LayerReader {
   }
 
   void RequireGroupsInTurn(const std::string& name) {
-    if (!Has(name)) return;
+    if (!Has(name) && !(scheme_.has_order && Groups() > 1)) return;
     const Shape groups =
         Integers(checkpoint_.Take(prefix_ + name, {k_}, {kInt32, kInt64}));
     // compressed-tensors saves -1 where it has found no order.
@@ -291,8 +291,14 @@ StoredWeight TakeWeight(Checkpoint& checkpoint, const std::string& layer,
                         int64_t outputs, int64_t inputs) {
   const std::optional<Quantization>& quantization =
       checkpoint.config().quantization;
-  if (!quantization || !IsQuantized(checkpoint, layer))
+  if (!IsQuantized(checkpoint, layer))
     return {checkpoint.Take(layer + ".weight", {outputs, inputs})};
+  if (!quantization) {
+    throw std::runtime_error(
+        layer +
+        " is quantised, but config.json has no quantization_config; copy any "
+        "quantize_config.json there, with its quant_method");
+  }
   return LayerReader(checkpoint, layer, outputs, inputs).Read(*quantization);
 }
 

@@ -36,6 +36,11 @@ std::optional<Json> FindAny(const Json& json,
   return std::nullopt;
 }
 
+bool IsSet(const Json& json, const char* key) {
+  const std::optional<Json> value = json.Find(key);
+  return value && !value->IsFalsy();
+}
+
 int64_t Bits(const Json& value) {
   const int64_t bits = value.Integer(1, 64);
   if (bits == 4 || bits == 8) return bits;
@@ -56,6 +61,16 @@ Scheme WithBlock(Scheme scheme, const Json& block) {
   return scheme;
 }
 
+// The other kinds of actorder leave the inputs in turn.
+bool ReordersGroups(const Json& weights) {
+  if (!IsSet(weights, "actorder")) return false;
+  const Json value = weights.At("actorder");
+  if (!value.IsString()) return true;
+  const std::string kind =
+      Choice(value, {"group", "dynamic", "weight", "static"});
+  return kind == "group" || kind == "dynamic";
+}
+
 Scheme CompressedScheme(const Json& weights) {
   const std::optional<Json> symmetric = weights.Find("symmetric");
   Scheme scheme{
@@ -70,6 +85,7 @@ Scheme CompressedScheme(const Json& weights) {
     return WithBlock(scheme, weights.At("block_structure"));
   if (strategy == "group") scheme.group = GroupSize(weights.At("group_size"));
   if (strategy == "tensor") scheme.height = 0;
+  scheme.has_order = ReordersGroups(weights);
   return scheme;
 }
 
@@ -84,7 +100,12 @@ Quantization CompressedTensors(const Json& json) {
     Choice((group.Find("format") ? group : json).At("format"),
            {"pack-quantized", "int-quantized", "float-quantized",
             "naive-quantized"});
-    quantization.schemes.push_back(CompressedScheme(*weights));
+    Scheme scheme = CompressedScheme(*weights);
+    quantization.schemes.push_back(scheme);
+    // Where the config is silent, a layer's zero points count if it has any.
+    if (weights->Find("symmetric") || scheme.is_float) continue;
+    scheme.is_symmetric = false;
+    quantization.schemes.push_back(scheme);
   }
   return quantization;
 }
@@ -107,14 +128,16 @@ Scheme GroupedScheme(const Json& json,
   if (const std::optional<Json> size =
           FindAny(json, {"group_size", "q_group_size"}))
     scheme.group = GroupSize(*size);
+  if (json.Find("desc_act"))
+    scheme.has_order = IsSet(json, "desc_act") && !IsSet(json, "static_groups");
   return scheme;
 }
 
-Quantization Gptq(const Json& json) {
+Quantization Gptq(const Json& json, const std::string& method) {
   const std::optional<Json> format =
       FindAny(json, {"checkpoint_format", "format"});
   const bool is_v2 =
-      format && Choice(*format, {"gptq", "gptq_v2"}) == "gptq_v2";
+      (format ? Choice(*format, {"gptq", "gptq_v2"}) : method) == "gptq_v2";
   Quantization quantization{is_v2 ? Layout::kGptqV2 : Layout::kGptq,
                             {GroupedScheme(json)}};
   // GPTQModel's settings for single layers.
@@ -144,17 +167,16 @@ Quantization Awq(const Json& json) {
 }  // namespace
 
 Quantization ParseQuantization(const Json& json) {
-  const std::string method = Choice(
-      json.At("quant_method"), {"compressed-tensors", "fp8", "gptq", "awq"});
-  for (const std::string key :
-       {"is_marlin_format", "rotation", "transform_config"}) {
-    const std::optional<Json> value = json.Find(key);
-    if (value && !value->IsFalsy())
-      throw std::runtime_error(key + " is not supported");
+  const std::string method =
+      Choice(json.At("quant_method"),
+             {"compressed-tensors", "fp8", "gptq", "gptq_v2", "awq"});
+  for (const char* key : {"is_marlin_format", "rotation", "transform_config"}) {
+    if (IsSet(json, key))
+      throw std::runtime_error(std::string(key) + " is not supported");
   }
   if (method == "compressed-tensors") return CompressedTensors(json);
   if (method == "fp8") return Fp8(json);
-  return method == "gptq" ? Gptq(json) : Awq(json);
+  return method == "awq" ? Awq(json) : Gptq(json, method);
 }
 
 }  // namespace generate

@@ -18,6 +18,7 @@ struct Scheme {
   // The rows and the columns that share a scale. 0 means all.
   int64_t height = 1, group = 0;
   bool is_symmetric = true;
+  bool has_order = false;  // Then a layer must say which group an input is in.
 };
 
 // A layer's own tensors show whether it is quantised, and by which scheme.

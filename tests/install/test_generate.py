@@ -482,6 +482,24 @@ def test_the_biases_that_autogptq_adds(program, tmp_path):
     assert f"{name} is not zero" in run(program, folder, 1, succeeds=False)
 
 
+def test_a_missing_order_or_config_is_named(program, tmp_path):
+    folder, name = quantized_folder("gptq", tmp_path), "model.layers.0.mlp.down_proj.g_idx"
+    edit_tensors(folder, lambda t: t.pop(name))
+    assert name in run(program, folder, 1, succeeds=False)
+    edit_config(folder, quantization_config=None)
+    assert "has no quantization_config" in run(program, folder, 1, succeeds=False)
+
+
+def test_settings_in_an_older_form(program, tmp_path):
+    treadle.quantize(make_model("qwen3"), "int4", group=32).save_pretrained(tmp_path)
+    expected = generate(program, tmp_path, PROMPT)
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    for scheme in settings["config_groups"].values():
+        assert not scheme["weights"].pop("symmetric")
+    edit_config(tmp_path, quantization_config=None, compression_config=settings)
+    assert generate(program, tmp_path, PROMPT) == expected
+
+
 def test_act_order_is_refused(program):
     assert "g_idx reorders the inputs (act-order)" in run(
         program, QUANTIZED / "gptq", 1, succeeds=False

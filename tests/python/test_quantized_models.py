@@ -95,6 +95,7 @@ def test_it_composes_with_the_patch(device, is_patched_first):
     assert len(quantized_layers(treadle.unpatch(model))) == 7 * LAYERS
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot use save_pretrained")
 @pytest.mark.parametrize("is_patched_first", [False, True])
 def test_fp8_training_leaves_quantised_layers_alone(is_patched_first):
     model = make_model("Llama")
@@ -189,10 +190,16 @@ def test_copies_casts_and_moves_keep_the_weights(device, format):
 def test_a_layers_weight_can_be_read_but_not_written():
     layer, x = treadle.quantize(torch.nn.Linear(16, 8), "int8"), torch.randn(3, 16)
     assert_near(torch.nn.functional.linear(x, layer.weight, layer.bias), layer(x))
+    assert layer.weight.T[3].tolist() == layer.quantized_weight.dequantize()[:, 3].tolist()
+    assert not layer.weight[2:].clone().zero_().any()
     for write in (
         lambda: layer.weight.data.add_(1),
         lambda: layer.weight.detach().zero_(),
         lambda: layer.weight.__setitem__(0, 1),
+        lambda: layer.weight.data[:4].zero_(),
+        lambda: layer.weight.T[0].mul_(2),
+        lambda: layer.weight.split(4)[1].copy_(x[0]),
+        lambda: torch._foreach_mul_([layer.weight], 2),
         lambda: torch.ones(8, 16, out=layer.weight),
         lambda: setattr(layer.weight, "data", torch.ones(8, 16)),
         lambda: setattr(layer, "weight", torch.ones(8, 16)),
@@ -228,6 +235,29 @@ def test_an_adapter_merges_only_once_the_model_is_dequantised():
     merged = model.merge_and_unload()
     assert not quantized_layers(merged) and not hasattr(merged.config, "quantization_config")
     assert_near(merged(ids).logits, logits)
+
+
+def test_dequantised_weights_are_like_the_models_others():
+    peft = pytest.importorskip("peft")
+    model = treadle.quantize(make_model().bfloat16(), "int8")
+    for dtype, expected in ((None, torch.bfloat16), (torch.float16, torch.float16)):
+        weight = copy.deepcopy(model).dequantize(dtype).get_submodule(Q_PROJ).weight
+        assert weight.requires_grad and weight.dtype == expected
+    model, ids = adapt(peft.prepare_model_for_kbit_training(model)), make_ids()
+    logits = model(ids).logits
+    model.dequantize()
+    assert not model.base_model.model.get_submodule(Q_PROJ).weight.requires_grad
+    assert_near(model.merge_and_unload()(ids).logits, logits)
+
+
+def test_saving_around_a_quantised_part_is_not_silent(tmp_path):
+    with pytest.warns(UserWarning, match="cannot use save_pretrained"):
+        treadle.quantize(make_model().model.layers, "int8")
+    model = make_model()
+    treadle.quantize(model.model, "int8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="another model than the one given to treadle.quantize"):
+        load(tmp_path)
 
 
 def saved(folder, format, group, device="cpu"):
@@ -308,12 +338,14 @@ def test_no_weight_is_held_in_16_bits_while_loading(monkeypatch):
 
 def test_checkpoints_are_taken_over_only_inside_the_block():
     stock = dict(AUTO_QUANTIZATION_CONFIG_MAPPING)
+    stock_lookup = transformers.modeling_utils.get_hf_quantizer
     treadle.quantize(make_model(), "int8")
     assert stock == AUTO_QUANTIZATION_CONFIG_MAPPING and stock["gptq"] is transformers.GPTQConfig
     with pytest.raises(KeyError), treadle.quantized_checkpoints():
         load(CHECKPOINTS / "gptq")
         assert quantized_layers(transformers.AutoModel.from_pretrained(CHECKPOINTS / "gptq"))
         raise KeyError
+    assert stock_lookup is transformers.modeling_utils.get_hf_quantizer
     assert stock == AUTO_QUANTIZATION_CONFIG_MAPPING
 
 
@@ -339,6 +371,7 @@ HALF_A_LAYER = {f"{Q_PROJ}.weight_packed": WORDS, f"{Q_PROJ}.weight_scale": torc
         ("gptq", {"bits": 3}, {}, UnsupportedError, "_proj: gptq: bits is 3"),
         ("gptq", {"group_size": 64}, {}, ValueError, "_proj: gptq: scales has shape"),
         ("gptq", {}, {f"{Q_PROJ}.qweight": None}, ValueError, "q_proj: gptq: qweight is missing"),
+        ("gptq", {}, {f"{Q_PROJ}.g_idx": None}, ValueError, "q_proj: gptq: g_idx is missing"),
         ("gptq", {"quant_method": "fp8"}, {}, ValueError, "no linear layer has"),
         ("awq", {"version": "gemv"}, {}, UnsupportedError, "version is 'gemv'"),
         ("awq", {}, {"model.layers.0.mlp.act.scales": torch.ones(8)}, UnsupportedError, "mlp.act"),
@@ -372,10 +405,36 @@ def test_a_bad_checkpoint_gets_a_clear_error(tmp_path, layout, config, tensors, 
         load(edited(tmp_path, layout, config, tensors))
 
 
-def test_a_truncated_file_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("layout", "place", "changes"),
+    [
+        ("gptq", "quantization_config", {"quant_method": "GPTQ"}),
+        ("gptq_v2", "quantization_config", {"quant_method": "gptq_v2"}),
+        ("gptq", "quantize_config.json", {}),
+        ("awq", "quant_config.json", {}),
+        (CT, "compression_config", {}),
+    ],
+)
+def test_settings_in_an_older_form(tmp_path, layout, place, changes):
+    config = json.loads((edited(tmp_path, layout) / "config.json").read_text())
+    settings = config.pop("quantization_config") | changes
+    if place.endswith(".json"):
+        del settings["quant_method"]
+        (tmp_path / place).write_text(json.dumps(settings), encoding="utf-8-sig")
+    else:
+        config[place] = settings
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_weights(load(tmp_path), load(CHECKPOINTS / layout))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_truncated_file_is_named(tmp_path, name):
     file = edited(tmp_path, "awq") / "model.safetensors"
+    if name != file.name:
+        file = file.rename(tmp_path / name)
+        torch.save(load_file(CHECKPOINTS / "awq" / "model.safetensors"), file)
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(ValueError, match="model.safetensors is truncated"):
+    with pytest.raises(ValueError, match=f"{name} is truncated"):
         load(tmp_path)
 
 

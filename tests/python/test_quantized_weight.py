@@ -293,6 +293,7 @@ def test_tensors_that_are_not_the_layouts_are_refused(layout, tensors, config, e
         ((8, 384), "block128", 128, torch.bfloat16, torch.bfloat16),
         ((1, 576), "token", 0, torch.float32, torch.float32),
         ((5, 640), "block128", 256, torch.float32, torch.bfloat16),
+        ((3, 576), "token", 600, None, torch.float32),
         ((128,), "given", 128, None, torch.float16),
     ],
 )

@@ -18,8 +18,12 @@ def give_weight(layer: Module, weight: QuantizedWeight, compute_dtype: torch.dty
     layer.hold(weight, compute_dtype)
 
 
-def dequantize_layers(model: Module) -> None:
+def dequantize_layers(model: Module, dtype: torch.dtype | None) -> None:
+    """The weights become like the model's first other one, which PEFT may have cast or frozen."""
+    plain = (each for each in model.modules() if not isinstance(each, QuantizedLinear))
+    like = next((weight for each in plain for weight in each.parameters(recurse=False)), None)
     for layer in model.modules():
         if isinstance(layer, QuantizedLinear):
-            layer.release()
+            own = layer.compute_dtype if like is None else like.dtype
+            layer.release(dtype or own, like is None or like.requires_grad)
             set_class(layer, Linear)

@@ -58,7 +58,9 @@ def _with_rows(matrix: Array, rows: int) -> Array:
 
 def _weight_scales(weight: QuantizedWeight, blocks: int) -> Array:
     scale = weight.scale.float()
-    if weight.group > BLOCK:
+    if scale.shape[1] == 1:
+        scale = scale.expand(-1, blocks)
+    elif weight.group > BLOCK:
         scale = scale.repeat_interleave(weight.group // BLOCK, 1)[:, :blocks]
     if not weight.has_blocks:
         return _column_major(scale, scale.shape[0], blocks)

@@ -3,66 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
-from torch.utils._pytree import tree_map_only
 
 from treadle._ops.quantized_weight import linear_quantized
+from treadle._quantized.stand_in import READ_ONLY, WeightStandIn
 from treadle._quantized.weight import QuantizedWeight, as_integers, from_integers, in_order
 
-_READ_ONLY = (
-    "the weight of a quantised layer cannot be written, as merging an adapter would; call "
-    "model.dequantize() first"
-)
 _INTEGERS = {2: torch.int16, 4: torch.int32}
-
-
-class _WeightStandIn(Tensor):
-    """Has a weight's shape, dtype and device. Reading it dequantises, and writing it is an error.
-
-    Other code reads `layer.weight` for all three. The codes would mislead it, and it would merge
-    an adapter into a dequantised copy without a word.
-    """
-
-    layer: QuantizedLinear
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __new__(cls, layer: QuantizedLinear) -> _WeightStandIn:
-        shape, device = (layer.out_features, layer.in_features), layer.weight_codes.device
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.compute_dtype, device=device)
-        self.layer = layer
-        # transformers then does not initialise it.
-        self._is_hf_initialized = True
-        return self
-
-    @property
-    def data(self) -> Tensor:
-        return self
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        raise RuntimeError(_READ_ONLY)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise RuntimeError(_READ_ONLY)
-
-    def __repr__(self) -> str:
-        return repr(self.layer.quantized_weight)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.detach.default:
-            return cls(args[0].layer)
-        kwargs = kwargs or {}
-        for index, parameter in enumerate(op._schema.arguments):
-            value = args[index] if index < len(args) else kwargs.get(parameter.name)
-            if isinstance(value, cls) and parameter.is_write:
-                raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(cls, lambda each: each.layer.dequantized(), (args, kwargs))
-        return op(*args, **kwargs)
 
 
 class QuantizedLinear(Linear):
@@ -86,9 +36,11 @@ class QuantizedLinear(Linear):
             parameter = None if tensor is None else Parameter(tensor, requires_grad=False)
             self.register_parameter(name, parameter)
 
-    def release(self) -> None:
+    def release(self, dtype: torch.dtype, requires_grad: bool) -> None:
         """Undoes `hold`, before the layer gets the class `Linear`."""
-        self._parameters["weight"] = Parameter(self.dequantized(), requires_grad=False)
+        self._parameters["weight"] = Parameter(
+            self.quantized_weight.dequantize(dtype), requires_grad
+        )
         del self.weight_codes, self.weight_scale, self.weight_zero_point, self.weight_order
         del self.compute_dtype, self.group
 
@@ -103,13 +55,13 @@ class QuantizedLinear(Linear):
     @property
     def weight(self) -> Tensor:
         # A compiler drops the work itself if only the dtype is read.
-        return self.dequantized() if torch.compiler.is_compiling() else _WeightStandIn(self)
+        return self.dequantized() if torch.compiler.is_compiling() else WeightStandIn(self)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
         # PEFT gives a layer its own weight as it removes an adapter.
-        if not isinstance(value, _WeightStandIn) or value.layer is not self:
-            raise RuntimeError(_READ_ONLY)
+        if not isinstance(value, WeightStandIn) or value.layer is not self:
+            raise RuntimeError(READ_ONLY)
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ costs as much as a small kernel.

@@ -77,7 +77,7 @@ def _is_positive(size: object) -> bool:
 
 def _group_size(tensors: _Tensors, config: Config, groups: int) -> int:
     """The number of groups does not tell their size, since the last may be short."""
-    size: Any = config.get("group_size")
+    size: Any = config.get("group_size", config.get("q_group_size"))
     if size == -1 or (size is None and groups == 1):
         return 0
     if not _is_positive(size):
@@ -138,6 +138,7 @@ def _read_gptq(tensors: _Tensors, config: Config) -> Parts:
     tensors.require("bits", bits, 4, 8)
     tensors.require("is_marlin_format", bool(config.get("is_marlin_format")), False)
     version = config.get("checkpoint_format") or config.get("format") or tensors.layout
+    version = str(version).lower()
     # The quant_method of both versions is "gptq".
     tensors.require("checkpoint_format", version, *sorted({tensors.layout, "gptq_v2"}))
     words = tensors.matrix("qweight", torch.int32).t()
@@ -151,7 +152,10 @@ def _read_gptq(tensors: _Tensors, config: Config) -> Parts:
         zeros = (zeros.long() + _ONE_IN_EACH_CODE[bits]).int()
     codes = words.contiguous() if bits == 4 else unpack_signed(words, bits)
     parts = Parts(codes, scale.t(), unpack_signed(zeros, bits)[:, :rows].t(), group, None)
-    return _sorted_by_group(tensors, "g_idx", parts) if "g_idx" in tensors else parts
+    is_reordered = config.get("desc_act") and not config.get("static_groups") and groups > 1
+    if "g_idx" in tensors or is_reordered:
+        return _sorted_by_group(tensors, "g_idx", parts)
+    return parts
 
 
 def _in_awq_order(nibbles: Tensor) -> Tensor:
@@ -167,7 +171,6 @@ def _read_awq(tensors: _Tensors, config: Config) -> Parts:
     rows, width = 8 * words.shape[1], words.shape[0]
     if width % 8:
         raise tensors.wrong_shape("qweight", "a multiple of 8 inputs")
-    config = {"group_size": config.get("q_group_size"), **config}
     group = _group_size(tensors, config, len(tensors.matrix("scales", *FLOAT_DTYPES)))
     _, groups = _table_shape((rows, width), 1, group)
     scale = tensors.get("scales", FLOAT_DTYPES, [groups, rows])
@@ -193,7 +196,7 @@ def _read_fp8(tensors: _Tensors, config: Config) -> Parts:
 def _compressed_codes(tensors: _Tensors, config: Config) -> tuple[Tensor, int, int]:
     """The codes, their bits, and K."""
     kind = config.get("type")
-    if "weight" in tensors and "weight_packed" not in tensors:
+    if "weight_packed" not in tensors and ("weight" in tensors or kind == "float"):
         tensors.require("type", kind, "int", "float", None)
         dtypes = {"int": [torch.int8], "float": [_FLOAT8], None: [torch.int8, _FLOAT8]}[kind]
         # Narrower codes that are not packed take a byte each.

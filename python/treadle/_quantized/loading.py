@@ -43,7 +43,7 @@ def _read_headers(files: Sequence[str]) -> dict[str, Tensor]:
     for file in files:
         try:
             headers |= load_state_dict(file, map_location="meta")
-        except SafetensorError as error:
+        except (SafetensorError, OSError, EOFError, RuntimeError) as error:
             raise ValueError(f"{file} is truncated or damaged: {error}") from error
     return headers
 
@@ -52,6 +52,11 @@ def _quantized_layers(headers: dict[str, Tensor], method: str) -> dict[str, dict
     layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     for key, tensor in headers.items():
         layer, _, name = key.rpartition(".")
+        if name == "weight_codes":
+            raise ValueError(
+                f"{layer} was saved from another model than the one given to treadle.quantize, "
+                "so it is in no checkpoint's layout; save that very model"
+            )
         are_codes = tensor.dtype in _CODE_DTYPES or name.endswith("_packed")
         if are_codes or name in schemes.TENSOR_NAMES[method]:
             layers[layer][name] = tensor

@@ -95,6 +95,11 @@ def _quantize_model(model: Module, format: str, group: int) -> Module:
     for each in pretrained:
         if not set(each.modules()).isdisjoint(layers.values()):
             import_module("treadle._quantized.quantizer").adopt(each)
+    if not pretrained and any(
+        type(each).__module__.startswith("transformers.") for each in model.modules()
+    ):
+        message = f"treadle.quantize got a {kind}: the model around it cannot use save_pretrained"
+        warnings.warn(message, stacklevel=4)
     if left := [name for name in found if name not in layers]:
         # The caller is three frames up, behind the lazy wrapper in the package's root.
         message = f"treadle.quantize left {', '.join(left)}: int4 needs a multiple of 8 inputs"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -60,8 +61,10 @@ class Quantizer(HfQuantizer):
         model.config.quantization_config = saving.config_of(model)
         return saving.state_dict_of(model), {}
 
-    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        dequantize_layers(model)
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        # transformers would default to the config's dtype, which does not follow a cast.
+        dequantize_layers(model, dtype)
+        self.remove_quantization_config(model)
         return model
 
 
@@ -80,6 +83,12 @@ class _Takeover:
     def __init__(self) -> None:
         self._lock, self._blocks = threading.Lock(), 0
         self._stock: dict[str, Any] = {}
+        self._stock_lookup = modeling_utils.get_hf_quantizer
+
+    def _look_up(self, config: Any, *args: Any, **kwargs: Any) -> Any:
+        """transformers would skip settings in an older form, and load random weights."""
+        schemes.update_older_forms(config)
+        return self._stock_lookup(config, *args, **kwargs)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -88,6 +97,8 @@ class _Takeover:
             if self._blocks == 0:
                 self._stock = {method: table[method] for method in schemes.TENSOR_NAMES}
                 table.update(dict.fromkeys(self._stock, CheckpointConfig))
+                self._stock_lookup = modeling_utils.get_hf_quantizer
+                modeling_utils.get_hf_quantizer = self._look_up
             self._blocks += 1
         try:
             yield
@@ -96,6 +107,7 @@ class _Takeover:
                 self._blocks -= 1
                 if self._blocks == 0:
                     table.update(self._stock)
+                    modeling_utils.get_hf_quantizer = self._stock_lookup
 
 
 quantized_checkpoints = _Takeover()

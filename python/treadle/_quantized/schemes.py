@@ -1,7 +1,9 @@
 """Reads a checkpoint's `quantization_config`: whether it can run, and what it says of a layer."""
 
+import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from treadle._native import UnsupportedError
@@ -19,6 +21,35 @@ TENSOR_NAMES = {
     "awq": ("qweight", "qzeros", "scales"),
 }
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+# AutoGPTQ and AutoAWQ kept their settings in these, and at first not in config.json too.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def _in_own_file(folder: str) -> Config | None:
+    for name, method in _OWN_FILES.items():
+        if folder and (file := Path(folder, name)).is_file():
+            try:
+                return {"quant_method": method, **json.loads(file.read_bytes())}
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{file} holds no JSON object: {error}") from None
+    return None
+
+
+def update_older_forms(model_config: Any) -> None:
+    """Gives a transformers config the `quantization_config` that today's tools would write."""
+    found = (
+        getattr(model_config, "quantization_config", None)
+        or vars(model_config).pop("compression_config", None)
+        or _in_own_file(model_config.name_or_path)
+    )
+    if not isinstance(found, dict):
+        return
+    method = str(found.get("quant_method")).lower()
+    if method == "gptq_v2":
+        found, method = {"checkpoint_format": method, **found}, "gptq"
+    model_config.quantization_config = (
+        {**found, "quant_method": method} if method in TENSOR_NAMES else found
+    )
 
 
 def check(config: Config) -> None:

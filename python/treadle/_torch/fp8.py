@@ -264,7 +264,7 @@ def _why_no_fp8(device: torch.device, policies: object) -> str:
 
 
 def require_fp8(device: torch.device) -> None:
-    """On the CPU, a policy may name a provider, to study the numbers. On a GPU that would be a silent trap."""
+    """A policy may name a CPU provider, to study the numbers. A slow GPU one would be a trap."""
     reason = _why_no_fp8(device, (_policy.thread.policy, _policy.process_policy))
     if reason:
         raise UnsupportedError(
