@@ -37,9 +37,11 @@ def test_version_and_usage(run):
 def test_info_lists_each_device_or_says_why_there_is_none(run):
     status, text = run("info")
     assert status == 0
-    count = len(_native.operator_names())
-    # The seven of FP8 training have only a reference there.
-    assert re.search(rf"cpu:0 .*\n +native +native +{count - 7} of {count} operators", text)
+    operators = _native.operator_names()
+    # The operators that write tiles for FP8 training have only a reference there.
+    served = [op for op in operators if not op.endswith("_fp8_tiles") or "attention" in op]
+    line = rf"cpu:0 .*\n +native +native +{len(served)} of {len(operators)} operators"
+    assert re.search(line, text)
     assert re.search(r"cuda:0  \S" if torch.cuda.is_available() else r"cuda  none: \w+", text)
     assert re.search(r"ascend  none: \w+", text)
 
