@@ -338,14 +338,15 @@ def test_no_weight_is_held_in_16_bits_while_loading(monkeypatch):
 
 def test_checkpoints_are_taken_over_only_inside_the_block():
     stock = dict(AUTO_QUANTIZATION_CONFIG_MAPPING)
-    stock_lookup = transformers.modeling_utils.get_hf_quantizer
+    stock_functions = dict(vars(transformers.modeling_utils))
     treadle.quantize(make_model(), "int8")
     assert stock == AUTO_QUANTIZATION_CONFIG_MAPPING and stock["gptq"] is transformers.GPTQConfig
     with pytest.raises(KeyError), treadle.quantized_checkpoints():
         load(CHECKPOINTS / "gptq")
         assert quantized_layers(transformers.AutoModel.from_pretrained(CHECKPOINTS / "gptq"))
         raise KeyError
-    assert stock_lookup is transformers.modeling_utils.get_hf_quantizer
+    for name in ("get_hf_quantizer", "log_state_dict_report"):
+        assert getattr(transformers.modeling_utils, name) is stock_functions[name]
     assert stock == AUTO_QUANTIZATION_CONFIG_MAPPING
 
 
@@ -425,6 +426,24 @@ def test_settings_in_an_older_form(tmp_path, layout, place, changes):
         config[place] = settings
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_weights(load(tmp_path), load(CHECKPOINTS / layout))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("settings", [None, {"quant_method": "unheard_of"}])
+def test_quantised_tensors_without_known_settings_are_refused(tmp_path, layout, settings):
+    config = json.loads((edited(tmp_path, layout) / "config.json").read_text())
+    del config["quantization_config"]
+    if settings:
+        config["quantization_config"] = settings
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"_proj\.\w+ is a quantised layer's, but the config"):
+        load(tmp_path)
+
+
+def test_a_plain_checkpoint_loads_inside_the_block(tmp_path):
+    model, ids = make_model(), make_ids()
+    model.save_pretrained(tmp_path)
+    assert_near(load(tmp_path)(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])

@@ -7,7 +7,7 @@ of its tensors, which transformers fills, so no weight is ever held in 16 bits.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from treadle._quantized.layouts import Config
 from treadle._quantized.weight import QuantizedWeight
 
 _CODE_NAMES = {"weight", "weight_packed", "qweight"}
+# A quantised layer of any layout has one of these.
+_TELLING_NAMES = {"weight_packed", "weight_scale", "weight_scale_inv", "qweight"}
 _CODE_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -35,6 +37,16 @@ class Awaited(NamedTuple):
     stored_name: str
     tensor_names: tuple[str, ...]
     compute_dtype: torch.dtype
+
+
+def refuse_quantized_tensors(unused_keys: Iterable[str]) -> None:
+    """For a checkpoint that was loaded as a plain one."""
+    for key in sorted(unused_keys):
+        if key.rpartition(".")[2] in _TELLING_NAMES:
+            raise ValueError(
+                f"{key} is a quantised layer's, but the config has no quantization_config that "
+                "Treadle reads; put the checkpoint's settings under that key in config.json"
+            )
 
 
 def _read_headers(files: Sequence[str]) -> dict[str, Tensor]:

@@ -84,11 +84,18 @@ class _Takeover:
         self._lock, self._blocks = threading.Lock(), 0
         self._stock: dict[str, Any] = {}
         self._stock_lookup = modeling_utils.get_hf_quantizer
+        self._stock_report = modeling_utils.log_state_dict_report
 
     def _look_up(self, config: Any, *args: Any, **kwargs: Any) -> Any:
         """transformers would skip settings in an older form, and load random weights."""
         schemes.update_older_forms(config)
         return self._stock_lookup(config, *args, **kwargs)
+
+    def _report(self, model: Any, loading_info: Any, **kwargs: Any) -> None:
+        """With no settings, transformers would drop the codes and scales and only log that."""
+        if not getattr(model, "is_quantized", False):
+            loading.refuse_quantized_tensors(loading_info.unexpected_keys)
+        self._stock_report(model=model, loading_info=loading_info, **kwargs)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -98,7 +105,9 @@ class _Takeover:
                 self._stock = {method: table[method] for method in schemes.TENSOR_NAMES}
                 table.update(dict.fromkeys(self._stock, CheckpointConfig))
                 self._stock_lookup = modeling_utils.get_hf_quantizer
+                self._stock_report = modeling_utils.log_state_dict_report
                 modeling_utils.get_hf_quantizer = self._look_up
+                modeling_utils.log_state_dict_report = self._report
             self._blocks += 1
         try:
             yield
@@ -108,6 +117,7 @@ class _Takeover:
                 if self._blocks == 0:
                     table.update(self._stock)
                     modeling_utils.get_hf_quantizer = self._stock_lookup
+                    modeling_utils.log_state_dict_report = self._stock_report
 
 
 quantized_checkpoints = _Takeover()
