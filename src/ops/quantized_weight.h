@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/rows.h"
+#include "ops/float8.h"
 #include "ops/op_list.h"
 #include "treadle/ops/quantized_weight.h"
 
@@ -58,18 +59,8 @@ struct DequantizeProblem {
   Operand out = {};  // With strides as the weight's operands have them.
 };
 
-namespace quantized_weight_internal {
-
-inline Operand MatrixOf(const treadle_tensor* tensor) {
-  if (tensor == nullptr) return {};
-  return {VectorOf(tensor), {tensor->shape[0] > 1 ? tensor->strides[0] : 0}};
-}
-
-}  // namespace quantized_weight_internal
-
 template <typename Args>
 QuantizedWeight QuantizedWeightOf(const Args& a) {
-  using quantized_weight_internal::MatrixOf;
   const DataType dtype = TypeOf(*a.weight);
   const int64_t k = a.weight->shape[1] * CodesPerElement(dtype);
   return {
@@ -94,8 +85,7 @@ inline LinearQuantizedProblem Lower(const LinearQuantizedArgs& a) {
 }
 
 inline DequantizeProblem Lower(const DequantizeArgs& a) {
-  return {DeviceOf(*a.out), QuantizedWeightOf(a),
-          quantized_weight_internal::MatrixOf(a.out)};
+  return {DeviceOf(*a.out), QuantizedWeightOf(a), MatrixOf(a.out)};
 }
 
 using LinearQuantizedOps = OpList<LinearQuantizedArgs>;

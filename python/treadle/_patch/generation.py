@@ -16,7 +16,7 @@ from treadle import _policy
 from treadle._native import UnsupportedError
 from treadle._patch import graphs
 from treadle._patch.decoding import NotServedError
-from treadle._patch.graph_plan import signature_of
+from treadle._patch.graph_plan import PRIMITIVES, signature_of
 from treadle._patch.graphs import DECODERS, Decoders, Graph, drop_decoders
 from treadle._patch.masks import spans_of
 
@@ -135,7 +135,7 @@ class _Generation:
         if ids is None or positions is None or ids.shape != (decoder.batch, 1):
             raise NotServedError("its steps do not take one token and its position")
         for name, value in options.items():
-            if not isinstance(value, (bool, int, float, str, type(None))):
+            if not isinstance(value, PRIMITIVES):
                 raise NotServedError(f"its steps take {name}")
         padding = _padding_of(mask, decoder.batch, self._length + 1)
         if self._length == decoder.capacity:

@@ -31,12 +31,12 @@ _TRUSTED = (
 )
 # Qwen-VL replaces the last in each call. A step gets its effect in its positions.
 _UNWATCHED = frozenset(vars(Module())) - {"training"} | {"rope_deltas"}
-_PRIMITIVES = (bool, int, float, str, type(None))
+PRIMITIVES = (bool, int, float, str, type(None))
 
 
 def _frozen(value: Any) -> Any:
     kind = type(value)
-    if kind in _PRIMITIVES:
+    if kind in PRIMITIVES:
         return value
     if isinstance(value, Tensor):
         return value.data_ptr(), value.shape, value.stride(), value.dtype

@@ -16,8 +16,8 @@ inline float GetInt8(const Vector& row, int64_t at) {
 // 0 if the weight has none.
 inline float ZeroPointOf(const QuantizedWeight& w, int64_t row, int64_t group) {
   if (!w.zero_point) return 0;
-  return GetInt8(w.zero_point, w.ScaleRowOf(row) * w.zero_point.strides[0] +
-                                   group * w.zero_point.step);
+  return GetInt8(w.zero_point,
+                 OffsetAt(w.zero_point, w.ScaleRowOf(row), group));
 }
 
 inline float WeightAt(const QuantizedWeight& w, int64_t row, int64_t column) {

@@ -57,7 +57,7 @@ template <int kRows, bool kPairs>
 [[gnu::flatten, gnu::noinline]] void DotBlocks(const Fp8ProductProblem& problem,
                                                const FewRows& x, Range columns,
                                                Floats out) {
-  constexpr int kColumns = 2 * kRows <= kMostDotRows ? 4 : 3;
+  constexpr int kColumns = kDotColumns<kRows>;
   constexpr int kRowsInVec = kLanes / 4;
   constexpr int kVectors = (kRows + kRowsInVec - 1) / kRowsInVec;
   const Fp8ProductProblem p = problem;  // No store can change a copy.
@@ -106,12 +106,8 @@ template <int kRows, bool kPairs>
 
 template <bool kPairs>
 auto DotBlocksOf(int64_t height) {
-  if constexpr (kMostDotRows == 8) {
-    if (height == 8) return &DotBlocks<8, kPairs>;
-    if (height == 6) return &DotBlocks<6, kPairs>;
-  }
-  if (height == 4) return &DotBlocks<4, kPairs>;
-  return height == 2 ? &DotBlocks<2, kPairs> : &DotBlocks<1, kPairs>;
+  return ChooseHeight(height,
+                      []<int kRows>() { return &DotBlocks<kRows, kPairs>; });
 }
 
 // Both factors, without their scales.

@@ -12,6 +12,22 @@ TREADLE_BEGIN_KERNELS
 
 inline constexpr int kMostDotRows = kRegisters / 4;  // In one pass.
 
+// The columns of a tile with so many rows.
+template <int kRows>
+inline constexpr int kDotColumns = 2 * kRows <= kMostDotRows ? 4 : 3;
+
+// Returns choose.operator()<height>(), for any height that FewRows has.
+template <typename Choose>
+auto ChooseHeight(int64_t height, const Choose& choose) {
+  if constexpr (kMostDotRows == 8) {
+    if (height == 8) return choose.template operator()<8>();
+    if (height == 6) return choose.template operator()<6>();
+  }
+  if (height == 4) return choose.template operator()<4>();
+  return height == 2 ? choose.template operator()<2>()
+                     : choose.template operator()<1>();
+}
+
 // Whether a product of these is made of pairs of bf16, which are not widened.
 inline bool MultipliesPairs(const Vector& a, const Vector& b) {
   return kHasPairs && a.dtype == DataType::kBFloat16 &&
@@ -204,7 +220,7 @@ template <Format F, int kRows, bool kPairs>
 [[gnu::flatten, gnu::noinline]] void DotTiles(const FewRows& x, const Rows<F> w,
                                               int64_t n, Floats out,
                                               int64_t next) {
-  constexpr int kColumns = 2 * kRows <= kMostDotRows ? 4 : 3;
+  constexpr int kColumns = kDotColumns<kRows>;
   constexpr int kVectors = (4 * kRows + kLanes - 1) / kLanes;
   const int64_t last_pass = x.passes - 1;
   const int64_t gap = CeilDiv(n, kColumns);
@@ -252,12 +268,8 @@ template <Format F, int kRows, bool kPairs>
 
 template <Format F, bool kPairs>
 auto DotTilesOf(int64_t height) {
-  if constexpr (kMostDotRows == 8) {
-    if (height == 8) return &DotTiles<F, 8, kPairs>;
-    if (height == 6) return &DotTiles<F, 6, kPairs>;
-  }
-  if (height == 4) return &DotTiles<F, 4, kPairs>;
-  return height == 2 ? &DotTiles<F, 2, kPairs> : &DotTiles<F, 1, kPairs>;
+  return ChooseHeight(height,
+                      []<int kRows>() { return &DotTiles<F, kRows, kPairs>; });
 }
 
 // out [m, n] = x [m, k] * transpose(w [n, k]). Unless `next` is 0, the rows

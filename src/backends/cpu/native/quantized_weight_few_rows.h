@@ -101,7 +101,7 @@ template <Codes kCodes, int kRows, bool kPairs>
                                               const WideGroups& groups,
                                               Range rows, Floats out) {
   using Decoder = GroupDecoder<kCodes, kPairs>;
-  constexpr int kColumns = 2 * kRows <= kMostDotRows ? 4 : 3;
+  constexpr int kColumns = kDotColumns<kRows>;
   constexpr int64_t kBytes = Decoder::kPackBytes;
   const int64_t row_bytes = w.k / kPack * kBytes;
   const int64_t group_bytes = w.group / kPack * kBytes;
@@ -156,13 +156,9 @@ template <Codes kCodes, int kRows, bool kPairs>
 
 template <bool kPairs>
 auto DotCodesOf(const QuantizedWeight& w, int64_t height) {
-  if constexpr (kMostDotRows == 8) {
-    if (height == 8) return TREADLE_CODES_INSTANCE(DotCodes, w, 8, kPairs);
-    if (height == 6) return TREADLE_CODES_INSTANCE(DotCodes, w, 6, kPairs);
-  }
-  if (height == 4) return TREADLE_CODES_INSTANCE(DotCodes, w, 4, kPairs);
-  return height == 2 ? TREADLE_CODES_INSTANCE(DotCodes, w, 2, kPairs)
-                     : TREADLE_CODES_INSTANCE(DotCodes, w, 1, kPairs);
+  return ChooseHeight(height, [&]<int kRows>() {
+    return TREADLE_CODES_INSTANCE(DotCodes, w, kRows, kPairs);
+  });
 }
 
 // Room for the sums of any WideGroups::RowsAtOnce.

@@ -119,8 +119,7 @@ class GroupDecoder {
 
 // The scale of a group, in every lane.
 inline Vec ScaleOf(const QuantizedWeight& w, int64_t row, int64_t group) {
-  const int64_t at =
-      w.ScaleRowOf(row) * w.scale.strides[0] + group * w.scale.step;
+  const int64_t at = OffsetAt(w.scale, w.ScaleRowOf(row), group);
   if (w.scale.dtype == DataType::kFloat32)
     return Broadcast(static_cast<const float*>(w.scale.data) + at);
   const uint16_t bits = static_cast<const uint16_t*>(w.scale.data)[at];
