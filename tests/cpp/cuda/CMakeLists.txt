@@ -9,6 +9,11 @@ foreach(mode default off early)
     ENVIRONMENT TREADLE_CUDA_OVERLAP=${value} SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 endforeach()
 
+add_executable(treadle_cuda_float8_test float8_test.cu)
+target_link_libraries(treadle_cuda_float8_test PRIVATE treadle treadle_internal)
+target_compile_options(treadle_cuda_float8_test PRIVATE --expt-relaxed-constexpr)
+add_test(NAME cuda.float8 COMMAND treadle_cuda_float8_test)
+
 add_executable(treadle_cuda_stand_in_test stand_in_test.cu $<TARGET_OBJECTS:treadle_cuda>)
 target_link_libraries(treadle_cuda_stand_in_test PRIVATE
   treadle treadle_internal CUDA::cudart_static)

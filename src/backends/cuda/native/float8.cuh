@@ -4,6 +4,8 @@
 
 #include <cuda_fp8.h>
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "backends/cuda/native/access.cuh"
@@ -44,14 +46,37 @@ TREADLE_DEVICE uint4 Float8PackToF16(uint2 pack) {
           Float8PairToF16(pack.y, false), Float8PairToF16(pack.y, true)};
 }
 
+// Rounds to nearest even and saturates, with no instruction for it. The
+// toolkit's own way goes through double, and is many times as long.
+TREADLE_HOST_DEVICE inline uint32_t RoundToFloat8(float x) {
+  constexpr int kDroppedBits = 20;
+  constexpr uint32_t kExponent = 0x7f800000, kLeastNormal = 0x3c800000;
+  if (x != x) return 0x7f;
+  const float magnitude = fminf(fabsf(x), 448);
+  const uint32_t power =
+      std::max(std::bit_cast<uint32_t>(magnitude) & kExponent, +kLeastNormal);
+  // The last place of this sum is float8's.
+  const float sum =
+      magnitude + std::bit_cast<float>(power + (kDroppedBits << 23));
+  return (std::bit_cast<uint32_t>(x) >> 24 & 0x80) |
+         (((power - kLeastNormal) >> kDroppedBits) +
+          (std::bit_cast<uint32_t>(sum) & 0xff));
+}
+
+TREADLE_DEVICE uint32_t Float8Pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+#else
+  return RoundToFloat8(low) | RoundToFloat8(high) << 8;
+#endif
+}
+
 // Rounds to nearest, saturates, and stores a pack in the layout of A.
 template <typename A, typename I>
 TREADLE_DEVICE void WriteFloat8(const Vector& row, I pack, I width,
                                 const Floats& x) {
   uint32_t pairs[kPack / 2];
-  TREADLE_UNROLLED (j, kPack / 2)
-    pairs[j] = __nv_cvt_float2_to_fp8x2({x[2 * j], x[2 * j + 1]},
-                                        __NV_SATFINITE, __NV_E4M3);
+  TREADLE_UNROLLED (j, kPack / 2) pairs[j] = Float8Pair(x[2 * j], x[2 * j + 1]);
   if constexpr (A::kPacked) {
     if (pack * kPack < width) {
       static_cast<uint2*>(row.data)[pack] = {pairs[0] | pairs[1] << 16,
