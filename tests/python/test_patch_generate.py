@@ -112,6 +112,35 @@ def test_a_replay_calls_no_operator():
     assert counts["qk_norm_rotary"] == LAYERS and not counts["decode_attention"]
 
 
+@pytest.mark.gpu
+def test_a_capture_takes_no_workspace_of_cublas():
+    model, ids = pair("Qwen3", "cuda")[1], make_ids("cuda")
+    # torch keeps the workspace of every stream that has had a product.
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        model.generate(ids, max_new_tokens=1)
+        before = torch.cuda.memory_allocated()
+        graphs._capture_stream.cache_clear()
+        model.generate(ids, **GREEDY)
+    assert torch.cuda.memory_allocated() - before < 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_outer"),
+    [
+        ((2, 5, 1), (2, 1, 3), True),
+        ((3, 2, 5, 1), (1, 1), True),
+        ((5, 2), (2, 3), False),
+        ((5, 1), (1,), False),
+    ],
+)
+def test_a_capture_multiplies_outer_products_by_element(left, right, is_outer):
+    left, right = torch.randn(left), torch.randn(right)
+    with torch.profiler.profile() as profile, graphs.OuterProductsWithoutCublas():
+        product = left @ right
+    assert torch.equal(product, left @ right)
+    assert ("aten::matmul" not in {event.name for event in profile.events()}) == is_outer
+
+
 def test_sampling_stopping_and_streaming_stay_with_transformers(device, captures):
     class Streamer(list):
         put = list.append

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from treadle._patch.decoding import STEP, Heads, NotServedError, Step
 
@@ -47,6 +48,28 @@ def _capture_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream(replaying.device)
 
 
+class OuterProductsWithoutCublas(TorchFunctionMode):
+    """Older rotary embeddings take an outer product with `@`. That would be a step's only use of
+    torch's cuBLAS, whose workspace for the capturing stream takes 32 MiB for good."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (Tensor.matmul, Tensor.__matmul__) and not kwargs and _is_outer_product(*args):
+            return args[0] * args[1]
+        return func(*args, **kwargs or {})
+
+
+def _is_outer_product(left: Tensor, right: Any) -> bool:
+    return (
+        type(right) is Tensor
+        and left.dtype == right.dtype == torch.float32
+        and min(left.ndim, right.ndim) >= 2
+        and left.shape[-1] == right.shape[-2] == 1
+        and not torch.is_autocast_enabled(left.device.type)
+    )
+
+
 def record(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """Returns what replays `run` and gives its result. Nothing runs now."""
     graph, was_caching = torch.cuda.CUDAGraph(), torch.is_autocast_cache_enabled()
@@ -57,7 +80,8 @@ def record(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
         try:
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                result = run()
+                with OuterProductsWithoutCublas():
+                    result = run()
             finally:
                 graph.capture_end()
         except RuntimeError as error:
