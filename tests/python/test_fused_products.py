@@ -348,7 +348,10 @@ def test_projections_of_one_input_may_differ_in_their_biases(device, has_bias):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [9, 48, 64, 100, 128])
-@pytest.mark.parametrize(("columns", "depth"), [(1024, 4096), (3080, 1096), (2560, 2560), (8, 72)])
+@pytest.mark.parametrize(
+    ("columns", "depth"),
+    [(1024, 4096), (3080, 1096), (2560, 2560), (8, 72), (904, 4872), (6008, 904), (20000, 520)],
+)
 def test_a_product_of_few_rows_is_rounded_once(rows, columns, depth):
     skip_without_hopper()
     x, weight = random(BF16, rows, depth), random(BF16, columns, depth, size=depth**-0.5)
@@ -356,3 +359,22 @@ def test_a_product_of_few_rows_is_rounded_once(rows, columns, depth):
     out = treadle.linear(x, weight, bias, provider="hopper")
     assert_rounds(out, torch.addmm(bias.double(), x.double(), weight.double().t()), 1.01)
     assert torch.equal(treadle.linear(x, weight, bias, provider="hopper"), out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [9, 64, 100])
+@pytest.mark.parametrize(("columns", "depth"), [(1000, 2056), (3072, 1024), (4872, 904)])
+def test_fusions_of_few_rows_follow_their_formulas(rows, columns, depth):
+    skip_without_hopper()
+    x, weights = random(BF16, rows, depth), random(BF16, 2, columns, depth, size=depth**-0.5)
+    expected = formulas.gated_linear(x.double(), *weights.double())
+    results = [torch.full_like(each, torch.nan, dtype=BF16) for each in expected]
+    Operator("gated_linear")(x, *weights, *results, provider="hopper")
+    for ours, wanted in zip(results, expected, strict=True):
+        assert_rounds(ours, wanted, 3)
+    members = [weights[0], weights[1, :264], weights[1, -8:]]
+    biases = [random(BF16, len(each)) for each in members]
+    outs = [x.new_full((rows, len(each)), torch.nan) for each in members]
+    Operator("linear_list")([x] * 3, members, outs, biases, provider="hopper")
+    for ours, weight, bias in zip(outs, members, biases, strict=True):
+        assert_rounds(ours, torch.addmm(bias.double(), x.double(), weight.double().t()), 1.01)

@@ -30,6 +30,11 @@ def operands(shape, format, group, dtype):
         (3, 4384, 6700),
         (15, 4384, 6700),
         (13, 288, 70001),
+        # `hopper`'s kernel of few rows, with one, two and four parts, and in two waves.
+        (16, 4128, 14000),
+        (7, 14336, 4100),
+        (29, 8224, 2048),
+        (1, 4096, 20004),
         # Each height of `hopper`'s tiles, with the inner axis whole and in parts.
         (31, 3104, 1700),
         (60, 1056, 16000),

@@ -284,6 +284,9 @@ void AddFusedProductFamilies(std::vector<Family>& families) {
   gated.chosen.push_back(Quick({7, 3100, 24}, kBF16, "norm constant"));
   gated.chosen.push_back(
       Quick({2, 20, 3208}, kF16, "norm constant fewest_outputs"));
+  // Each width of Hopper's tiles.
+  for (const int64_t n : {1000, 2008, 3000, 4008, 6000})
+    gated.chosen.push_back(Chosen({13, n, 72}, n < 3000 ? kF16 : kBF16, ""));
   families.push_back(std::move(gated));
   families.push_back(FusedFamily("gate_up_gradients", DescribeGateUpGradients,
                                  SolveGateUpGradients,

@@ -271,6 +271,11 @@ std::vector<Case> TiledGemms() {
       Quick({20, 24, 2504}, kBF16, "trans_b c bias alpha in_place"),
       Chosen({136, 16, 3000}, kF16, "trans_a"),
       Chosen({9, 264, 2400}, kBF16, "bias"),
+      // Few rows, in tiles of each width.
+      Quick({100, 264, 5000}, kBF16, "trans_b"),
+      Chosen({70, 2520, 200}, kF16, "trans_b c bias"),
+      Chosen({11, 7000, 72}, kBF16, "trans_b bias"),
+      Quick({12, 10008, 904}, kBF16, "trans_b c in_place"),
       // The weight is in shared memory before the input is there.
       Quick({1, 100, 3208}, kBF16, "trans_b c in_place constant"),
       Quick({8, 7001, 24}, kF16, "trans_b c bias alpha constant"),

@@ -209,7 +209,14 @@ std::vector<Case> TunedQuantizedProducts() {
        Chosen({1, 300, 640}, kBF16, "fp8 group128 block_scales f32_scale"),
        Chosen({20, 300, 272}, kF16, "fp8 group128 block_scales nan_weight"),
        Chosen({270, 136, 256}, kBF16, "group128 zero_point bias"),
-       Chosen({7, 40, 512}, kBF16, "int8 group128", Layout::kPadded)});
+       Chosen({7, 40, 512}, kBF16, "int8 group128", Layout::kPadded),
+       // Hopper's kernel of few rows: each width of its teams, and their rings.
+       Quick({9, 8500, 160}, kF16, "group128 zero_point bias"),
+       Quick({16, 70, 6688}, kBF16, "int8 group256 zero_point f32_out"),
+       Quick({27, 2200, 1312}, kBF16, "group128 zero_point"),
+       Chosen({32, 2200, 800}, kF16, "int8 bias"),
+       Chosen({18, 2200, 640}, kBF16, "fp8 group128 block_scales nan_weight"),
+       Chosen({2, 4300, 3328}, kF16, "fp8 group128 f32_scale bias")});
   return cases;
 }
 

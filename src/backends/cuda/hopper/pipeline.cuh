@@ -157,6 +157,20 @@ class Ring {
   Barrier full_[kStages], empty_[kStages];
 };
 
+// A place in a ring whose length is known only at run time.
+struct Cursor {
+  // `count` divides `stages`.
+  TREADLE_DEVICE void Advance(int stages, int count = 1) {
+    stage += count;
+    if (stage < stages) return;
+    stage -= stages;
+    ++phase;
+  }
+
+  int stage = 0;
+  uint32_t phase = 0;
+};
+
 // Warpgroups take turns to start their products, so that one's exponentials
 // run while the tensor cores serve another.
 template <int kGroups>

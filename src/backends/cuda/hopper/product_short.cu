@@ -8,35 +8,34 @@
 #include "backends/cuda/native/activation.cuh"
 #include "backends/cuda/native/overlap.cuh"
 #include "backends/cuda/native/partials.cuh"
-#include "backends/cuda/native/shared_tile.cuh"
-#include "backends/cuda/native/tensor_core.cuh"
 
 namespace treadle::cuda::hopper {
 namespace {
 
-constexpr int kColumns = ShortPlan::kColumns, kStrips = ShortPlan::kStrips;
+constexpr int kStripColumns = ShortPlan::kStripColumns;
+// A warpgroup computes, one warp loads x, and one the weight.
+constexpr int kWarps = kGroupWarps + 2;
 
-using Panel = SharedTile<kColumns, kStepDepth>;
+using Panel = SharedTile<kGroupRows, kStepDepth>;
 
 struct Member {
   Term factors;
   LinearResults results;
-  DenseRows weight;
+  DenseRows x, weight;
   int first_tile = INT_MAX, columns = 0;
 };
 
 struct Params {
   Member members[kMostShortProducts];
   ShortPlan plan;
-  int rows, depth, steps;
+  int rows, depth;
   GatedResults gated;
   Activation activation;
 };
 
-// The stages follow it, and then the inbox. A stage has the tile's rows of x,
-// and then the weight's. The warpgroup multiplies 64 rows of each, and ignores
-// those beyond the tile's.
-struct alignas(1024) Barriers {
+// The stages follow it, and then the inbox. The warpgroup multiplies 64 rows of
+// x by the computed columns, and ignores what lies beyond the tile.
+struct alignas(ShortPlan::kBarrierBytes) Barriers {
   Barrier full[ShortPlan::kMostStages], empty[ShortPlan::kMostStages];
   Barrier inbox_full;
 };
@@ -54,8 +53,8 @@ TREADLE_DEVICE void Send(float4 sums, const float4& to, const Barrier& barrier,
       : "memory");
 }
 
-// A block's part of its tile. One warp loads, and a warpgroup computes.
-template <DataType kDtype, bool kIsGated>
+// A block's part of its tile.
+template <DataType kDtype, int kColumns, bool kIsGated>
 class ShortBlock {
  public:
   TREADLE_DEVICE explicit ShortBlock(const Params& p)
@@ -63,140 +62,30 @@ class ShortBlock {
         plan_(p.plan),
         own_(MemberOfBlock(p)),
         m_(BlockMemory<Barriers>()),
+        warp_(WarpOfBlock()),
         part_(blockIdx.y),
-        weight_rows_(kIsGated ? kColumns / 2 : plan_.tile_columns),
-        first_row_(blockIdx.x % plan_.row_tiles * plan_.tile_rows),
-        first_column_((ColumnTile(p) - own_.first_tile) * weight_rows_),
-        first_step_(p.steps * part_ / plan_.parts),
-        steps_(p.steps * (part_ + 1) / plan_.parts - first_step_) {}
+        row_tile_(blockIdx.x % plan_.row_tiles),
+        first_row_(row_tile_ * plan_.tile_rows),
+        first_column_((ColumnTile(p) - own_.first_tile) * WeightRows()),
+        columns_(min(WeightRows(), own_.columns - first_column_)),
+        first_step_(plan_.steps * part_ / plan_.parts),
+        steps_(plan_.steps * (part_ + 1) / plan_.parts - first_step_),
+        rows_left_(min(plan_.tile_rows, p.rows - first_row_) - RowOfThread()) {}
 
-  // Touches nothing that an earlier kernel writes.
-  TREADLE_DEVICE void Prepare() {
-    if (threadIdx.x < plan_.stages) {
-      m_.full[threadIdx.x].Init(1);
-      m_.empty[threadIdx.x].Init(kGroupWarps);
-      FenceSharedStores();
-    } else if (threadIdx.x == kWarp) {
-      const int own_strips = (kStrips - part_ + plan_.parts - 1) / plan_.parts;
-      m_.inbox_full.Init(1);
-      m_.inbox_full.ArriveExpecting(own_strips * plan_.parts *
-                                    plan_.SlotThreads() * sizeof(float4));
-      PrefetchMap(own_.factors.left);
-      PrefetchMap(own_.factors.right);
-      if (kIsGated) PrefetchMap(p_.members[1].factors.right);
-    }
-    // A whole piece of each row at once is faster from memory than boxes are.
-    const int column = first_column_ + threadIdx.x % weight_rows_;
-    const DenseRows& weight =
-        kIsGated ? p_.members[threadIdx.x / weight_rows_ % 2].weight
-                 : own_.weight;
-    if (plan_.prefetches && first_row_ == 0 && threadIdx.x >= kColumns &&
-        threadIdx.x < kColumns + plan_.tile_columns && column < own_.columns) {
-      const int begin = first_step_ * kStepDepth;
-      const int units =
-          min(steps_ * kStepDepth, p_.depth - begin) / kUnitElements;
-      if (units > 0) {
-        PrefetchBytes(weight.data + int64_t{column} * weight.stride + begin,
-                      units * kUnitBytes);
-      }
-    }
-    __syncthreads();
-    if (plan_.parts > 1) SyncCluster();
-  }
-
-  TREADLE_DEVICE void Load() {
-    const int bytes = (plan_.tile_rows + plan_.tile_columns) * kRowBytes;
-    ForEachStep([&](int step, int stage, uint32_t phase, const Panel& x,
-                    const Panel& weight) {
-      Barrier& full = m_.full[stage];
-      const int inner = (first_step_ + step) * kStepDepth;
-      if (phase > 0) m_.empty[stage].Wait(phase - 1);
-      full.ArriveExpecting(bytes);
-      StartBoxLoad(weight.Address(), own_.factors.right, inner, first_column_,
-                   full);
-      if (kIsGated) {
-        StartBoxLoad(weight.Address(weight_rows_, 0),
-                     p_.members[1].factors.right, inner, first_column_, full);
-      }
-      StartBoxLoad(x.Address(), own_.factors.left, inner, first_row_, full);
-    });
-  }
-
-  TREADLE_DEVICE void Compute() {
-    Sums<kColumns> sums;
-    int last_stage = 0;
-    ForEachStep([&](int step, int stage, uint32_t phase, const Panel& x,
-                    const Panel& weight) {
-      const auto left = RowsOf(x), right = RowsOf(weight);
-      m_.full[stage].Wait(phase);
-      StartProduct<kDtype, kStepDepth>(sums, left, right, step > 0);
-      WaitForProducts<1>();
-      if (step > 0) m_.empty[last_stage].ArriveAsWarp();
-      last_stage = stage;
-    });
-    WaitForProducts<0>(sums);
-    if (threadIdx.x >= plan_.SlotThreads()) return;
-    const auto of_strip = [&](int strip) {
-      const float* x = sums.values + 4 * strip;
-      return float4{x[0], x[1], x[2], x[3]};
-    };
-    if constexpr (kIsGated) return FinishGated(sums);
-    if (plan_.parts == 1) {
-      TREADLE_UNROLLED (strip, kStrips) Finish(strip, of_strip(strip));
-      return;
-    }
-    int owner = 0;
-    TREADLE_UNROLLED (strip, kStrips) {
-      Send(of_strip(strip), Slot(strip - owner + part_), m_.inbox_full, owner);
-      owner = owner + 1 == plan_.parts ? 0 : owner + 1;
-    }
-    AddParts();
-  }
-
-  // For a tile of 32 by 32 at most, of which each warp takes a quarter. A sum's
-  // steps wait for each other, and mma.sync takes one sooner than wgmma does.
-  // It gives the same bits.
-  TREADLE_DEVICE void ComputeNarrow() {
-    constexpr int kSlices = kStepDepth / kWarpRows;
-    const int warp = threadIdx.x / kWarp;
-    const int down = warp % 2 * kWarpRows, across = warp / 2 * kWarpRows;
-    const auto load = [](const Panel& panel, int row, int slice) {
-      const int unit = (2 * slice + Lane() / 16) ^ Lane() % 8;
-      return LoadMatrices<false>(panel.Address(row, 0) +
-                                 Lane() % 16 * kRowBytes + unit * kUnitBytes);
-    };
-    struct Factors {
-      uint4 x[kSlices], weight[kSlices];
-    } held = {};
-    float sums[2][4] = {};
-    const auto multiply = [&] {
-      TREADLE_UNROLLED (i, kSlices) {
-        const uint4 &x = held.x[i], &w = held.weight[i];
-        MultiplyAdd16<kDtype>({x.x, x.z}, {x.y, x.w}, {w.x, w.z}, sums[0]);
-        MultiplyAdd16<kDtype>({x.x, x.z}, {x.y, x.w}, {w.y, w.w}, sums[1]);
-      }
-    };
-    int last_stage = 0;
-    ForEachStep([&](int step, int stage, uint32_t phase, const Panel& x,
-                    const Panel& weight) {
-      m_.full[stage].Wait(phase);
-      Factors next;
-      TREADLE_UNROLLED (i, kSlices) {
-        next.x[i] = load(x, down, i);
-        next.weight[i] = load(weight, across, i);
-      }
-      multiply();
-      if (step > 0) m_.empty[last_stage].ArriveAsWarp();
-      held = next;
-      last_stage = stage;
-    });
-    multiply();
-    TREADLE_UNROLLED (i, 2)
-      Finish(across / 8 + i, {sums[i][0], sums[i][1], sums[i][2], sums[i][3]},
-             warp % 2);
+  TREADLE_DEVICE void Run(Overlap overlap) {
+    Prepare();
+    uint32_t* const out = PairIn(kIsGated ? p_.gated.hidden : own_.results.out);
+    WaitAndLaunchNext(overlap, out, first_step_, steps_, columns_, rows_left_,
+                      plan_.stages, plan_.PanelBytes());
+    if (warp_ < kGroupWarps) return Compute(out);
+    if (Lane() == 0) Load(/*is_x=*/warp_ == kGroupWarps);
   }
 
  private:
+  static constexpr int kStrips = kColumns / kStripColumns;
+  static constexpr int kPanels = ShortPlan::PanelsOfStep(kColumns);
+  static constexpr int kDepth = kPanels * kStepDepth;  // Of a step.
+
   static TREADLE_DEVICE int ColumnTile(const Params& p) {
     return blockIdx.x / p.plan.row_tiles;
   }
@@ -206,109 +95,262 @@ class ShortBlock {
     return p.members[(tile >= p.members[1].first_tile) +
                      (tile >= p.members[2].first_tile)];
   }
-
-  TREADLE_DEVICE char* Stages() const {
-    return reinterpret_cast<char*>(&m_ + 1);
+  // Of each weight, in a tile.
+  TREADLE_DEVICE int WeightRows() const {
+    return kIsGated ? kColumns / 2 : plan_.tile_columns;
+  }
+  TREADLE_DEVICE int RowOfThread() const {
+    return warp_ * kWarpRows + FirstRowOfLane();
   }
 
-  template <typename Visit>
-  TREADLE_DEVICE void ForEachStep(Visit visit) const {
-    const int stage_bytes = plan_.StageBytes();
-    int stage = 0;
-    uint32_t phase = 0;
+  TREADLE_DEVICE char* PanelOf(int stage, int panel = 0) const {
+    return reinterpret_cast<char*>(&m_ + 1) +
+           (stage * kPanels + panel) * plan_.PanelBytes();
+  }
+  TREADLE_DEVICE int WeightOffset() const {
+    return plan_.PanelBytes() - plan_.tile_columns * kRowBytes;
+  }
+  TREADLE_DEVICE float4& Slot(int number) const {
+    return reinterpret_cast<float4*>(
+        PanelOf(plan_.stages))[number * plan_.SlotThreads() + threadIdx.x];
+  }
+
+  // Touches nothing that an earlier kernel writes.
+  TREADLE_DEVICE void Prepare() {
+    if (Lane() == 0) {
+      for (int i = warp_; i < plan_.stages; i += kWarps) {
+        m_.full[i].Init(2);
+        m_.empty[i].Init(kGroupWarps);
+      }
+      if (warp_ == kGroupWarps) {
+        PrefetchMap(own_.factors.left);
+        PrefetchRowOfX();
+      } else if (warp_ > kGroupWarps) {
+        const int strips = (kStrips - part_ + plan_.parts - 1) / plan_.parts;
+        m_.inbox_full.Init(1);
+        m_.inbox_full.ArriveExpecting(strips * plan_.parts *
+                                      plan_.SlotThreads() * sizeof(float4));
+        PrefetchMap(own_.factors.right);
+        if (kIsGated) PrefetchMap(p_.members[1].factors.right);
+      }
+      FenceSharedStores();
+    }
+    if (warp_ < kGroupWarps) PrefetchWeight();
+    __syncthreads();
+    if (plan_.parts > 1) SyncCluster();
+  }
+
+  // A whole piece of each row at once is faster from memory than boxes are.
+  TREADLE_DEVICE void PrefetchRow(const DenseRows& matrix, int row, int first,
+                                  int count) const {
+    const int units = min(count, p_.depth - first) / kUnitElements;
+    if (units <= 0) return;
+    PrefetchBytes(matrix.data + int64_t{row} * matrix.stride + first,
+                  units * kUnitBytes);
+  }
+  TREADLE_DEVICE void PrefetchRowOfX() const {
+    constexpr int kLongest = 1 << 14;
+#pragma unroll 1
+    for (int row = blockIdx.x * plan_.parts + part_; row < p_.rows;
+         row += gridDim.x * plan_.parts)
+      PrefetchRow(own_.x, row, 0, kLongest);
+  }
+  // The tiles of these columns take the rows in turn.
+  TREADLE_DEVICE void PrefetchWeight() const {
+    const int nth =
+        (Lane() * kGroupWarps + warp_) * plan_.row_tiles + row_tile_;
+    const bool is_up = kIsGated && nth >= WeightRows();
+    const int row = is_up ? nth - WeightRows() : nth;
+    if (row >= columns_) return;
+    PrefetchRow(is_up ? p_.members[1].weight : own_.weight, first_column_ + row,
+                first_step_ * kDepth,
+                min(steps_, plan_.prefetched_steps) * kDepth);
+  }
+
+  TREADLE_DEVICE void Load(bool is_x) {
+    const CUtensorMap& map = is_x ? own_.factors.left : own_.factors.right;
+    const int bytes = (is_x ? plan_.tile_rows : plan_.tile_columns) * kRowBytes;
+    const int first = is_x ? first_row_ : first_column_;
+    const int offset = is_x ? 0 : WeightOffset();
+    Cursor at;
+#pragma unroll 1
+    for (int step = first_step_; step < first_step_ + steps_;
+         ++step, at.Advance(plan_.stages)) {
+      Barrier& full = m_.full[at.stage];
+      if (at.phase > 0) m_.empty[at.stage].Wait(at.phase - 1);
+      full.ArriveExpecting(kPanels * bytes);
+      TREADLE_UNROLLED (panel, kPanels) {
+        const uint32_t to = SharedAddress(PanelOf(at.stage, panel) + offset);
+        const int inner = step * kDepth + panel * kStepDepth;
+        StartBoxLoad(to, map, inner, first, full);
+        if (kIsGated && !is_x) {
+          StartBoxLoad(to + WeightRows() * kRowBytes,
+                       p_.members[1].factors.right, inner, first, full);
+        }
+      }
+    }
+  }
+
+  TREADLE_DEVICE Sums<kColumns> Multiply() {
+    using Operand = SharedOperand<Panel, false>;
+    const uint32_t first = StartOfOperand(SharedAddress(PanelOf(0)));
+    const uint32_t to_weight = WeightOffset() >> 4;
+    const uint32_t to_next = plan_.PanelBytes() >> 4;
+    const int arriving = Lane() == 0 ? steps_ - plan_.stages : 0;
+    Sums<kColumns> sums = {};
+    sums.Pin();
+    Cursor at;
+    int last_stage = 0;
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const char* const x = Stages() + stage * stage_bytes;
-      visit(step, stage, phase, *reinterpret_cast<const Panel*>(x),
-            *reinterpret_cast<const Panel*>(x + stage_bytes -
-                                            plan_.tile_columns * kRowBytes));
-      if (++stage < plan_.stages) continue;
-      stage = 0;
-      ++phase;
-    }
-  }
-
-  TREADLE_DEVICE float4& Slot(int number) const {
-    auto* const inbox =
-        reinterpret_cast<float4*>(Stages() + plan_.stages * plan_.StageBytes());
-    return inbox[number * plan_.SlotThreads() + threadIdx.x];
-  }
-
-  TREADLE_DEVICE void AddParts() const {
-    m_.inbox_full.Wait(0);
-#pragma unroll 1
-    for (int strip = part_; strip < kStrips; strip += plan_.parts) {
-      float4 total = {};
-      TREADLE_UNROLLED (other, kLargestCluster) {
-        if (other < plan_.parts)
-          total = Plus(total, Slot(strip - part_ + other));
+      const uint32_t start = first + at.stage * kPanels * to_next;
+      m_.full[at.stage].Wait(at.phase);
+      TREADLE_UNROLLED (panel, kPanels) {
+        const uint32_t x = start + panel * to_next;
+        StartProduct<kDtype, kStepDepth>(sums, Operand{x},
+                                         Operand{x + to_weight}, true);
       }
-      Finish(strip, total);
+      Barrier& emptied = m_.empty[last_stage];
+      last_stage = at.stage;
+      at.Advance(plan_.stages);
+      WaitForProducts<kPanels>();
+      if (step > 0 && step <= arriving) emptied.Arrive();
+    }
+    WaitForProducts<0>(sums);
+    return sums;
+  }
+
+  // The thread's first pair of columns. Its others lie 8 rows down, and whole
+  // strips to the right.
+  TREADLE_DEVICE uint32_t* PairIn(const DenseRows& x) const {
+    return reinterpret_cast<uint32_t*>(
+        x.data + int64_t{first_row_ + RowOfThread()} * x.stride +
+        first_column_ + FirstColumnOfLane());
+  }
+  static TREADLE_DEVICE uint32_t& At(uint32_t* first, int stride, int strip,
+                                     int half) {
+    return first[int64_t{4} * half * stride + 4 * strip];
+  }
+  TREADLE_DEVICE bool Has(int strip, int half) const {
+    return strip * kStripColumns < columns_ && 8 * half < rows_left_;
+  }
+
+  TREADLE_DEVICE void Compute(uint32_t* out) {
+    if constexpr (kIsGated) {
+      FinishGated(Multiply(), out);
+    } else {
+      // Of the block's own strips, as are the sums at the end.
+      uint32_t addends[kStrips][2] = {};
+      const DenseRows& addend = own_.results.addend;
+      if (addend.data != nullptr) {
+        ForOwnPairs([&](int i, int strip, int half) {
+          addends[i][half] = At(PairIn(addend), addend.stride, strip, half);
+        });
+      }
+      const LinearResults results = own_.results;
+      Sums<kColumns> sums = Multiply();
+      if (threadIdx.x >= plan_.SlotThreads()) return;
+      if (plan_.parts > 1) AddParts(sums);
+      Finish(results, sums, addends, out);
     }
   }
 
-  // Calls finish(at) if the thread's pair exists, in this strip and this half
-  // of its warp's rows. at(rows) gives the pair's place.
+  // Calls visit(its number among the block's strips, the strip, the half).
   template <typename Visit>
-  TREADLE_DEVICE void WithPair(int strip, int warp, int half,
-                               Visit finish) const {
-    const int own_row = warp * kWarpRows + FirstRowOfLane() + 8 * half;
-    const int row = first_row_ + own_row;
-    const int column = first_column_ + 8 * strip + FirstColumnOfLane();
-    if (8 * strip >= weight_rows_ || column >= own_.columns ||
-        own_row >= plan_.tile_rows || row >= p_.rows)
-      return;
-    finish([&](const DenseRows& x) {
-      return reinterpret_cast<uint32_t*>(x.data + int64_t{row} * x.stride +
-                                         column);
-    });
+  TREADLE_DEVICE void ForOwnPairs(Visit visit) const {
+    TREADLE_UNROLLED (i, kStrips) {
+      const int strip = part_ + i * plan_.parts;
+      if (i > 0 && i % 2 == 0 && strip >= kStrips) break;
+      TREADLE_UNROLLED (half, 2) {
+        if (Has(strip, half)) visit(i, strip, half);
+      }
+    }
+  }
+
+  TREADLE_DEVICE void AddParts(Sums<kColumns>& sums) const {
+    int owner = 0;
+    TREADLE_UNROLLED (strip, kStrips) {
+      const float* x = sums.values + 4 * strip;
+      Send({x[0], x[1], x[2], x[3]}, Slot(strip - owner + part_), m_.inbox_full,
+           owner);
+      owner = owner + 1 == plan_.parts ? 0 : owner + 1;
+    }
+    sums = {};
+    m_.inbox_full.Wait(0);
+#pragma unroll 2
+    for (int other = 0; other < plan_.parts; ++other) {
+      TREADLE_UNROLLED (i, kStrips / 2) {
+        const bool exists = part_ + i * plan_.parts < kStrips;
+        const float4 term = exists ? Slot(i * plan_.parts + other) : float4{};
+        sums[4 * i] += term.x;
+        sums[4 * i + 1] += term.y;
+        sums[4 * i + 2] += term.z;
+        sums[4 * i + 3] += term.w;
+      }
+    }
   }
 
   // It rounds as the kernel for many rows does.
-  TREADLE_DEVICE void Finish(int strip, float4 sums,
-                             int warp = threadIdx.x / kWarp) const {
-    const LinearResults& r = own_.results;
-    TREADLE_UNROLLED (half, 2) {
-      WithPair(strip, warp, half, [&](auto at) {
-        const uint32_t addend = r.addend.data != nullptr ? *at(r.addend) : 0;
-        const uint32_t bias = r.bias.data != nullptr ? *at(r.bias) : 0;
-        const auto total = [&](float sum, bool is_high) {
-          const float scaled =
-              __fmul_rn(r.beta, WidenHalf(addend, is_high, kDtype));
-          return r.bias.data != nullptr
-                     ? fmaf(r.alpha, sum, WidenHalf(bias, is_high, kDtype)) +
-                           scaled
-                     : fmaf(r.alpha, sum, scaled);
-        };
-        *at(r.out) =
-            NarrowPair(total(half == 0 ? sums.x : sums.z, false),
-                       total(half == 0 ? sums.y : sums.w, true), kDtype);
+  TREADLE_DEVICE void Finish(const LinearResults& r, const Sums<kColumns>& sums,
+                             const uint32_t (&addends)[kStrips][2],
+                             uint32_t* out) const {
+    const auto store = [&](auto total) {
+      ForOwnPairs([&](int i, int strip, int half) {
+        const auto [low, high] = total(i, strip, half);
+        At(out, r.out.stride, strip, half) = NarrowPair(low, high, kDtype);
+      });
+    };
+    if (r.addend.data == nullptr) {
+      return store([&](int i, int /*strip*/, int half) {
+        return float2{fmaf(r.alpha, sums[4 * i + 2 * half], 0),
+                      fmaf(r.alpha, sums[4 * i + 2 * half + 1], 0)};
       });
     }
+    store([&](int i, int strip, int half) {
+      const bool has_bias = r.bias.data != nullptr;
+      const uint32_t bias = has_bias ? At(PairIn(r.bias), 0, strip, 0) : 0;
+      const auto total = [&](bool is_high) {
+        const float sum = sums[4 * i + 2 * half + is_high];
+        const float scaled =
+            __fmul_rn(r.beta, WidenHalf(addends[i][half], is_high, kDtype));
+        return has_bias ? fmaf(r.alpha, sum, WidenHalf(bias, is_high, kDtype)) +
+                              scaled
+                        : fmaf(r.alpha, sum, scaled);
+      };
+      return float2{total(false), total(true)};
+    });
   }
 
-  TREADLE_DEVICE void FinishGated(const Sums<kColumns>& sums) const {
-    TREADLE_UNROLLED (half, 2) {
-      uint32_t halves[2][kStrips / 2];
+  TREADLE_DEVICE void FinishGated(const Sums<kColumns>& sums,
+                                  uint32_t* out) const {
+    if (threadIdx.x >= plan_.SlotThreads()) return;
+    constexpr int kPairs = kStrips;  // Of the gate. Those of the up follow.
+    Fragments<kColumns> rounded;
+    rounded.template Narrow<kDtype>(sums);
+    const auto store = [&](uint32_t* first, int stride, int pair,
+                           uint32_t value) {
+      if (pair < kPairs && Has(pair / 2, pair % 2))
+        At(first, stride, pair / 2, pair % 2) = value;
+    };
+    const GatedResults& r = p_.gated;
+    TREADLE_UNROLLED (pack, (kPairs + 3) / 4) {
       Floats gate;
-      TREADLE_UNROLLED (strip, kStrips) {
-        const int i = 4 * strip + 2 * half;
-        halves[strip / 4][strip % 4] = NarrowPair(sums[i], sums[i + 1], kDtype);
-      }
       TREADLE_UNROLLED (i, kPack)
-        gate[i] = WidenHalf(halves[0][i / 2], i % 2 == 1, kDtype);
+        gate[i] = WidenHalf(rounded.words[4 * pack + i / 2], i % 2, kDtype);
       const Floats active = Activate<true>(gate, p_.activation);
-      TREADLE_UNROLLED (strip, kStrips / 2) {
-        const uint32_t up = halves[1][strip];
-        WithPair(strip, threadIdx.x / kWarp, half, [&](auto at) {
-          *at(p_.gated.hidden) = NarrowPair(
-              active[2 * strip] * WidenHalf(up, false, kDtype),
-              active[2 * strip + 1] * WidenHalf(up, true, kDtype), kDtype);
-          if (p_.gated.gate.data == nullptr) return;
-          *at(p_.gated.gate) = halves[0][strip];
-          *at(p_.gated.up) = up;
-        });
+      TREADLE_UNROLLED (i, 4) {
+        const int pair = 4 * pack + i;
+        const uint32_t up = rounded.words[kPairs + pair % kPairs];
+        store(out, r.hidden.stride, pair,
+              NarrowPair(active[2 * i] * WidenHalf(up, false, kDtype),
+                         active[2 * i + 1] * WidenHalf(up, true, kDtype),
+                         kDtype));
       }
+    }
+    if (r.gate.data == nullptr) return;
+    TREADLE_UNROLLED (pair, kPairs) {
+      store(PairIn(r.gate), r.gate.stride, pair, rounded.words[pair]);
+      store(PairIn(r.up), r.up.stride, pair, rounded.words[kPairs + pair]);
     }
   }
 
@@ -316,30 +358,37 @@ class ShortBlock {
   const ShortPlan& plan_;
   const Member& own_;
   Barriers& m_;
-  const int part_;
-  const int weight_rows_;  // Of each weight, in a tile.
-  const int first_row_, first_column_, first_step_, steps_;
+  const int warp_, part_, row_tile_;
+  const int first_row_, first_column_, columns_, first_step_, steps_;
+  const int rows_left_;  // In the tile, from the thread's first.
 };
 
-template <DataType kDtype, bool kIsGated>
-__global__ void __launch_bounds__(kGroupThreads + kWarp)
+template <DataType kDtype, int kColumns, bool kIsGated>
+__global__ void __launch_bounds__(kWarps* kWarp)
     ShortKernel(const __grid_constant__ Params p, Overlap overlap) {
-  ShortBlock<kDtype, kIsGated> block(p);
-  const int warp = WarpOfBlock();
-  block.Prepare();
-  WaitAndLaunchNext(overlap);
-  if (!kIsGated && warp < kGroupWarps && p.plan.is_narrow) {
-    block.ComputeNarrow();
-  } else if (warp < kGroupWarps) {
-    block.Compute();
-  } else if (Lane() == 0) {
-    block.Load();
+  ShortBlock<kDtype, kColumns, kIsGated>(p).Run(overlap);
+}
+
+template <DataType kDtype, bool kIsGated>
+Kernel<Params> KernelOf(const ShortPlan& plan) {
+  switch (ShortPlan::ComputedColumns(plan.tile_columns)) {
+    case 16:
+      return ShortKernel<kDtype, 16, kIsGated>;
+    case 32:
+      return ShortKernel<kDtype, 32, kIsGated>;
+    case 48:
+      return ShortKernel<kDtype, 48, kIsGated>;
+    case 64:
+      return ShortKernel<kDtype, 64, kIsGated>;
+    default:
+      return ShortKernel<kDtype, 96, kIsGated>;
   }
 }
 
 template <DataType kDtype>
-Kernel<Params> ShortKernelFor(bool is_gated) {
-  return is_gated ? ShortKernel<kDtype, true> : ShortKernel<kDtype, false>;
+Kernel<Params> KernelOf(const ShortPlan& plan, bool is_gated) {
+  return is_gated ? KernelOf<kDtype, true>(plan)
+                  : KernelOf<kDtype, false>(plan);
 }
 
 }  // namespace
@@ -348,14 +397,14 @@ treadle_status RunShort(const Context& context, Terms products,
                         const GatedResults& gated, Activation activation) {
   const bool is_gated = gated.hidden.data != nullptr;
   const ShortPlan plan(context, products, is_gated);
+  const int weight_rows = plan.tile_columns / (is_gated ? 2 : 1);
   Product product;
-  TREADLE_RETURN_IF_ERROR(
-      MapProduct(products, {products.first(1), kTileColumns}, &product,
-                 plan.tile_rows, is_gated ? kColumns / 2 : plan.tile_columns));
+  TREADLE_RETURN_IF_ERROR(MapProduct(products,
+                                     {products.first(1), kTileColumns},
+                                     &product, plan.tile_rows, weight_rows));
   Params params{.plan = plan,
                 .rows = product.plan.rows,
                 .depth = static_cast<int>(products[0].k),
-                .steps = product.plan.steps,
                 .gated = gated,
                 .activation = activation};
   for (int i = 0, tile = 0; i < std::ssize(products); ++i) {
@@ -363,19 +412,18 @@ treadle_status RunShort(const Context& context, Terms products,
     params.members[i] = {
         product.terms[i],
         ResultsOf(p),
+        DenseRowsOf(p.a),
         {static_cast<uint16_t*>(p.b.data), static_cast<int>(p.b.step)},
         tile,
         static_cast<int>(p.n)};
-    tile += static_cast<int>(CeilDiv(p.n, kColumns));
+    tile += static_cast<int>(CeilDiv(p.n, weight_rows));
   }
-  return Launch(
-      product.dtype == kBF16 ? ShortKernelFor<kBF16>(is_gated)
-                             : ShortKernelFor<kF16>(is_gated),
-      {plan.row_tiles * plan.column_tiles, kGroupThreads + kWarp,
-       sizeof(Barriers) + plan.stages * plan.StageBytes() + plan.InboxBytes() +
-           (kColumns - plan.tile_columns) * kRowBytes,
-       static_cast<unsigned>(plan.parts)},
-      context, product.device, params);
+  return Launch(product.dtype == kBF16 ? KernelOf<kBF16>(plan, is_gated)
+                                       : KernelOf<kF16>(plan, is_gated),
+                {plan.row_tiles * plan.column_tiles, kWarps * kWarp,
+                 static_cast<size_t>(plan.shared_bytes),
+                 static_cast<unsigned>(plan.parts)},
+                context, product.device, params);
 }
 
 }  // namespace treadle::cuda::hopper

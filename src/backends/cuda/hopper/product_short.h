@@ -1,6 +1,6 @@
-// Products of few rows, which are bound by latency. A tile has 64 columns, and
-// the blocks of a cluster share its inner axis. A gated tile has 32 columns of
-// the gate, and the same of the up.
+// Products of few rows, which are bound by latency. The blocks of a cluster
+// share a tile's inner axis. Half of a gated tile's columns are the gate's, and
+// half the same of the up.
 #ifndef TREADLE_BACKENDS_CUDA_HOPPER_PRODUCT_SHORT_H_
 #define TREADLE_BACKENDS_CUDA_HOPPER_PRODUCT_SHORT_H_
 
@@ -16,22 +16,30 @@ inline constexpr int kMostShortProducts = 3;
 bool AreShort(Terms products);
 
 struct ShortPlan {
-  static constexpr int kColumns = 64;  // Of a tile, at most.
-  // A thread has four sums in each strip of eight columns. The blocks of a
-  // cluster take the strips in turn, and each adds up all parts of its own.
-  static constexpr int kStrips = kColumns / 8;
-  static constexpr int kMostStages = 16;
+  static constexpr int kMostTileRows = 64;
+  // A thread has four sums in each strip. The blocks of a cluster take the
+  // strips in turn, and each adds up all parts of its own.
+  static constexpr int kStripColumns = 8;
+  static constexpr int kMostStages = 32;
+  static constexpr int kBarrierBytes = 1024;
+
+  // The tensor cores take 16, 32, 48, 64 or 96.
+  static int ComputedColumns(int columns) {
+    return static_cast<int>(RoundUp(columns, columns > 64 ? 32 : 16));
+  }
+  // A narrow tile's products are too short to hide a step's barriers.
+  static constexpr TREADLE_HOST_DEVICE int PanelsOfStep(int computed_columns) {
+    return computed_columns <= 32 ? 2 : 1;
+  }
 
   ShortPlan(const Context& context, Terms products, bool is_gated = false);
 
   Answer answer() const {
-    return pays ? Tuned()
-                : Slow(
-                      "with few rows it is tuned for small weights with few "
-                      "outputs");
+    return pays ? Tuned() : Slow("with few rows it is tuned for small weights");
   }
 
-  TREADLE_HOST_DEVICE int StageBytes() const {
+  // The tile's rows of x, and then the weight's, over 64 inner indices.
+  TREADLE_HOST_DEVICE int PanelBytes() const {
     return ((tile_rows + 7) / 8 * 8 + tile_columns) * 2 * kStepDepth;
   }
   // Those of the warps that have rows. Each has its place in a slot of the
@@ -39,21 +47,15 @@ struct ShortPlan {
   TREADLE_HOST_DEVICE int SlotThreads() const {
     return (tile_rows + kWarpRows - 1) / kWarpRows * kWarp;
   }
-  int InboxBytes() const {
-    const int64_t slots = parts == 1 ? 0 : RoundUp(kStrips, parts);
-    return static_cast<int>(slots * SlotThreads() * 4 * sizeof(float));
-  }
 
-  // Exact, and not 64, since the copy engine is slow to fill rows with zeros.
-  int tile_rows = 0;
-  int tile_columns = kColumns;
+  // Exact, since the copy engine is slow to fill rows with zeros.
+  int tile_rows = 0, tile_columns = 0;
   int row_tiles = 0, column_tiles = 0;
   int parts = 1;  // Of the inner axis.
-  int stages = 0;
-  bool is_narrow =
-      false;  // Whether a tile is 32 by 32 at most, and has one part.
-  bool prefetches = false;
-  bool pays = false;  // Whether it beats both `native` and cuBLAS.
+  int steps = 0, stages = 0;
+  int shared_bytes = 0;
+  int prefetched_steps = 0;  // Of each part.
+  bool pays = false;         // Whether it beats both `native` and cuBLAS.
 };
 
 // With `gated` results, the products are a gate and its up.

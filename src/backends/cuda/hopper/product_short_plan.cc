@@ -1,41 +1,82 @@
 // The limits here are fitted to an H200's times.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "backends/cuda/hopper/product_operands.h"
 #include "backends/cuda/hopper/product_short.h"
+#include "backends/cuda/hopper/provider.h"
 
 namespace treadle::cuda::hopper {
 namespace {
 
-struct Choice {
-  int parts;
-  // Of a block. Two or three share a multiprocessor, so that those of the next
-  // call can start early.
-  int kilobytes;
-  bool pays;
+struct Tiling {
+  Tiling(Terms products, bool is_gated, int64_t row_parts, int width,
+         int part_count)
+      : rows(static_cast<int>(CeilDiv(products[0].m, row_parts))),
+        columns(width),
+        parts(part_count),
+        down(CeilDiv(products[0].m, rows)),
+        panels(CeilDiv(CeilDiv(products[0].k, kStepDepth), parts)) {
+    for (const GemmProblem& p : is_gated ? products.first(1) : products)
+      across += CeilDiv(p.n, is_gated ? columns / 2 : columns);
+    waves = CeilDiv(down * across * parts,
+                    BlocksAtOnce(products[0].device.index, parts));
+  }
+
+  // Beyond what every launch takes. A block loads only so fast, and passing
+  // sums between blocks costs as much as several panels.
+  double Microseconds() const {
+    const int computed = ShortPlan::ComputedColumns(columns);
+    const double of_panel =
+        (computed > 32 ? 0.05 : 0.02) + 0.0002 * rows + 0.0003 * columns;
+    const double of_parts = parts > 1 ? 0.3 + 0.00007 * computed * rows : 0;
+    return static_cast<double>(waves) *
+           (static_cast<double>(panels) * of_panel + of_parts);
+  }
+
+  int rows, columns, parts;
+  int64_t down, across = 0, panels, waves = 0;
 };
 
-// With more rows, the parts' sums take longer to pass between blocks, and each
-// tile reads more of x. cuBLAS then wins from fewer columns on.
-Choice Choose(int64_t rows, int64_t tiles, int64_t steps, int64_t megabytes) {
-  const bool is_shallow = steps <= 16;
-  if (rows <= 48) {
-    return {tiles <= 24 ? 8 : 4, tiles > 32 && is_shallow ? 54 : 72,
-            tiles <= (is_shallow ? 48 : 40) && megabytes <= 16};
+Tiling FastestTiling(Terms products, bool is_gated, int most_parts) {
+  const GemmProblem& p = products[0];
+  const int64_t fewest = CeilDiv(p.m, ShortPlan::kMostTileRows);
+  Tiling best(products, is_gated, fewest, 64, 1);
+  const auto consider = [&](const Tiling& tiling) {
+    if (tiling.Microseconds() < best.Microseconds()) best = tiling;
+  };
+  consider({products, is_gated, fewest, 96, 1});
+  int64_t columns = 0;
+  for (const GemmProblem& each : products) columns += each.n;
+  for (const int64_t down : {fewest, 2 * fewest, 4 * fewest}) {
+    if (down > fewest && p.m < down * kWarpRows) break;
+    for (int parts = 1; parts <= most_parts; ++parts) {
+      // The narrowest tiles that make one wave, if each product's are whole.
+      const int64_t across = std::max<int64_t>(
+          BlocksAtOnce(p.device.index, parts) / (down * parts), 1);
+      const int64_t least = RoundUp(CeilDiv(columns, across), 8);
+      if (least > 96) break;
+      int width = static_cast<int>(std::max<int64_t>(least, 16));
+      if (is_gated) width = ShortPlan::ComputedColumns(width);
+      Tiling tiling(products, is_gated, down, width, parts);
+      if (tiling.waves > 1 && width < 96 && !is_gated)
+        tiling = {products, is_gated, down, width + 8, parts};
+      consider(tiling);
+    }
   }
-  const int fewer =
-      tiles > 14 && tiles <= 16 && steps >= (rows <= 64 ? 48 : 32) ? 6 : 4;
-  if (rows <= 64)
-    return {tiles <= 14 ? 8 : fewer, 110, tiles <= 28 && megabytes <= 10};
-  return {tiles <= 4 ? 8 : fewer, is_shallow ? 72 : 110,
-          tiles <= 16 && megabytes <= 10};
+  return best;
 }
 
-// `native` passes nothing between blocks, which wins on the smallest products.
-bool IsFasterInOneBlock(const GemmProblem& p) {
-  return p.m <= 8 ||
-         (p.k <= 1024 && (p.m <= 16 || (p.m <= 32 && p.n * p.k <= 1 << 20)));
+// With more than 64 rows each weight is read twice, and with wide tiles the
+// ring is too short. cuBLAS then wins.
+bool BeatsCublas(const Tiling& tiling, const GemmProblem& p, double megabytes) {
+  const int64_t blocks = tiling.down * tiling.across * tiling.parts;
+  if (tiling.waves > 1 || (tiling.panels > 128 && blocks < 64)) return false;
+  if (p.m <= ShortPlan::kMostTileRows)
+    return tiling.columns <= 64 || megabytes <= 20;
+  return megabytes <= 9 ||
+         (megabytes <= 16 && tiling.columns <= 48 && p.k <= 4096);
 }
 
 }  // namespace
@@ -51,51 +92,51 @@ bool AreShort(Terms products) {
 
 ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
   const GemmProblem& p = products[0];
-  row_tiles = static_cast<int>(CeilDiv(p.m, kMostShortRows / 2));
-  tile_rows = static_cast<int>(CeilDiv(p.m, row_tiles));
-  int64_t columns = 0;
-  for (const GemmProblem& each : products) {
-    columns += each.n;
-    column_tiles += static_cast<int>(CeilDiv(each.n, kColumns));
-  }
-  if (is_gated) column_tiles = static_cast<int>(CeilDiv(p.n, kColumns / 2));
-  const int64_t steps = CeilDiv(p.k, kStepDepth);
-  const int64_t megabytes = CeilDiv(2 * columns * p.k, 1 << 20);
-  Choice choice = Choose(p.m, column_tiles, steps, megabytes);
-  choice.pays =
-      choice.pays && columns >= 256 && p.k >= 512 && !IsFasterInOneBlock(p);
-  if (IsBatchInvariant(context)) {
-    choice = {1, 110, true};
-    // One block has the whole inner axis, and loads only so fast. Smaller tiles
-    // spread that over more of them.
-    while (products.size() == 1 &&
-           4 * row_tiles * column_tiles <= InfoOf(p.device.index).sm_count &&
-           tile_columns > kWarpRows) {
-      if (tile_rows > tile_columns) {
-        tile_rows = static_cast<int>(CeilDiv(tile_rows, 2));
-        row_tiles = static_cast<int>(CeilDiv(p.m, tile_rows));
-      } else {
-        tile_columns /= 2;
-        column_tiles = static_cast<int>(CeilDiv(p.n, tile_columns));
-      }
-    }
-    is_narrow = std::max(tile_rows, tile_columns) <= kColumns / 2;
-  } else if (products.size() > 1) {
-    // The launches that it saves outweigh the rest.
-    const int room =
-        InfoOf(p.device.index).sm_count / (row_tiles * column_tiles);
-    choice = {is_gated ? 1 : std::clamp(room, 1, choice.parts), 110,
-              p.m > 8 && megabytes <= 32};
-  }
-  parts = static_cast<int>(std::min<int64_t>(choice.parts, steps));
-  // At least two, since a stage is given back only once the next is in use.
-  const int64_t most =
-      std::clamp<int64_t>(CeilDiv(steps, parts), 2, kMostStages);
-  stages = std::clamp((choice.kilobytes * 1024 - InboxBytes()) / StageBytes(),
-                      2, static_cast<int>(most));
-  // Larger prefetches only get in the way of the kernel before.
-  prefetches = megabytes <= 9;
-  pays = choice.pays;
+  const bool is_invariant = IsBatchInvariant(context);
+  // Each part must have a step, however many panels that takes.
+  const int64_t most_parts = std::min<int64_t>(
+      CeilDiv(p.k, int64_t{2} * kStepDepth), is_gated || is_invariant ? 1 : 4);
+  const Tiling tiling =
+      FastestTiling(products, is_gated, static_cast<int>(most_parts));
+  tile_rows = tiling.rows;
+  tile_columns = tiling.columns;
+  row_tiles = static_cast<int>(tiling.down);
+  column_tiles = static_cast<int>(tiling.across);
+  parts = tiling.parts;
+  const int computed = ComputedColumns(tile_columns);
+  const int panels = PanelsOfStep(computed);
+  steps = static_cast<int>(CeilDiv(p.k, int64_t{panels} * kStepDepth));
+
+  double megabytes = 0;
+  for (const GemmProblem& each : products)
+    megabytes += 0x1p-19 * static_cast<double>(each.n * each.k);
+  // In a list, the launches that it saves outweigh the rest.
+  pays =
+      is_invariant || (p.m > 8 && ((products.size() > 1 && megabytes <= 32) ||
+                                   BeatsCublas(tiling, p, megabytes)));
+
+  // Half of the shared memory lets the next call start early, and prefetch its
+  // whole weight. For a large one, a longer ring is worth more.
+  const bool takes_all =
+      tiling.waves == 1 &&
+      (megabytes > 9 ||
+       (megabytes > 7 && tiling.panels * PanelBytes() > 160 << 10));
+  const int own_steps = static_cast<int>(CeilDiv(steps, parts));
+  prefetched_steps =
+      takes_all || megabytes > 9
+          ? static_cast<int>(std::ceil(own_steps * 4 / megabytes))
+          : own_steps;
+  // The inbox, or else what the tensor cores read beyond the last panel.
+  const int64_t slots =
+      parts == 1 ? 0 : RoundUp(computed / kStripColumns, parts);
+  const int after_stages =
+      std::max({static_cast<int>(slots * SlotThreads() * 4 * sizeof(float)),
+                (computed - tile_columns) * 2 * kStepDepth,
+                kMostTileRows * 2 * kStepDepth - PanelBytes()});
+  const int room = (takes_all ? 226 : 112) * 1024 - kBarrierBytes;
+  stages = std::min({(room - after_stages) / (panels * PanelBytes()), own_steps,
+                     kMostStages});
+  shared_bytes = kBarrierBytes + stages * panels * PanelBytes() + after_stages;
 }
 
 }  // namespace treadle::cuda::hopper

@@ -19,6 +19,13 @@ inline const char* WhyNoKernel(Device device, DataType dtype) {
              : "it needs bf16 or f16";
 }
 
+// How many blocks in such clusters can each have a multiprocessor. Larger
+// clusters do not fit on all of them.
+inline int BlocksAtOnce(int device_index, int cluster_size) {
+  const int sm_count = InfoOf(device_index).sm_count;
+  return cluster_size <= 2 ? sm_count : sm_count * 6 / 7;
+}
+
 struct HopperProvider : NativeProvider {
   static constexpr const char* kName = "hopper";
 

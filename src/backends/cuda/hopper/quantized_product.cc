@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "backends/cuda/hopper/provider.h"
+#include "backends/cuda/hopper/quantized_stream.h"
 
 namespace treadle::cuda::hopper {
 namespace {
@@ -22,6 +24,14 @@ QuantizedPlan FastestPlan(const QuantizedProduct& p) {
   return best;
 }
 
+// Nothing if the kernel for any number of rows is to run.
+std::optional<StreamPlan> ChosenStream(const QuantizedProduct& p) {
+  const std::optional<StreamPlan> plan = FastestStream(p);
+  const bool loses = plan && p.rows > FewRowsPlan::kTileSide &&
+                     FastestPlan(p).microseconds < plan->microseconds;
+  return loses ? std::nullopt : plan;
+}
+
 struct LinearQuantized : HopperProvider {
   static constexpr bool kIsBatchInvariant = false;
 
@@ -34,10 +44,12 @@ struct LinearQuantized : HopperProvider {
     const QuantizedProduct p(problem);
     if (p.format != WeightFormat::kFloat8 && p.scales.dtype != p.dtype)
       return Refuse("with integer codes it needs scales in the dtype of x");
+    if (const auto stream = ChosenStream(p); stream && stream->pays)
+      return Tuned();
     const double weights = static_cast<double>(p.columns) * p.depth;
     if (p.rows <= FewRowsPlan::kTileSide ||
         (p.rows <= kMostFewRows && p.rows * weights <= 1 << 27))
-      return Slow("it is tuned for more than 16 rows of a large product");
+      return Slow("with few rows it is tuned for large weights");
     const double by_dequantizing = 6 + weights / 2e6 + p.rows * weights / 4e8;
     return p.rows <= kMostFewRows ||
                    FastestPlan(p).microseconds < by_dequantizing
@@ -48,6 +60,8 @@ struct LinearQuantized : HopperProvider {
   static treadle_status Run(const Context& context,
                             const LinearQuantizedProblem& problem) {
     const QuantizedProduct p(problem);
+    if (const auto stream = ChosenStream(p))
+      return LaunchStream(context, p, *stream);
     return LaunchQuantized(context, p, FastestPlan(p));
   }
 };
@@ -64,11 +78,9 @@ QuantizedPlan::QuantizedPlan(const QuantizedProduct& p, int most_rows,
           std::max(SlicesInLine(p.format) >> p.scales.slice_shift, 1)) {
   const int lines = static_cast<int>(CeilDiv(p.lines, parts));
   const int steps = lines * SlicesInLine(p.format) * kSliceDepth / kStepDepth;
-  // Larger clusters do not fit on all multiprocessors.
-  const int sm_count = InfoOf(p.device.index).sm_count;
   const int64_t waves =
       CeilDiv(row_tiles * CeilDiv(p.columns, kColumns) * parts,
-              parts <= 2 ? sm_count : sm_count * 6 / 7);
+              BlocksAtOnce(p.device.index, parts));
   const double of_tile =
       steps * (0.21 + 0.0016 * ComputedRows()) + 0.6 + 0.0165 * tile_rows;
   microseconds =

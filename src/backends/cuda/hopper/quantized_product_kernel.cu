@@ -5,11 +5,8 @@
 // rows, and rounds them to the dtype of x, while its last product runs.
 #include <cstdint>
 
-#include "backends/cuda/hopper/copy.cuh"
+#include "backends/cuda/hopper/quantized_product.cuh"
 #include "backends/cuda/hopper/quantized_product.h"
-#include "backends/cuda/native/partials.cuh"
-#include "backends/cuda/native/profile.cuh"
-#include "backends/cuda/native/quantized_weight.cuh"
 
 namespace treadle::cuda::hopper {
 namespace {
@@ -22,10 +19,8 @@ constexpr int kScaleWarps = 2;
 constexpr int kWarps = kComputingWarps + 2 + kScaleWarps;
 constexpr int kPrefetchedLines = 2;
 
-struct Params : QuantizedProduct {
+struct Params : MappedProduct {
   QuantizedPlan plan;
-  bool has_packed_out;  // Whether four results are one aligned word of 64 bits.
-  CUtensorMap x_map, codes_map;
 };
 
 struct RingBarriers {
@@ -35,41 +30,6 @@ struct RingBarriers {
 struct alignas(QuantizedPlan::kBarrierBytes) Barriers {
   RingBarriers inputs, weights;
 };
-
-// A place in a ring whose length is known only at run time.
-struct Cursor {
-  TREADLE_DEVICE void Advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    ++phase;
-  }
-
-  int stage = 0;
-  uint32_t phase = 0;
-};
-
-TREADLE_DEVICE void SyncComputingWarps() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kComputingWarps * kWarp) : "memory");
-}
-
-// Unlike SyncCluster(), it orders the accesses to shared memory. The warps that
-// have ended do not count.
-TREADLE_DEVICE void SyncParts(int parts) {
-  if (parts == 1) return SyncComputingWarps();
-#if CUDART_VERSION >= 12080
-  // The barrier's own fences would wait for global memory too.
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;\n"
-      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
-#else
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-TREADLE_DEVICE float4 LoadFromBlock(const float* own, int rank) {
-  return *static_cast<const float4*>(__cluster_map_shared_rank(own, rank));
-}
 
 template <WeightFormat kFormat, DataType kDtype, int kRows>
 class QuantizedBlock {
@@ -125,7 +85,7 @@ class QuantizedBlock {
     }
     if (kRows == 256) Registers<2>::Take();
     Compute();
-    SyncParts(plan_.parts);
+    SyncParts(plan_.parts, kComputingWarps);
     AddParts();
     // The others may still be reading this block's sums.
     if (plan_.parts > 1) SyncCluster();
@@ -319,7 +279,7 @@ class QuantizedBlock {
     WaitForProducts<0>(sums);
 
     // The other warpgroup may still be reading the stages.
-    SyncComputingWarps();
+    SyncFirstWarps(kComputingWarps);
     float* const own =
         SumsOfRow(FirstColumnOfLane()) + warp_ * kWarpRows + FirstRowOfLane();
     const int rows_left = plan_.tile_rows - FirstColumnOfLane();
@@ -336,23 +296,9 @@ class QuantizedBlock {
     const int column = first_column_ + 4 * Lane();
     const int rows = min(plan_.tile_rows, p_.rows - first_row_);
     if (column >= p_.columns) return;
-    const float4 bias = {BiasOf(p_, column), BiasOf(p_, column + 1),
-                         BiasOf(p_, column + 2), BiasOf(p_, column + 3)};
-    const auto finish = [&](int own_row, float4 total) {
-      const int row = first_row_ + own_row;
-      total = Plus(total, bias);
-      if (p_.has_packed_out) {
-        *reinterpret_cast<uint2*>(static_cast<uint16_t*>(p_.out.data) +
-                                  row * p_.out_stride + column) = {
-            NarrowPair(total.x, total.y, kDtype),
-            NarrowPair(total.z, total.w, kDtype)};
-        return;
-      }
-#pragma unroll 1
-      for (int i = 0; i < 4; ++i) {
-        StoreResult(p_, p_.out.dtype, row, column + i, total.x);
-        total = {total.y, total.z, total.w};
-      }
+    const FourColumns<kDtype> results(p_, column);
+    const auto finish = [&](int row, float4 total) {
+      results.Store(first_row_ + row, total);
     };
     const auto own = [&](int row) { return SumsOfRow(row) + 4 * Lane(); };
     if (plan_.parts == 1) {
@@ -403,30 +349,13 @@ Kernel<Params> KernelOf(const QuantizedPlan& plan) {
   }
 }
 
-// In boxes of one line of some rows.
-treadle_status MapRows(void* data, cuuint64_t rows, cuuint64_t row_bytes,
-                       cuuint64_t stride_bytes, int box_rows,
-                       CUtensorMap* map) {
-  const MapAxis axes[] = {{row_bytes / 2, 2, kPanelColumns},
-                          {rows, stride_bytes, box_rows}};
-  return EncodeMap(data, axes, map);
-}
-
 }  // namespace
 
 treadle_status LaunchQuantized(const Context& context,
                                const QuantizedProduct& p,
                                const QuantizedPlan& plan) {
-  const bool has_packed_out =
-      p.out.dtype == p.dtype &&
-      Profile(p.columns).Add(p.out, {p.out_stride}).packed();
-  Params params{p, plan, has_packed_out, {}, {}};
-  const DeviceGuard guard(p.device.index);
-  TREADLE_RETURN_IF_ERROR(guard.status());
-  TREADLE_RETURN_IF_ERROR(MapRows(p.x, p.rows, 2 * p.depth, 2 * p.x_stride,
-                                  plan.tile_rows, &params.x_map));
-  TREADLE_RETURN_IF_ERROR(MapRows(p.codes, p.columns, p.row_bytes,
-                                  p.codes_stride, kColumns, &params.codes_map));
+  Params params{MappedProduct(p), plan};
+  TREADLE_RETURN_IF_ERROR(params.Map(plan.tile_rows, kColumns));
   const auto kernel = ChooseFormat(p.format, [&]<WeightFormat kFormat>() {
     return p.dtype == kBF16 ? KernelOf<kFormat, kBF16>(plan)
                             : KernelOf<kFormat, kF16>(plan);

@@ -78,6 +78,15 @@ struct Sums {
 TREADLE_DEVICE int FirstRowOfLane() { return Lane() / 4; }
 TREADLE_DEVICE int FirstColumnOfLane() { return Lane() % 4 * 2; }
 
+// Four matrices of 8 by 8. Lanes 8 i to 8 i + 7 point to the rows of the i-th.
+TREADLE_DEVICE void StoreMatrices(uint32_t row, uint4 words) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+          row),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      : "memory");
+}
+
 // The same layout in 16 bits, two to a word. It can be a product's left side.
 template <int kColumns>
 struct Fragments {
@@ -109,11 +118,7 @@ struct Fragments {
   TREADLE_DEVICE void Store(Tile& tile, int row) const {
     TREADLE_UNROLLED (i, kCount / 4) {
       const uint32_t* w = words + 4 * i;
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::
-              "r"(LaneAddress(tile, row, i)),
-          "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
-          : "memory");
+      StoreMatrices(LaneAddress(tile, row, i), {w[0], w[1], w[2], w[3]});
     }
   }
 
@@ -178,22 +183,28 @@ TREADLE_DEVICE SharedOperand<Tile, true> ColumnsOf(const Tile& tile,
 }
 
 // clang-format off
-#define TREADLE_SUMS_8(s, i)                                              \
-  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]),             \
-  "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
-#define TREADLE_SUMS_N32(s) TREADLE_SUMS_8(s, 0), TREADLE_SUMS_8(s, 8)
+#define TREADLE_SUMS_N8(s) "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+#define TREADLE_SUMS_N16(s) TREADLE_SUMS_N8(s), TREADLE_SUMS_N8((s + 4))
+#define TREADLE_SUMS_N32(s) TREADLE_SUMS_N16(s), TREADLE_SUMS_N16((s + 8))
+#define TREADLE_SUMS_N48(s) TREADLE_SUMS_N32(s), TREADLE_SUMS_N16((s + 16))
 #define TREADLE_SUMS_N64(s) TREADLE_SUMS_N32(s), TREADLE_SUMS_N32((s + 16))
+#define TREADLE_SUMS_N96(s) TREADLE_SUMS_N64(s), TREADLE_SUMS_N32((s + 32))
 #define TREADLE_SUMS_N128(s) TREADLE_SUMS_N64(s), TREADLE_SUMS_N64((s + 32))
 #define TREADLE_SUMS_N256(s) TREADLE_SUMS_N128(s), TREADLE_SUMS_N128((s + 64))
-#define TREADLE_NAMES_N32                                                 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define TREADLE_NAMES_N64 TREADLE_NAMES_N32                               \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, "   \
-  "%29, %30, %31"
-#define TREADLE_NAMES_N128 TREADLE_NAMES_N64                              \
+#define TREADLE_NAMES_N8 "%0, %1, %2, %3"
+#define TREADLE_NAMES_N16 TREADLE_NAMES_N8 ", %4, %5, %6, %7"
+#define TREADLE_NAMES_N32 TREADLE_NAMES_N16                               \
+  ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TREADLE_NAMES_N48 TREADLE_NAMES_N32                               \
+  ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define TREADLE_NAMES_N64 TREADLE_NAMES_N48                               \
+  ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TREADLE_NAMES_N96 TREADLE_NAMES_N64                               \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, "   \
-  "%45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, "     \
-  "%58, %59, %60, %61, %62, %63"
+  "%45, %46, %47"
+#define TREADLE_NAMES_N128 TREADLE_NAMES_N96                              \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, "   \
+  "%61, %62, %63"
 #define TREADLE_NAMES_N256 TREADLE_NAMES_N128                             \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, "   \
   "%77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, "     \
@@ -230,8 +241,20 @@ TREADLE_DEVICE void MultiplyStep(float* sums,
     static_assert(kColumns == 128);
     TREADLE_WGMMA_OF("k32", "e4m3", 128, "%64", "%65, %66, adds, 1, 1", "l"(a),
                      "l"(b));
+  } else if constexpr (kColumns == 16) {
+    TREADLE_WGMMA(16, "%8", "%9, %10, adds, 1, 1, %11, %12", "l"(a), "l"(b),
+                  "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
+  } else if constexpr (kColumns == 32) {
+    TREADLE_WGMMA(32, "%16", "%17, %18, adds, 1, 1, %19, %20", "l"(a), "l"(b),
+                  "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
+  } else if constexpr (kColumns == 48) {
+    TREADLE_WGMMA(48, "%24", "%25, %26, adds, 1, 1, %27, %28", "l"(a), "l"(b),
+                  "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
   } else if constexpr (kColumns == 64) {
     TREADLE_WGMMA(64, "%32", "%33, %34, adds, 1, 1, %35, %36", "l"(a), "l"(b),
+                  "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
+  } else if constexpr (kColumns == 96) {
+    TREADLE_WGMMA(96, "%48", "%49, %50, adds, 1, 1, %51, %52", "l"(a), "l"(b),
                   "n"(kTransposed ? 1 : 0), "n"(Right::kIsTransposed))
   } else if constexpr (kColumns == 128) {
     TREADLE_WGMMA(128, "%64", "%65, %66, adds, 1, 1, %67, %68", "l"(a), "l"(b),
@@ -248,7 +271,15 @@ TREADLE_DEVICE void MultiplyStep(float* sums, const Fragments<kInner>& left,
                                  bool adds) {
   const uint32_t* a = left.words + inner / 4;
   const uint64_t b = right.Descriptor(inner, column);
-  if constexpr (kColumns == 32) {
+  if constexpr (kColumns == 8) {
+    TREADLE_WGMMA(8, "%4", "{%5, %6, %7, %8}, %9, adds, 1, 1, %10", "r"(a[0]),
+                  "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+                  "n"(Right::kIsTransposed))
+  } else if constexpr (kColumns == 16) {
+    TREADLE_WGMMA(16, "%8", "{%9, %10, %11, %12}, %13, adds, 1, 1, %14",
+                  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+                  "n"(Right::kIsTransposed))
+  } else if constexpr (kColumns == 32) {
     TREADLE_WGMMA(32, "%16", "{%17, %18, %19, %20}, %21, adds, 1, 1, %22",
                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
                   "n"(Right::kIsTransposed))
@@ -272,13 +303,20 @@ TREADLE_DEVICE void MultiplyStep(float* sums, const Fragments<kInner>& left,
 #undef TREADLE_WGMMA_OF
 #undef TREADLE_NAMES_N256
 #undef TREADLE_NAMES_N128
+#undef TREADLE_NAMES_N96
 #undef TREADLE_NAMES_N64
+#undef TREADLE_NAMES_N48
 #undef TREADLE_NAMES_N32
+#undef TREADLE_NAMES_N16
+#undef TREADLE_NAMES_N8
 #undef TREADLE_SUMS_N256
 #undef TREADLE_SUMS_N128
+#undef TREADLE_SUMS_N96
 #undef TREADLE_SUMS_N64
+#undef TREADLE_SUMS_N48
 #undef TREADLE_SUMS_N32
-#undef TREADLE_SUMS_8
+#undef TREADLE_SUMS_N16
+#undef TREADLE_SUMS_N8
 
 // Starts sums = left * right over kInner indices, or sums += if `adds`. The
 // sums and the left side's registers must be left alone until it has ended.

@@ -24,55 +24,6 @@ struct Params : QuantizedProduct {
   Divider row_tiles;
 };
 
-// Turns a lane's eight codes of a slice into 16-bit pairs. Integers are taken
-// from both halves of a word at once, so a pair's are not neighbours.
-template <WeightFormat kFormat, DataType kDtype>
-struct Codes {
-  using Low = IntegerPair<kFormat, kDtype>;
-
-  // `offset` is Low's.
-  static TREADLE_DEVICE uint4 Widen(uint2 codes, uint32_t offset) {
-    if constexpr (kFormat == kInt4) {
-      using High = IntegerPair<kFormat, kDtype, 4>;
-      // In f16 the two offsets are 1024 - 64 apart.
-      const uint32_t of_high =
-          kDtype == kBF16
-              ? offset
-              : MultiplyAddPairs<kF16>(offset, NarrowPair(1, 1, kF16),
-                                       NarrowPair(960, 960, kF16));
-      return {Low::Center(codes.x, offset), High::Center(codes.x, of_high),
-              Low::Center(codes.x >> 8, offset),
-              High::Center(codes.x >> 8, of_high)};
-    } else if constexpr (kFormat == kInt8) {
-      return {Low::Center(codes.x, offset), Low::Center(codes.x >> 8, offset),
-              Low::Center(codes.y, offset), Low::Center(codes.y >> 8, offset)};
-    } else {
-      const auto narrow = [](uint32_t pair) {
-        return kDtype == kF16 ? pair
-                              : NarrowPair(WidenHalf(pair, false, kF16),
-                                           WidenHalf(pair, true, kF16), kBF16);
-      };
-      const uint4 pairs = Float8PackToF16(codes);
-      return {narrow(pairs.x), narrow(pairs.y), narrow(pairs.z),
-              narrow(pairs.w)};
-    }
-  }
-
-  // Pairs eight inputs as Widen() pairs their codes.
-  static TREADLE_DEVICE uint4 Reorder(uint4 x) {
-    const auto low = [](uint32_t a, uint32_t b) {
-      return __byte_perm(a, b, 0x5410);
-    };
-    const auto high = [](uint32_t a, uint32_t b) {
-      return __byte_perm(a, b, 0x7632);
-    };
-    if (kFormat == kE4M3) return x;
-    if (kFormat == kInt4)
-      return {low(x.x, x.z), high(x.x, x.z), low(x.y, x.w), high(x.y, x.w)};
-    return {low(x.x, x.y), high(x.x, x.y), low(x.z, x.w), high(x.z, x.w)};
-  }
-};
-
 // Where a stage has a unit of 16 bytes. The units of a column are permuted so
 // that neither of the ways to read them meets a bank twice.
 TREADLE_DEVICE uint32_t UnitOffset(int column, int unit) {
