@@ -50,6 +50,21 @@ struct ShortForwardShape : ForwardShape<64, 64, false> {
   }
 };
 
+// For sequences whose queries fill one warpgroup at most, as in decoding. It
+// has the same tiles of keys, and so gives the same bits.
+template <int kWidth>
+struct FewQueriesShape : ForwardShape<kWidth, kWidth, false> {
+  static constexpr int kGroups = 1, kQueries = kGroupRows;
+  static constexpr int kKeyStages = kWidth == 64 ? 6 : 3;
+  static constexpr int kValueStages = kKeyStages;
+
+  static bool Suits(const AttentionProblem& p) {
+    return p.key_width == kWidth && p.value_width == kWidth &&
+           p.scoring.softcap == 0 && !p.float8.values &&
+           p.query_tokens <= (p.packed() ? p.sequences : kQueries);
+  }
+};
+
 template <int kKey, int kValue, bool kHasCap, Gradients kGradients>
 struct BackwardShape : PassOf<kGradients> {
   static constexpr int kKeyWidth = kKey, kValueWidth = kValue;
@@ -74,7 +89,7 @@ struct BackwardShape : PassOf<kGradients> {
 template <DataType kDtype, typename Shape>
 ForwardKernelChoice ForwardKernelOf(const AttentionProblem& p) {
   // Keys of 192 leave no shared memory to stage a scale block in.
-  if constexpr (!Shape::kWritesFloat8 &&
+  if constexpr (!Shape::kWritesFloat8 && Shape::kGroups > 1 &&
                 Shape::kKeyWidth == Shape::kValueWidth) {
     if (p.float8.values) return ForwardKernelOf<kDtype, WithFloat8<Shape>>(p);
   }
@@ -117,6 +132,10 @@ Choice WithSizes(const AttentionProblem& p, Choose choose) {
 
 template <DataType kDtype>
 ForwardKernelChoice ChooseForward(const AttentionProblem& p) {
+  if (FewQueriesShape<64>::Suits(p))
+    return ForwardKernelOf<kDtype, FewQueriesShape<64>>(p);
+  if (FewQueriesShape<128>::Suits(p))
+    return ForwardKernelOf<kDtype, FewQueriesShape<128>>(p);
   if (ShortForwardShape::Suits(p))
     return ForwardKernelOf<kDtype, ShortForwardShape>(p);
   return WithSizes<ForwardKernelChoice>(

@@ -28,15 +28,18 @@ TREADLE_DEVICE Memory& BlockMemory() {
 
 // A block has one warpgroup that moves data, and kGroups that compute. Each
 // calls one of these first, and the first's spare registers go to the others.
+// One alone has as many as a thread can.
 template <int kGroups, int kOfMover = kGroups == 2 ? 40 : 32>
 struct Registers {
   static TREADLE_DEVICE void GiveUp() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kOfMover));
+    if constexpr (kGroups > 1)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kOfMover));
   }
   static TREADLE_DEVICE void Take() {
     constexpr int kOfBlock = kGroups == 2 ? 504 : 512;
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(
-        (kOfBlock - kOfMover) / kGroups));
+    if constexpr (kGroups > 1)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(
+          (kOfBlock - kOfMover) / kGroups));
   }
 };
 
@@ -181,11 +184,13 @@ class Turns {
   }
 
   TREADLE_DEVICE void Wait() const {
+    if (kGroups == 1) return;
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(2 * kGroupThreads)
                  : "memory");
   }
 
   TREADLE_DEVICE void Pass() const {
+    if (kGroups == 1) return;
     const int next = group_ == kGroups - 1 ? 0 : group_ + 1;
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * kGroupThreads)
                  : "memory");

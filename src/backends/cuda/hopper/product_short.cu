@@ -6,6 +6,7 @@
 #include "backends/cuda/hopper/product_operands.h"
 #include "backends/cuda/hopper/product_short.h"
 #include "backends/cuda/native/activation.cuh"
+#include "backends/cuda/native/divider.cuh"
 #include "backends/cuda/native/overlap.cuh"
 #include "backends/cuda/native/partials.cuh"
 
@@ -29,6 +30,9 @@ struct Params {
   Member members[kMostShortProducts];
   ShortPlan plan;
   int rows, depth;
+  // A division would delay the first load.
+  Divider row_tiles;
+  int first_steps[ShortPlan::kMostParts + 1] = {};
   GatedResults gated;
   Activation activation;
 };
@@ -64,12 +68,12 @@ class ShortBlock {
         m_(BlockMemory<Barriers>()),
         warp_(WarpOfBlock()),
         part_(blockIdx.y),
-        row_tile_(blockIdx.x % plan_.row_tiles),
+        row_tile_(blockIdx.x - ColumnTile(p) * plan_.row_tiles),
         first_row_(row_tile_ * plan_.tile_rows),
         first_column_((ColumnTile(p) - own_.first_tile) * WeightRows()),
         columns_(min(WeightRows(), own_.columns - first_column_)),
-        first_step_(plan_.steps * part_ / plan_.parts),
-        steps_(plan_.steps * (part_ + 1) / plan_.parts - first_step_),
+        first_step_(p.first_steps[part_]),
+        steps_(p.first_steps[part_ + 1] - first_step_),
         rows_left_(min(plan_.tile_rows, p.rows - first_row_) - RowOfThread()) {}
 
   TREADLE_DEVICE void Run(Overlap overlap) {
@@ -87,7 +91,7 @@ class ShortBlock {
   static constexpr int kDepth = kPanels * kStepDepth;  // Of a step.
 
   static TREADLE_DEVICE int ColumnTile(const Params& p) {
-    return blockIdx.x / p.plan.row_tiles;
+    return p.row_tiles.Quotient(blockIdx.x);
   }
   static TREADLE_DEVICE const Member& MemberOfBlock(const Params& p) {
     if (kIsGated) return p.members[0];
@@ -98,6 +102,10 @@ class ShortBlock {
   // Of each weight, in a tile.
   TREADLE_DEVICE int WeightRows() const {
     return kIsGated ? kColumns / 2 : plan_.tile_columns;
+  }
+  // Whether the block has an nth strip of its own, counted from 0.
+  TREADLE_DEVICE bool Owns(int nth) const {
+    return part_ + nth * plan_.parts < kStrips;
   }
   TREADLE_DEVICE int RowOfThread() const {
     return warp_ * kWarpRows + FirstRowOfLane();
@@ -126,7 +134,8 @@ class ShortBlock {
         PrefetchMap(own_.factors.left);
         PrefetchRowOfX();
       } else if (warp_ > kGroupWarps) {
-        const int strips = (kStrips - part_ + plan_.parts - 1) / plan_.parts;
+        int strips = 0;
+        TREADLE_UNROLLED (i, kStrips / 2) strips += Owns(i);
         m_.inbox_full.Init(1);
         m_.inbox_full.ArriveExpecting(strips * plan_.parts *
                                       plan_.SlotThreads() * sizeof(float4));
@@ -260,7 +269,7 @@ class ShortBlock {
   TREADLE_DEVICE void ForOwnPairs(Visit visit) const {
     TREADLE_UNROLLED (i, kStrips) {
       const int strip = part_ + i * plan_.parts;
-      if (i > 0 && i % 2 == 0 && strip >= kStrips) break;
+      if (i > 0 && i % 2 == 0 && !Owns(i)) break;
       TREADLE_UNROLLED (half, 2) {
         if (Has(strip, half)) visit(i, strip, half);
       }
@@ -280,8 +289,7 @@ class ShortBlock {
 #pragma unroll 2
     for (int other = 0; other < plan_.parts; ++other) {
       TREADLE_UNROLLED (i, kStrips / 2) {
-        const bool exists = part_ + i * plan_.parts < kStrips;
-        const float4 term = exists ? Slot(i * plan_.parts + other) : float4{};
+        const float4 term = Owns(i) ? Slot(i * plan_.parts + other) : float4{};
         sums[4 * i] += term.x;
         sums[4 * i + 1] += term.y;
         sums[4 * i + 2] += term.z;
@@ -405,8 +413,11 @@ treadle_status RunShort(const Context& context, Terms products,
   Params params{.plan = plan,
                 .rows = product.plan.rows,
                 .depth = static_cast<int>(products[0].k),
+                .row_tiles = Divider(plan.row_tiles),
                 .gated = gated,
                 .activation = activation};
+  for (int part = 1; part <= plan.parts; ++part)
+    params.first_steps[part] = plan.steps * part / plan.parts;
   for (int i = 0, tile = 0; i < std::ssize(products); ++i) {
     const GemmProblem& p = products[i];
     params.members[i] = {

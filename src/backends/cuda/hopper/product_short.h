@@ -20,7 +20,7 @@ struct ShortPlan {
   // A thread has four sums in each strip. The blocks of a cluster take the
   // strips in turn, and each adds up all parts of its own.
   static constexpr int kStripColumns = 8;
-  static constexpr int kMostStages = 32;
+  static constexpr int kMostParts = 4, kMostStages = 32;
   static constexpr int kBarrierBytes = 1024;
 
   // The tensor cores take 16, 32, 48, 64 or 96.

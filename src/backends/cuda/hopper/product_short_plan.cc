@@ -10,6 +10,8 @@
 namespace treadle::cuda::hopper {
 namespace {
 
+constexpr int kHalfBytes = 112 * 1024;  // Of a multiprocessor's shared memory.
+
 struct Tiling {
   Tiling(Terms products, bool is_gated, int64_t row_parts, int width,
          int part_count)
@@ -46,7 +48,7 @@ Tiling FastestTiling(Terms products, bool is_gated, int most_parts) {
   const auto consider = [&](const Tiling& tiling) {
     if (tiling.Microseconds() < best.Microseconds()) best = tiling;
   };
-  consider({products, is_gated, fewest, 96, 1});
+  if (fewest > 1) consider({products, is_gated, fewest, 96, 1});
   int64_t columns = 0;
   for (const GemmProblem& each : products) columns += each.n;
   for (const int64_t down : {fewest, 2 * fewest, 4 * fewest}) {
@@ -66,6 +68,11 @@ Tiling FastestTiling(Terms products, bool is_gated, int most_parts) {
     }
   }
   return best;
+}
+
+// `native` sets up no ring, which wins on the smallest products.
+bool BeatsNative(const GemmProblem& p) {
+  return p.m > 16 || (p.m > 8 && std::max(p.n, p.k) > 1024);
 }
 
 // With more than 64 rows each weight is read twice, and with wide tiles the
@@ -94,8 +101,9 @@ ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
   const GemmProblem& p = products[0];
   const bool is_invariant = IsBatchInvariant(context);
   // Each part must have a step, however many panels that takes.
-  const int64_t most_parts = std::min<int64_t>(
-      CeilDiv(p.k, int64_t{2} * kStepDepth), is_gated || is_invariant ? 1 : 4);
+  const int64_t most_parts =
+      std::min<int64_t>(CeilDiv(p.k, int64_t{2} * kStepDepth),
+                        is_gated || is_invariant ? 1 : kMostParts);
   const Tiling tiling =
       FastestTiling(products, is_gated, static_cast<int>(most_parts));
   tile_rows = tiling.rows;
@@ -111,16 +119,19 @@ ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
   for (const GemmProblem& each : products)
     megabytes += 0x1p-19 * static_cast<double>(each.n * each.k);
   // In a list, the launches that it saves outweigh the rest.
-  pays =
-      is_invariant || (p.m > 8 && ((products.size() > 1 && megabytes <= 32) ||
-                                   BeatsCublas(tiling, p, megabytes)));
+  const bool beats_cublas = BeatsCublas(tiling, p, megabytes);
+  pays = is_invariant ||
+         (products.size() > 1 ? p.m > 8 && (megabytes <= 32 || beats_cublas)
+                              : BeatsNative(p) && beats_cublas);
 
   // Half of the shared memory lets the next call start early, and prefetch its
-  // whole weight. For a large one, a longer ring is worth more.
+  // whole weight. Where a block reads more than that, a longer ring may be
+  // worth more, above all among a model's other kernels.
+  const bool overflows = tiling.panels * PanelBytes() > kHalfBytes;
+  const double least_megabytes = p.m <= kMostTileRows ? 4 : 7;
   const bool takes_all =
       tiling.waves == 1 &&
-      (megabytes > 9 ||
-       (megabytes > 7 && tiling.panels * PanelBytes() > 160 << 10));
+      (megabytes > 9 || (overflows && megabytes >= least_megabytes));
   const int own_steps = static_cast<int>(CeilDiv(steps, parts));
   prefetched_steps =
       takes_all || megabytes > 9
@@ -133,7 +144,7 @@ ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
       std::max({static_cast<int>(slots * SlotThreads() * 4 * sizeof(float)),
                 (computed - tile_columns) * 2 * kStepDepth,
                 kMostTileRows * 2 * kStepDepth - PanelBytes()});
-  const int room = (takes_all ? 226 : 112) * 1024 - kBarrierBytes;
+  const int room = (takes_all ? 226 * 1024 : kHalfBytes) - kBarrierBytes;
   stages = std::min({(room - after_stages) / (panels * PanelBytes()), own_steps,
                      kMostStages});
   shared_bytes = kBarrierBytes + stages * panels * PanelBytes() + after_stages;

@@ -59,7 +59,14 @@ TREADLE_DEVICE void SyncParts(int parts, int warps) {
 }
 
 TREADLE_DEVICE float4 LoadFromBlock(const float* own, int rank) {
-  return *static_cast<const float4*>(__cluster_map_shared_rank(own, rank));
+  float4 sums;
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
+      : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
+      : "r"(SharedAddress(own)), "r"(rank)
+      : "memory");
+  return sums;
 }
 
 // Neighbouring columns of the result, with their bias.
@@ -67,10 +74,11 @@ template <DataType kDtype>
 class FourColumns {
  public:
   TREADLE_DEVICE FourColumns(const MappedProduct& p, int first)
-      : p_(p),
-        first_(first),
-        bias_{BiasOf(p, first), BiasOf(p, first + 1), BiasOf(p, first + 2),
-              BiasOf(p, first + 3)} {}
+      : p_(p), first_(first) {
+    if (!p.bias) return;
+    bias_ = {BiasOf(p, first), BiasOf(p, first + 1), BiasOf(p, first + 2),
+             BiasOf(p, first + 3)};
+  }
 
   TREADLE_DEVICE void Store(int row, float4 sums) const {
     sums = Plus(sums, bias_);
@@ -91,7 +99,7 @@ class FourColumns {
  private:
   const MappedProduct& p_;
   const int first_;
-  const float4 bias_;
+  float4 bias_ = {-0.0F, -0.0F, -0.0F, -0.0F};
 };
 
 }  // namespace treadle::cuda::hopper

@@ -9,10 +9,6 @@
 #include "backends/cuda/hopper/quantized_stream.h"
 #include "backends/cuda/native/shared_tile.cuh"
 
-#ifndef STAMP
-#define STAMP(i)
-#endif
-
 namespace treadle::cuda::hopper {
 namespace {
 
@@ -20,8 +16,9 @@ namespace {
 constexpr int kComputingWarps = StreamPlan::kComputingWarps;
 constexpr int kReorderingWarps = 2;
 constexpr int kWarps = kComputingWarps + 1 + kReorderingWarps;
+constexpr int kPrefetchedLines = 2;
 constexpr int kSpanSlices = StreamPlan::kSpanSlices;
-constexpr int kDepth = kPanelColumns;  // Of a step.
+constexpr int kSpanDepth = kSpanSlices * kSliceDepth;
 
 struct Params : MappedProduct {
   StreamPlan plan;
@@ -32,6 +29,7 @@ struct Params : MappedProduct {
 struct alignas(StreamPlan::kBarrierBytes) Barriers {
   Barrier full[StreamPlan::kMostStages], reordered[StreamPlan::kMostStages],
       empty[StreamPlan::kMostStages];
+  Barrier groups_requested;
 };
 
 template <WeightFormat kFormat, DataType kDtype, int kRows>
@@ -44,18 +42,19 @@ class StreamBlock {
         warp_(WarpOfBlock()),
         part_(blockIdx.y),
         first_column_(blockIdx.x * plan_.tile_columns),
-        first_line_(p.lines * part_ / plan_.parts),
-        lines_(p.lines * (part_ + 1) / plan_.parts - first_line_) {}
+        first_line_(p.lines * part_ >> plan_.part_shift),
+        lines_((p.lines * (part_ + 1) >> plan_.part_shift) - first_line_) {}
 
   // Touches nothing that an earlier kernel writes.
   TREADLE_DEVICE void Prepare() {
     if (Lane() == 0 && warp_ < plan_.stages) {
       m_.full[warp_].Init(1);
       m_.reordered[warp_].Init(kReorderingWarps * kWarp);
-      m_.empty[warp_].Init(kComputingWarps * kWarp >> plan_.team_shift);
+      m_.empty[warp_].Init((kComputingWarps * kWarp) >> plan_.team_shift);
       FenceSharedStores();
     }
     if (Lane() == 0 && warp_ == kComputingWarps) {
+      m_.groups_requested.Init(kComputingWarps);
       PrefetchMap(p_.codes_map);
       PrefetchMap(p_.x_map);
       if (blockIdx.x < p_.rows && part_ == 0)
@@ -63,13 +62,13 @@ class StreamBlock {
     }
     const int own = threadIdx.x / 4, column = first_column_ + own;
     if (own < plan_.tile_columns && column < p_.columns) {
-      if (threadIdx.x % 4 == 0) {
+      const int nth = threadIdx.x % 4;
+      if (nth == 0) {
         PrefetchGroups(p_, column, first_line_ * kSlices,
                        (first_line_ + lines_) * kSlices);
       }
-#pragma unroll 1
-      for (int i = threadIdx.x % 4; i < plan_.prefetched_lines; i += 4)
-        PrefetchToL2(CodesOf(p_, column) + (first_line_ + i) * kLineBytes);
+      if (nth < min(kPrefetchedLines, lines_))
+        PrefetchToL2(CodesOf(p_, column) + (first_line_ + nth) * kLineBytes);
     }
     __syncthreads();
   }
@@ -85,22 +84,21 @@ class StreamBlock {
     } else {
       KeepGroups<uint16_t>();
     }
-    __syncwarp();
     SyncFirstWarps(kComputingWarps);
-    STAMP(2);
     Compute();
     AddParts();
     // The others may still be reading this block's sums.
-    if (plan_.parts > 1) SyncCluster();
-    STAMP(6);
+    if (plan_.Parts() > 1) SyncCluster();
   }
 
  private:
   using OwnCodes = Codes<kFormat, kDtype>;
   static constexpr int kSlices = SlicesInLine(kFormat);
   static constexpr int kSpans = kSlices / kSpanSlices;
+  // Those that are requested before the groups.
+  static constexpr int kEarlyLines = kFormat == kInt4 ? 3 : 4;
   using InputTile = SharedTile<kRows, kSlices * kSliceDepth>;
-  static constexpr int kSteps = InputTile::kColumns / kDepth;  // Of a line.
+  static constexpr int kPanels = InputTile::kColumns / kPanelColumns;
 
   TREADLE_DEVICE char* Stage(int stage) const {
     return reinterpret_cast<char*>(&m_ + 1) + stage * plan_.stage_bytes;
@@ -116,24 +114,26 @@ class StreamBlock {
   // They take the stages' place.
   TREADLE_DEVICE float* SumsOf(int team, int row) const {
     return reinterpret_cast<float*>(Stage(0)) +
-           (team * kRows + row) * plan_.SumPitch();
+           (team * kRows + row) * plan_.Pitch();
   }
 
   TREADLE_DEVICE void Load() {
-    const int bytes = (plan_.tile_columns + kSteps * p_.rows) * kRowBytes;
+    const int bytes = (plan_.tile_columns + kPanels * p_.rows) * kRowBytes;
     Cursor at;
 #pragma unroll 1
     for (int line = first_line_; line < first_line_ + lines_;
          ++line, at.Advance(plan_.stages)) {
       Barrier& full = m_.full[at.stage];
       const InputTile& inputs = Inputs(at.stage);
+      // Loads return in order, so the groups must not follow a whole ring.
+      if (line == first_line_ + kEarlyLines) m_.groups_requested.Wait(0);
       if (at.phase > 0) m_.empty[at.stage].Wait(at.phase - 1);
       full.ArriveExpecting(bytes);
       StartBoxLoad(inputs.Address() + sizeof(InputTile), p_.codes_map,
                    line * kPanelColumns, first_column_, full);
-      TREADLE_UNROLLED (panel, kSteps) {
+      TREADLE_UNROLLED (panel, kPanels) {
         StartBoxLoad(inputs.Address(0, panel * kPanelColumns), p_.x_map,
-                     (line * kSteps + panel) * kPanelColumns, 0, full);
+                     (line * kPanels + panel) * kPanelColumns, 0, full);
       }
     }
   }
@@ -187,33 +187,40 @@ class StreamBlock {
     }
   }
 
-  // All of the block's, while the first codes are on their way.
+  // All of the block's, while the first codes are on their way. A warp takes
+  // eight columns, and a lane one span of them.
   template <typename Bits>
   TREADLE_DEVICE void KeepGroups() {
-    constexpr int kAtOnce = 8;
-    const int step = 2 * plan_.Teams();  // The threads of a column.
-    const int own = threadIdx.x >> (plan_.team_shift + 1);
-    const int spans = lines_ * kSpans;
-    const int column = first_column_ + min(own, plan_.tile_columns - 1);
+    constexpr int kColumns = 8;
+    const int own = warp_ * kColumns & (plan_.TeamColumns() - 1);
+    const int spans = lines_ * kSpans, step = kWarp * plan_.Teams() / 2;
+    int first = warp_ * kColumns >= plan_.TeamColumns() ? kWarp : 0;
 #pragma unroll 1
-    for (int kept = 0; kept < spans; kept += kAtOnce * step) {
-      const int first = kept + (threadIdx.x & (step - 1));
-      LoadedGroup<Bits> loaded[kAtOnce];
-      TREADLE_UNROLLED (i, kAtOnce) {
-        const SliceGroups groups(
-            p_, first_line_ * kSlices + (first + i * step) * kSpanSlices);
-        loaded[i] = groups.Load<kFormat, Bits>(column);
+    do {
+      const int span = first + Lane();
+      const SliceGroups groups(p_, first_line_ * kSlices + span * kSpanSlices);
+      LoadedGroup<Bits> loaded[kColumns];
+      TREADLE_UNROLLED (i, kColumns) {
+        loaded[i] = groups.Load<kFormat, Bits>(
+            first_column_ + min(own, plan_.tile_columns - kColumns) + i);
       }
-      TREADLE_UNROLLED (i, kAtOnce) {
-        const uint32_t group =
-            kFormat == kE4M3
-                ? __float_as_uint(loaded[i].Scale(p_))
-                : Halves(loaded[i].scale_bits,
-                         OwnCodes::Low::OffsetOf(loaded[i].zero_point));
-        const int span = first + i * step;
-        if (span < spans) Groups()[span * plan_.GroupPitch() + own] = group;
+      first += step;
+      if (first >= spans) m_.groups_requested.ArriveAsWarp();
+      uint32_t kept[kColumns];
+      TREADLE_UNROLLED (i, kColumns) {
+        kept[i] = kFormat == kE4M3
+                      ? __float_as_uint(loaded[i].Scale(p_))
+                      : Halves(loaded[i].scale_bits,
+                               OwnCodes::Low::OffsetOf(loaded[i].zero_point));
       }
-    }
+      if (span < spans) {
+        auto* const to =
+            reinterpret_cast<uint4*>(Groups() + span * plan_.Pitch() + own);
+        to[0] = {kept[0], kept[1], kept[2], kept[3]};
+        to[1] = {kept[4], kept[5], kept[6], kept[7]};
+      }
+    } while (first < spans);
+    __syncwarp();
   }
 
   static TREADLE_DEVICE float ScaleOf(uint32_t group) {
@@ -221,21 +228,24 @@ class StreamBlock {
                             : WidenHalf(group, false, kDtype);
   }
 
-  // Of the lane's two columns, over one step of a line. `own` is the lane's
-  // address for the line's first two units.
-  static TREADLE_DEVICE void Widen(uint32_t own, int step,
+  // Of the lane's two columns, over one span. `own` is the lane's address for
+  // the line's first two units.
+  static TREADLE_DEVICE void Widen(uint32_t own, int span,
                                    const uint32_t (&groups)[2],
-                                   Fragments<kDepth>& weights) {
+                                   Fragments<kSpanDepth>& weights) {
     const auto widen = [&](int slice, uint2 upper, uint2 lower) {
       const uint4 a = OwnCodes::Widen(upper, __byte_perm(groups[0], 0, 0x3232));
       const uint4 b = OwnCodes::Widen(lower, __byte_perm(groups[1], 0, 0x3232));
       const uint32_t words[] = {a.x, b.x, a.y, b.y, a.z, b.z, a.w, b.w};
       TREADLE_UNROLLED (i, 8) weights.words[8 * slice + i] = words[i];
     };
-    constexpr int kLoads = 4 / kSteps;
+    constexpr int kLoads = 4 / kSpans;
+    uint4 codes[kLoads];
+    TREADLE_UNROLLED (i, kLoads)
+      codes[i] =
+          LoadMatrices<false>(own ^ (span * kLoads + i) * 2 * kUnitBytes);
     TREADLE_UNROLLED (i, kLoads) {
-      const uint4 w =
-          LoadMatrices<false>(own ^ (step * kLoads + i) * 2 * kUnitBytes);
+      const uint4 w = codes[i];
       if constexpr (kFormat == kInt4) {
         widen(2 * i, {w.x}, {w.y});
         widen(2 * i + 1, {w.z}, {w.w});
@@ -246,71 +256,47 @@ class StreamBlock {
     weights.Pin();
   }
 
-  // Each step's codes are widened while the step before is multiplied.
-  TREADLE_DEVICE void MultiplyLine(Cursor at, uint32_t own_codes,
-                                   const uint32_t* own_groups,
-                                   Sums<kRows>& sums) {
-    constexpr int kSpanSteps = kSteps / kSpans;
-    const uint32_t stage = at.stage * plan_.stage_bytes;
-    const uint32_t inputs = StartOfOperand(Inputs(0).Address()) +
-                            at.stage * (plan_.stage_bytes >> 4);
-    uint32_t groups[kSpans][2];
-    TREADLE_UNROLLED (span, kSpans) {
-      TREADLE_UNROLLED (half, 2)
-        groups[span][half] = own_groups[span * plan_.GroupPitch() + 8 * half];
-    }
-    m_.full[at.stage].Wait(at.phase);
-    Fragments<kDepth> weights[2];
-    Sums<kRows> unscaled[kSpans];
-    TREADLE_UNROLLED (step, kSteps) {
-      const int span = step / kSpanSteps;
-      if (step >= 2) WaitForProducts<1>(weights[step % 2]);
-      Widen(stage + own_codes, step, groups[span], weights[step % 2]);
-      if (step == 0) m_.reordered[at.stage].Wait(at.phase);
-      const SharedOperand<InputTile, false> x{
-          inputs + step * InputTile::kPanelBytes / 16};
-      StartProduct<kDtype, kDepth>(unscaled[span], weights[step % 2], x,
-                                   step % kSpanSteps > 0);
-    }
-    WaitForProducts<0>(weights[0], weights[1]);
-    m_.empty[at.stage].Arrive();
-    TREADLE_UNROLLED (span, kSpans) {
-      unscaled[span].Pin();
-      TREADLE_UNROLLED (i, sums.kCount) {
-        sums[i] = fmaf(unscaled[span][i], ScaleOf(groups[span][sums.RowOf(i)]),
-                       sums[i]);
-      }
-    }
-  }
-
   TREADLE_DEVICE void Compute() {
-    const int team = warp_ << plan_.team_shift >> 4;
+    const int team = warp_ * plan_.Teams() / kComputingWarps;
     const int first = warp_ * kWarpRows & (plan_.TeamColumns() - 1);
-    const uint32_t own_codes = Inputs(0).Address() + sizeof(InputTile) +
+    const uint32_t own_codes = sizeof(InputTile) +
                                (first + Lane() % 16) * kLineBytes +
                                (Lane() / 16 ^ Lane() % 8) * kUnitBytes;
-    const uint32_t* own_groups = Groups() + first + FirstRowOfLane() +
-                                 team * kSpans * plan_.GroupPitch();
+    const uint32_t* own_groups =
+        Groups() + first + FirstRowOfLane() + team * kSpans * plan_.Pitch();
+    const uint32_t first_inputs = RowsOf(Inputs(0)).start;
     Sums<kRows> sums = {};
     Cursor at{team};
-#ifdef TRACE
-    if (team == 0) m_.reordered[0].Wait(0);
-    STAMP(3);
-#endif
 #pragma unroll 1
     for (int line = team; line < lines_; line += plan_.Teams()) {
-      MultiplyLine(at, own_codes, own_groups, sums);
+      const InputTile& inputs = Inputs(at.stage);
+      m_.full[at.stage].Wait(at.phase);
+      TREADLE_UNROLLED (span, kSpans) {
+        const uint32_t* const of_span = own_groups + span * plan_.Pitch();
+        const uint32_t groups[] = {of_span[0], of_span[8]};
+        Fragments<kSpanDepth> weights;
+        Widen(inputs.Address() + own_codes, span, groups, weights);
+        if (span == 0) m_.reordered[at.stage].Wait(at.phase);
+        const SharedOperand<InputTile, false> x{
+            first_inputs + at.stage * (plan_.stage_bytes >> 4) +
+            span * (static_cast<int>(sizeof(InputTile)) / kSpans >> 4)};
+        Sums<kRows> unscaled;
+        StartProduct<kDtype, kSpanDepth>(unscaled, weights, x);
+        WaitForProducts<0>(unscaled, weights);
+        TREADLE_UNROLLED (i, sums.kCount)
+          sums[i] = fmaf(unscaled[i], ScaleOf(groups[sums.RowOf(i)]), sums[i]);
+      }
+      m_.empty[at.stage].Arrive();
       at.Advance(plan_.stages, plan_.Teams());
-      own_groups += kSpans * plan_.GroupPitch() << plan_.team_shift;
+      own_groups += plan_.Teams() * kSpans * plan_.Pitch();
     }
 
     // The other teams may still be reading the stages.
     SyncFirstWarps(kComputingWarps);
-    STAMP(4);
     float* const own =
         SumsOf(team, FirstColumnOfLane()) + first + FirstRowOfLane();
     TREADLE_UNROLLED (i, sums.kCount) {
-      own[sums.ColumnOf(i) * plan_.SumPitch() + 8 * sums.RowOf(i)] =
+      own[sums.ColumnOf(i) * plan_.Pitch() + 8 * sums.RowOf(i)] =
           sums[i] * GainOf(kFormat, kDtype);
     }
   }
@@ -320,20 +306,37 @@ class StreamBlock {
   TREADLE_DEVICE void AddParts() const {
     const int own = 4 * threadIdx.x & (plan_.TeamColumns() - 1);
     const FourColumns<kDtype> results(p_, first_column_ + own);
-    SyncParts(plan_.parts, kComputingWarps);
-    STAMP(5);
+    SyncParts(plan_.Parts(), kComputingWarps);
     if (own >= plan_.tile_columns || first_column_ + own >= p_.columns) return;
-    const int nth = threadIdx.x << plan_.team_shift >> 6;
+    // This many rows of the tile have threads of their own.
+    const int at_once = 8 * plan_.Teams();
+    const int nth = threadIdx.x * at_once / (kComputingWarps * kWarp);
 #pragma unroll 1
-    for (int row = nth * plan_.parts + part_; row < p_.rows;
-         row += 8 * plan_.parts << plan_.team_shift) {
-      float4 terms[kLargestCluster] = {}, total = {};
-      TREADLE_UNROLLED (i, kLargestCluster) {
-        if (i >= plan_.parts << plan_.team_shift) break;
-        terms[i] = LoadFromBlock(SumsOf(i & (plan_.Teams() - 1), row) + own,
-                                 i >> plan_.team_shift);
+    for (int row = nth * plan_.Parts() + part_; row < p_.rows;
+         row += at_once * plan_.Parts()) {
+      const float* const first = SumsOf(0, row) + own;
+      const int between_teams = kRows * plan_.Pitch();
+      const auto of_part = [&](auto load) {
+        const float4 two = Plus(load(first), load(first + between_teams));
+        if (plan_.team_shift == 1) return two;
+        return Plus(two, Plus(load(first + 2 * between_teams),
+                              load(first + 3 * between_teams)));
+      };
+      const auto of_two_parts = [&](int part) {
+        const auto in = [](int rank) {
+          return [=](const float* sums) { return LoadFromBlock(sums, rank); };
+        };
+        return Plus(of_part(in(part)), of_part(in(part + 1)));
+      };
+      float4 total;
+      if (plan_.part_shift == 0) {
+        total = of_part([](const float* sums) {
+          return *reinterpret_cast<const float4*>(sums);
+        });
+      } else {
+        total = of_two_parts(0);
+        if (plan_.part_shift == 2) total = Plus(total, of_two_parts(2));
       }
-      TREADLE_UNROLLED (i, kLargestCluster) total = Plus(total, terms[i]);
       results.Store(row, total);
     }
   }
@@ -347,11 +350,9 @@ class StreamBlock {
 template <WeightFormat kFormat, DataType kDtype, int kRows>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     StreamKernel(const __grid_constant__ Params p, Overlap overlap) {
-  STAMP(0);
   StreamBlock<kFormat, kDtype, kRows> block(p);
   block.Prepare();
   WaitAndLaunchNext(overlap);
-  STAMP(1);
   block.Run();
 }
 
@@ -375,7 +376,7 @@ treadle_status LaunchStream(const Context& context, const QuantizedProduct& p,
   return Launch(kernel,
                 {CeilDiv(p.columns, plan.tile_columns), kWarps * kWarp,
                  static_cast<size_t>(plan.shared_bytes),
-                 static_cast<unsigned>(plan.parts)},
+                 static_cast<unsigned>(plan.Parts())},
                 context, p.device, params);
 }
 

@@ -14,27 +14,27 @@ namespace treadle::cuda::hopper {
 struct StreamPlan {
   static constexpr int kMostRows = 32;
   static constexpr int kComputingWarps = 16;
-  static constexpr int kMostStages = 16;
+  static constexpr int kMostStages = 12;
   static constexpr int kBarrierBytes = 1024;
   // The inputs that are scaled together. No group may be smaller.
   static constexpr int kSpanSlices = 4;
 
-  StreamPlan(const QuantizedProduct& p, int columns, int part_count);
+  StreamPlan(const QuantizedProduct& p, int columns, int parts);
 
   // What is computed, which may be more than the tile has.
   TREADLE_HOST_DEVICE int TeamColumns() const { return 256 >> team_shift; }
   TREADLE_HOST_DEVICE int Teams() const { return 1 << team_shift; }
-  // These put the values that a warp stores in different banks.
-  TREADLE_HOST_DEVICE int GroupPitch() const { return TeamColumns() + 8; }
-  TREADLE_HOST_DEVICE int SumPitch() const { return TeamColumns() + 4; }
+  TREADLE_HOST_DEVICE int Parts() const { return 1 << part_shift; }
+  // Between rows of groups or of sums, which then begin in different banks.
+  TREADLE_HOST_DEVICE int Pitch() const { return TeamColumns() + 4; }
 
   int rows = 0;  // 8, 16 or 32.
   int tile_columns = 0;
-  int team_shift = 0;
-  int parts = 0;
+  int team_shift = 0, part_shift = 0;  // The counts are powers of two.
+
   int stages = 0, stage_bytes = 0;
   int shared_bytes = 0;
-  int prefetched_lines = 0;
+
   double microseconds = 0;  // An estimate.
   bool pays = false;        // Whether it beats `native`.
 };
