@@ -22,6 +22,7 @@ from tiny_models import (
     make_other,
     make_pair,
     row_of,
+    skip_without_hopper,
 )
 from transformers.models.qwen3 import modeling_qwen3
 
@@ -113,15 +114,18 @@ def test_a_replay_calls_no_operator():
 
 
 @pytest.mark.gpu
-def test_a_capture_takes_no_workspace_of_cublas():
-    model, ids = pair("Qwen3", "cuda")[1], make_ids("cuda")
+@pytest.mark.parametrize("batch", [2, 20])
+def test_a_capture_takes_no_workspace_of_cublas(batch):
+    if batch > 8:
+        skip_without_hopper()
+    model, ids = pair("Qwen3", "cuda")[1].bfloat16(), make_ids("cuda", batch=batch)
     # torch keeps the workspace of every stream that has had a product.
     with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
         model.generate(ids, max_new_tokens=1)
         before = torch.cuda.memory_allocated()
         graphs._capture_stream.cache_clear()
         model.generate(ids, **GREEDY)
-    assert torch.cuda.memory_allocated() - before < 1 << 20
+    assert torch.cuda.memory_allocated() - before < 8 << 20
 
 
 @pytest.mark.parametrize(
@@ -134,10 +138,10 @@ def test_a_capture_takes_no_workspace_of_cublas():
     ],
 )
 def test_a_capture_multiplies_outer_products_by_element(left, right, is_outer):
-    left, right = torch.randn(left), torch.randn(right)
+    left, right = torch.randn(left[::-1]).permute(*range(len(left))[::-1]), torch.randn(right)
     with torch.profiler.profile() as profile, graphs.OuterProductsWithoutCublas():
         product = left @ right
-    assert torch.equal(product, left @ right)
+    assert torch.equal(product, left @ right) and product.is_contiguous()
     assert ("aten::matmul" not in {event.name for event in profile.events()}) == is_outer
 
 

@@ -56,13 +56,13 @@ class OuterProductsWithoutCublas(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in (Tensor.matmul, Tensor.__matmul__) and not kwargs and _is_outer_product(*args):
-            return args[0] * args[1]
+            return (args[0] * args[1]).contiguous()
         return func(*args, **kwargs or {})
 
 
 def _is_outer_product(left: Tensor, right: Any) -> bool:
     return (
-        type(right) is Tensor
+        type(left) is type(right) is Tensor
         and left.dtype == right.dtype == torch.float32
         and min(left.ndim, right.ndim) >= 2
         and left.shape[-1] == right.shape[-2] == 1

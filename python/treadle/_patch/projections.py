@@ -22,6 +22,7 @@ from treadle._torch.functional import Context, bare_apply
 from treadle._torch.fused_products import (
     FEW_ROWS,
     fuses,
+    has_short_kernel,
     shared_input_gradient,
     shared_input_weight_gradients,
     sum_in_torch,
@@ -72,6 +73,11 @@ def takes_over(x: Tensor) -> bool:
     return has_few_rows and cast_to is None
 
 
+def _is_short(x: Tensor) -> bool:
+    is_eager = x.is_cuda and not torch.compiler.is_compiling()
+    return is_eager and autocast_dtype(x) is None and has_short_kernel(x)
+
+
 def child(module: Module, name: str) -> Any:
     """As `getattr`, which costs as much as a small kernel when it finds a module."""
     found = module._modules.get(name)
@@ -89,7 +95,7 @@ def project(kernels: Kernels | None, x: Tensor, linears: Sequence[Module]) -> Se
             outputs = project_with_lora(x, linears, is_ours)
             if outputs is not None:
                 return outputs
-        if is_ours:
+        if is_ours or _is_short(x):
             # A batch of products has no kernel with the bits of a single one.
             x = x.contiguous()
             return [_project_with_ours(linear, x) for linear in linears]

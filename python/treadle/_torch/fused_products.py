@@ -53,6 +53,11 @@ def fuses(x: Tensor, cast_to: torch.dtype | None = None, decodes: bool = False) 
     return (is_short or count >= _LEAST_ROWS * width) and _has_hopper(*key) and _fuses_on(*key)
 
 
+def has_short_kernel(x: Tensor) -> bool:
+    """Whether Hopper's kernel of up to 128 rows is there for products of x."""
+    return x.numel() <= _SHORT_ROWS * x.shape[-1] and fuses(x, decodes=True)
+
+
 def prefers_linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """Only Hopper's kernel beats torch: the composite rounds less, and is up to a tenth slower."""
     layouts = [(each.shape, each.stride(), each.data_ptr() % 16) for each in (*inputs, *weights)]

@@ -413,6 +413,9 @@ std::vector<Case> LongSequences() {
       Chosen({2, 140, 140, 1, 1, 128, 128}, kBF16, "packed nan_sequence"),
       Chosen({1, 200, 140, 1, 2, 128, 128}, kBF16,
              "causal far_scores extreme_sinks"),
+      // The queries fill one warpgroup at most.
+      Quick({2, 50, 900, 1, 2, 64, 64}, kF16, "causal sinks"),
+      Quick({2, 64, 520, 1, 2, 128, 128}, kBF16, "window right_padded"),
       Chosen({2, 1, 1100, 2, 4, 128, 128}, kBF16, "causal left_padded"),
 
       // With so many sequences, Hopper's backward is a single pass.

@@ -50,8 +50,8 @@ struct ShortForwardShape : ForwardShape<64, 64, false> {
   }
 };
 
-// For sequences whose queries fill one warpgroup at most, as in decoding. It
-// has the same tiles of keys, and so gives the same bits.
+// For so few queries that a second warpgroup would mostly have none, as in
+// decoding. It has the same tiles of keys, and so gives the same bits.
 template <int kWidth>
 struct FewQueriesShape : ForwardShape<kWidth, kWidth, false> {
   static constexpr int kGroups = 1, kQueries = kGroupRows;
@@ -88,7 +88,8 @@ struct BackwardShape : PassOf<kGradients> {
 
 template <DataType kDtype, typename Shape>
 ForwardKernelChoice ForwardKernelOf(const AttentionProblem& p) {
-  // Keys of 192 leave no shared memory to stage a scale block in.
+  // Keys of 192 leave no shared memory to stage a scale block in, and
+  // FewQueriesShape suits no call with FP8.
   if constexpr (!Shape::kWritesFloat8 && Shape::kGroups > 1 &&
                 Shape::kKeyWidth == Shape::kValueWidth) {
     if (p.float8.values) return ForwardKernelOf<kDtype, WithFloat8<Shape>>(p);

@@ -28,7 +28,7 @@ TREADLE_DEVICE Memory& BlockMemory() {
 
 // A block has one warpgroup that moves data, and kGroups that compute. Each
 // calls one of these first, and the first's spare registers go to the others.
-// One alone has as many as a thread can.
+// With one that computes, every thread already has the most registers.
 template <int kGroups, int kOfMover = kGroups == 2 ? 40 : 32>
 struct Registers {
   static TREADLE_DEVICE void GiveUp() {

@@ -8,7 +8,6 @@
 #include "backends/cuda/native/activation.cuh"
 #include "backends/cuda/native/divider.cuh"
 #include "backends/cuda/native/overlap.cuh"
-#include "backends/cuda/native/partials.cuh"
 
 namespace treadle::cuda::hopper {
 namespace {
@@ -123,7 +122,7 @@ class ShortBlock {
         PanelOf(plan_.stages))[number * plan_.SlotThreads() + threadIdx.x];
   }
 
-  // Touches nothing that an earlier kernel writes.
+  // It only prefetches from global memory, and so need not wait.
   TREADLE_DEVICE void Prepare() {
     if (Lane() == 0) {
       for (int i = warp_; i < plan_.stages; i += kWarps) {

@@ -12,6 +12,9 @@ namespace {
 
 constexpr int kHalfBytes = 112 * 1024;  // Of a multiprocessor's shared memory.
 
+// More of a large weight would get in the way of the kernel before.
+constexpr double kPrefetchedMegabytes = 4;
+
 struct Tiling {
   Tiling(Terms products, bool is_gated, int64_t row_parts, int width,
          int part_count)
@@ -54,7 +57,8 @@ Tiling FastestTiling(Terms products, bool is_gated, int most_parts) {
   for (const int64_t down : {fewest, 2 * fewest, 4 * fewest}) {
     if (down > fewest && p.m < down * kWarpRows) break;
     for (int parts = 1; parts <= most_parts; ++parts) {
-      // The narrowest tiles that make one wave, if each product's are whole.
+      // The narrowest tiles that make one wave. A list's ragged ends may need
+      // the next width.
       const int64_t across = std::max<int64_t>(
           BlocksAtOnce(p.device.index, parts) / (down * parts), 1);
       const int64_t least = RoundUp(CeilDiv(columns, across), 8);
@@ -100,7 +104,7 @@ bool AreShort(Terms products) {
 ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
   const GemmProblem& p = products[0];
   const bool is_invariant = IsBatchInvariant(context);
-  // Each part must have a step, however many panels that takes.
+  // Each part must have a step, which may be two panels deep.
   const int64_t most_parts =
       std::min<int64_t>(CeilDiv(p.k, int64_t{2} * kStepDepth),
                         is_gated || is_invariant ? 1 : kMostParts);
@@ -118,8 +122,8 @@ ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
   double megabytes = 0;
   for (const GemmProblem& each : products)
     megabytes += 0x1p-19 * static_cast<double>(each.n * each.k);
-  // In a list, the launches that it saves outweigh the rest.
   const bool beats_cublas = BeatsCublas(tiling, p, megabytes);
+  // In a list, the launches that it saves outweigh the rest.
   pays = is_invariant ||
          (products.size() > 1 ? p.m > 8 && (megabytes <= 32 || beats_cublas)
                               : BeatsNative(p) && beats_cublas);
@@ -133,10 +137,10 @@ ShortPlan::ShortPlan(const Context& context, Terms products, bool is_gated) {
       tiling.waves == 1 &&
       (megabytes > 9 || (overflows && megabytes >= least_megabytes));
   const int own_steps = static_cast<int>(CeilDiv(steps, parts));
-  prefetched_steps =
-      takes_all || megabytes > 9
-          ? static_cast<int>(std::ceil(own_steps * 4 / megabytes))
-          : own_steps;
+  prefetched_steps = takes_all || megabytes > 9
+                         ? static_cast<int>(std::ceil(
+                               own_steps * kPrefetchedMegabytes / megabytes))
+                         : own_steps;
   // The inbox, or else what the tensor cores read beyond the last panel.
   const int64_t slots =
       parts == 1 ? 0 : RoundUp(computed / kStripColumns, parts);

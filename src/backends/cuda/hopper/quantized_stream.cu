@@ -45,7 +45,7 @@ class StreamBlock {
         first_line_(p.lines * part_ >> plan_.part_shift),
         lines_((p.lines * (part_ + 1) >> plan_.part_shift) - first_line_) {}
 
-  // Touches nothing that an earlier kernel writes.
+  // It only prefetches from global memory, and so need not wait.
   TREADLE_DEVICE void Prepare() {
     if (Lane() == 0 && warp_ < plan_.stages) {
       m_.full[warp_].Init(1);
@@ -95,7 +95,7 @@ class StreamBlock {
   using OwnCodes = Codes<kFormat, kDtype>;
   static constexpr int kSlices = SlicesInLine(kFormat);
   static constexpr int kSpans = kSlices / kSpanSlices;
-  // Those that are requested before the groups.
+  // The lines that are requested before the groups.
   static constexpr int kEarlyLines = kFormat == kInt4 ? 3 : 4;
   using InputTile = SharedTile<kRows, kSlices * kSliceDepth>;
   static constexpr int kPanels = InputTile::kColumns / kPanelColumns;
@@ -111,7 +111,7 @@ class StreamBlock {
   TREADLE_DEVICE uint32_t* Groups() const {
     return reinterpret_cast<uint32_t*>(Stage(plan_.stages));
   }
-  // They take the stages' place.
+  // The finished sums overwrite the stages.
   TREADLE_DEVICE float* SumsOf(int team, int row) const {
     return reinterpret_cast<float*>(Stage(0)) +
            (team * kRows + row) * plan_.Pitch();
@@ -125,7 +125,7 @@ class StreamBlock {
          ++line, at.Advance(plan_.stages)) {
       Barrier& full = m_.full[at.stage];
       const InputTile& inputs = Inputs(at.stage);
-      // Loads return in order, so the groups must not follow a whole ring.
+      // Loads return in order. Behind a full ring, the groups would be late.
       if (line == first_line_ + kEarlyLines) m_.groups_requested.Wait(0);
       if (at.phase > 0) m_.empty[at.stage].Wait(at.phase - 1);
       full.ArriveExpecting(bytes);

@@ -53,9 +53,14 @@ GroupScales ScalesOf(const QuantizedWeight& w) {
 }
 
 struct LinearQuantized : NativeProvider {
+  static bool PrefersSteps(const Context& context,
+                           const LinearQuantizedProblem& p) {
+    return p.rows.count > kMostFewRows || IsBatchInvariant(context);
+  }
+
   static Answer Accepts(const Context& context, const LinearQuantizedArgs& a) {
     const LinearQuantizedProblem p = Lower(a);
-    if (p.rows.count > kMostFewRows || IsBatchInvariant(context))
+    if (PrefersSteps(context, p))
       return QuantizedLinearComposite::Accepts(context, a);
     const char* reason = WhyNoQuantizedKernel(p);
     if (reason == nullptr) return Tuned();
@@ -67,8 +72,7 @@ struct LinearQuantized : NativeProvider {
   static treadle_status Run(const Context& context,
                             const LinearQuantizedArgs& a) {
     const LinearQuantizedProblem p = Lower(a);
-    if (p.rows.count > kMostFewRows || IsBatchInvariant(context) ||
-        WhyNoQuantizedKernel(p) != nullptr)
+    if (PrefersSteps(context, p) || WhyNoQuantizedKernel(p) != nullptr)
       return QuantizedLinearComposite::Run(context, a);
     const QuantizedProduct product(p);
     return LaunchFewRows(context, product, FewRowsPlan(product));
