@@ -37,9 +37,10 @@ struct Registers {
   }
   static TREADLE_DEVICE void Take() {
     constexpr int kOfBlock = kGroups == 2 ? 504 : 512;
-    if constexpr (kGroups > 1)
+    if constexpr (kGroups > 1) {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(
           (kOfBlock - kOfMover) / kGroups));
+    }
   }
 };
 
