@@ -10,6 +10,7 @@
 #include "treadle/ops/attention.h"
 #include "treadle/ops/copy.h"
 #include "treadle/ops/decode.h"
+#include "treadle/ops/experts.h"
 #include "treadle/ops/fp8_attention.h"
 #include "treadle/ops/fp8_product.h"
 #include "treadle/ops/fp8_tiles.h"

@@ -10,6 +10,7 @@ from treadle._ops.argmax import argmax
 from treadle._ops.attention import attention, paged_attention, write_cache
 from treadle._ops.decode_attention import decode_attention
 from treadle._ops.embedding import embedding
+from treadle._ops.experts import experts, route
 from treadle._ops.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from treadle._ops.gated_norm import gated_rms_norm
 from treadle._ops.loss import linear_cross_entropy, linear_log_probs
@@ -54,6 +55,7 @@ __all__ = [
     "causal_softmax",
     "decode_attention",
     "embedding",
+    "experts",
     "explain",
     "gated_rms_norm",
     "geglu",
@@ -79,6 +81,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_fp8",
     "rotary_embedding",
+    "route",
     "sample",
     "set_policy",
     "silu_and_mul",

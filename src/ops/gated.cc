@@ -1,6 +1,7 @@
 // The checks and the C functions of treadle/ops/gated.h.
 #include "treadle/ops/gated.h"
 
+#include "ops/check_silu.h"
 #include "ops/define.h"
 
 namespace treadle {
@@ -24,26 +25,14 @@ bool CheckHalf(Checker& c, const treadle_tensor& x, int64_t dim,
 }
 
 template <typename Args>
-bool CheckOptions(Checker& c, const Args& a) {
-  if constexpr (requires { a.limit; }) {
-    return (a.limit >= 0 ||
-            c.Fail("limit is %g, expected more than 0, or 0 for none",
-                   a.limit)) &&
-           c.Finite("alpha_minus_one", a.alpha_minus_one) &&
-           c.Finite("up_offset", a.up_offset);
-  }
-  return true;
-}
-
-template <typename Args>
 bool CheckHalves(Checker& c, const Args& a) {
-  return CheckHalf(c, *a.x, a.dim, "out", a.out) && CheckOptions(c, a);
+  return CheckHalf(c, *a.x, a.dim, "out", a.out) && CheckSiluOptions(c, a);
 }
 
 template <typename Args>
 bool CheckHalvesBackward(Checker& c, const Args& a) {
   return CheckHalf(c, *a.x, a.dim, "grad_out", a.grad_out) &&
-         CheckOptions(c, a);
+         CheckSiluOptions(c, a);
 }
 
 }  // namespace
@@ -52,14 +41,14 @@ TREADLE_OPERATOR(silu_and_mul, 3, CheckHalves, INPUT(x), OUTPUT(out),
                  INTEGER(dim), REAL(limit), REAL(alpha_minus_one),
                  REAL(up_offset));
 
-TREADLE_OPERATOR(swiglu, 3, CheckOptions, INPUT(x), INPUT(gate).Like("x"),
+TREADLE_OPERATOR(swiglu, 3, CheckSiluOptions, INPUT(x), INPUT(gate).Like("x"),
                  OUTPUT(out).Like("x").MayBe("x gate"), REAL(limit),
                  REAL(alpha_minus_one), REAL(up_offset));
 
 TREADLE_OPERATOR(gelu_and_mul, 4, CheckHalves, INPUT(x), OUTPUT(out),
                  INTEGER(dim), FLAG(exact));
 
-TREADLE_OPERATOR(geglu, 4, CheckOptions, INPUT(x), INPUT(gate).Like("x"),
+TREADLE_OPERATOR(geglu, 4, CheckSiluOptions, INPUT(x), INPUT(gate).Like("x"),
                  OUTPUT(out).Like("x").MayBe("x gate"), FLAG(exact));
 
 TREADLE_OPERATOR(silu_and_mul_backward, 5, CheckHalvesBackward, INPUT(grad_out),
@@ -68,8 +57,8 @@ TREADLE_OPERATOR(silu_and_mul_backward, 5, CheckHalvesBackward, INPUT(grad_out),
                  INTEGER(dim), REAL(limit), REAL(alpha_minus_one),
                  REAL(up_offset));
 
-TREADLE_OPERATOR(swiglu_backward, 6, CheckOptions, INPUT(grad_out).Like("x"),
-                 INPUT(x), INPUT(gate).Like("x"),
+TREADLE_OPERATOR(swiglu_backward, 6, CheckSiluOptions,
+                 INPUT(grad_out).Like("x"), INPUT(x), INPUT(gate).Like("x"),
                  OUTPUT(grad_x).Like("x").MayBe("grad_out x gate"),
                  OUTPUT(grad_gate).Like("x").MayBe("grad_out x gate"),
                  OUTPUT(out).Optional().Like("x").MayBe("grad_out x gate"),
@@ -80,7 +69,7 @@ TREADLE_OPERATOR(gelu_and_mul_backward, 6, CheckHalvesBackward, INPUT(grad_out),
                  OUTPUT(out).Optional().Like("grad_out").MayBe("grad_out"),
                  INTEGER(dim), FLAG(exact));
 
-TREADLE_OPERATOR(geglu_backward, 7, CheckOptions, INPUT(grad_out).Like("x"),
+TREADLE_OPERATOR(geglu_backward, 7, CheckSiluOptions, INPUT(grad_out).Like("x"),
                  INPUT(x), INPUT(gate).Like("x"),
                  OUTPUT(grad_x).Like("x").MayBe("grad_out x gate"),
                  OUTPUT(grad_gate).Like("x").MayBe("grad_out x gate"),

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <limits>
 
 #include "core/rows.h"
 #include "ops/activation.h"
@@ -14,21 +13,6 @@
 #include "treadle/ops/gated.h"
 
 namespace treadle {
-
-// With these, out = g * sigmoid(alpha * g) * (u + up_offset), where g is
-// min(gate, limit) and u is the value clamped to the limit on both sides. A
-// gradient passes a clamp up to and including its limit.
-struct SiluOptions {
-  static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
-
-  float limit = kNoLimit;
-  float alpha = 1;
-  float up_offset = -0.0F;  // Adding -0 keeps even the sign of a zero.
-
-  bool AreSet() const {
-    return limit != kNoLimit || alpha != 1 || up_offset != 0;
-  }
-};
 
 // out = activation(gate) * value.
 struct GatedProblem {
@@ -71,18 +55,6 @@ inline Alternating AlternatingOf(const RowShape& rows, const Operand& gate,
 inline bool TakesClampedKernel(const GatedProblem& p) {
   return p.options.AreSet() || (p.activation == Activation::kSilu &&
                                 AlternatingOf(p.rows, p.gate, p.value).both);
-}
-
-template <typename Args>
-SiluOptions SiluOptionsOf(const Args& a) {
-  SiluOptions options;
-  if constexpr (requires { a.limit; }) {
-    if (a.limit > 0 && a.limit <= std::numeric_limits<float>::max())
-      options.limit = static_cast<float>(a.limit);
-    options.alpha = static_cast<float>(1 + a.alpha_minus_one);
-    if (a.up_offset != 0) options.up_offset = static_cast<float>(a.up_offset);
-  }
-  return options;
 }
 
 namespace gated_internal {

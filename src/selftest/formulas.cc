@@ -81,6 +81,11 @@ Activated Silu(Approx x) {
   return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
 }
 
+Activated Swish(Approx x, Approx alpha) {
+  const Approx sigmoid = Sigmoid(alpha * x);
+  return {x * sigmoid, sigmoid * (1 + alpha * x * (1 - sigmoid))};
+}
+
 Activated TanhGelu(Approx x) {
   const Approx k = Constant(std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
   const Approx cubic = Constant(0.044715) * x * x;
@@ -99,6 +104,13 @@ Activated ExactGelu(Approx x) {
 Activated Activate(const Call& call, Approx gate) {
   if (!call.Flag("gelu")) return Silu(gate);
   return call.Flag("exact") ? ExactGelu(gate) : TanhGelu(gate);
+}
+
+void DescribeSiluOptions(Builder& b) {
+  // Every dtype holds this limit, so some elements equal it.
+  b.Set("limit", b.Has("limit") ? 1.5 : 0);
+  b.Set("alpha_minus_one", b.Has("alpha") ? 0.702 : 0);
+  b.Set("up_offset", b.Has("up_offset") ? 1 : 0);
 }
 
 void DescribeActivation(Builder& b) {

@@ -46,8 +46,12 @@ struct Activated {
   Approx value, slope;
 };
 Activated Silu(Approx x);
+// x * sigmoid(alpha * x).
+Activated Swish(Approx x, Approx alpha);
 Activated TanhGelu(Approx x);
 Activated ExactGelu(Approx x);
+// Options: limit, alpha, up_offset.
+void DescribeSiluOptions(Builder& b);
 // For operators with the flags gelu and exact, which are options too.
 void DescribeActivation(Builder& b);
 Activated Activate(const Call& call, Approx gate);

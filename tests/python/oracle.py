@@ -123,6 +123,32 @@ def _packed_attention(attention, query, key, value, query_starts, key_starts):
     return attention(query, key, value, query_starts=query_starts, key_starts=key_starts)
 
 
+def _route_case(*bias, **options):
+    def call(route, logits, *given):
+        # No two logits are equal in any dtype.
+        apart = torch.tensor([3, 0, 6, 1, 7, 2, 5, 4], device=logits.device)
+        return route(logits / 16 + apart / 2, 3, bias=given[0] if given else None)[0]
+
+    constants = partial(map, torch.tensor, bias)
+    return _case("route", [(5, 8)], constants, call=call, roundings=3, **options)
+
+
+def _experts_case(shapes, call, **options):
+    """The second of four experts has no token, and two choices are no expert."""
+    ids = [[0, 2], [3, -1], [2, 0], [4, 3], [0, 3]]
+    shapes = [(5, 16), (5, 2), *shapes]
+    return _case("experts", shapes, _offsets(ids), call=call, roundings=9, **options)
+
+
+def _plain_experts(experts, x, weights, gate_up, down, ids):
+    return experts(x / 4, weights, ids, gate_up, down)
+
+
+def _transposed_experts(experts, x, weights, gate_up, down, gate_up_bias, down_bias, ids):
+    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    return experts(x / 4, weights, ids, gate_up.mT, down.mT, **biases)
+
+
 def _offsets(*lists):
     return lambda: [torch.tensor(each, dtype=torch.int32) for each in lists]
 
@@ -220,6 +246,18 @@ CASES = {
         _offsets([0, 3, 3, 4], [0, 2, 3, 7]),
         call=_packed_attention,
         roundings=4,
+    ),
+    "route": _route_case(),
+    "route-as_scored": _route_case(renormalize=False, scale=2.5),
+    "route-groups": _route_case([0.0, 2.0] + [0.0] * 6, score="sigmoid", groups=4, top_groups=2),
+    "experts": _experts_case([(4, 48, 16), (4, 16, 24)], _plain_experts),
+    "experts-gelu": _experts_case([(4, 48, 16), (4, 16, 24)], _plain_experts, activation="gelu"),
+    "experts-options": _experts_case(
+        [(4, 16, 48), (4, 24, 16), (4, 48), (4, 16)],
+        _transposed_experts,
+        interleaved=True,
+        alpha=1.702,
+        up_offset=1.0,
     ),
     "linear": _case("linear", [ROWS, (24, 40), (24,)]),
     "linear-vector": _case("linear", [(40,), (24, 40)]),

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from every_model import build as build_named
 from fp8_checks import allow_fp8
 from tiny_models import LAYERS, assert_near, counted_calls, fuse_at_any_size, make_ids, make_model
 from torch.distributed.device_mesh import init_device_mesh
@@ -74,6 +75,18 @@ def check_fp8(mesh, batches):
     assert_near(train(model, treadle.optim.AdamW, batches[:1]) - start, expected)
 
 
+def check_experts(mesh, batches, own_batches):
+    def build():
+        return build_named("Qwen3MoeForCausalLM")
+
+    start = torch.nn.utils.parameters_to_vector(build().parameters()).detach()
+    expected = train(build(), torch.optim.AdamW, batches) - start
+    with counted_calls() as counts:
+        trained = train(shard(treadle.patch(build()), mesh), treadle.optim.AdamW, own_batches)
+    assert_near(trained - start, expected, 1e-4)
+    assert counts["experts_backward"] == len(batches) * len(build().model.layers)
+
+
 def check_on_rank(rank, store):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(minutes=3)
@@ -111,6 +124,7 @@ def check_on_rank(rank, store):
     with pytest.MonkeyPatch.context() as monkeypatch:
         fuse_at_any_size(monkeypatch)
         check_lora(mesh, batches, own_batches)
+    check_experts(mesh, batches, own_batches)
     with allow_fp8("cpu"):
         check_fp8(mesh, batches)
     dist.destroy_process_group()

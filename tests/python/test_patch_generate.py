@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from every_model import build
 from tiny_models import (
     FAMILIES,
     LAYERS,
@@ -87,6 +88,23 @@ def test_attentions_of_other_forms(device, captures, family):
     model, ids = treadle.patch(copy.deepcopy(stock)), make_ids(device)
     assert_generates_alike(model, stock, ids, attention_mask=left_padded(ids), min_new_tokens=8)
     assert len(captures) == 1 and not reason_of(model)
+
+
+@pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral", "Glm4Moe", "GptOss"])
+def test_experts_are_replayed(device, captures, family):
+    """On a GPU they are tuned only in 16 bits, where the stock model's tokens may differ."""
+    if device == "cuda":
+        skip_without_hopper("experts")
+    stock = build(f"{family}ForCausalLM").to(device, torch.bfloat16).eval()
+    model, ids = treadle.patch(copy.deepcopy(stock)), make_ids(device)
+    options = {**WITH_LOGITS, "min_new_tokens": 8, "attention_mask": torch.ones_like(ids)}
+    result = model.generate(ids, **options)
+    assert len(captures) == 1 and not reason_of(model)
+    with torch.no_grad():
+        expected = stock.float()(result.sequences).logits[:, -9:-1]
+    errors = (torch.stack(result.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # Rounding may send a token to another expert.
+    assert errors.median() < 0.05
 
 
 @pytest.mark.parametrize("batch", [1, 5, 40])

@@ -1,36 +1,12 @@
 """Attention over whole sequences, and over a cache in pages."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from treadle._arrays import Array, empty_for_attention, empty_per_head
+from treadle._ops.upstream import with_dense_rows
 from treadle._record import Record, Result, like, optional_gradient, shaped
 from treadle._routing import define
 
 # A bound changes from batch to batch, which must not compile a model again.
 _BOUNDS = {"max_query": "SymInt", "max_key": "SymInt"}
-# The tuned kernels read a row in pieces of this many bytes.
-_ALIGNMENT = 16
-
-
-def _has_tuned_layout(tensor: Array) -> bool:
-    """Whether its rows are dense and distinct, and as well aligned as a copy's would be."""
-    *outer, inner = tensor.stride()
-    steps = [step for step, extent in zip(outer, tensor.shape, strict=False) if extent > 1]
-    if inner != 1 or any(step == 0 for step in steps):
-        return False
-    vector = _ALIGNMENT // tensor.element_size()
-    offsets = (*steps, tensor.storage_offset())
-    return tensor.shape[-1] % vector != 0 or all(each % vector == 0 for each in offsets)
-
-
-def _with_dense_rows(run: Callable[..., Sequence[Any]], grad_out: Array, _: None) -> Sequence[Any]:
-    """Autograd chooses this layout: the gradient of a sum, for one, is a number expanded."""
-    if not _has_tuned_layout(grad_out):
-        # `contiguous` would keep an offset.
-        grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)
-    return run(grad_out, None)
-
 
 _ATTENTION = define(
     Record(
@@ -47,7 +23,7 @@ _ATTENTION = define(
                 "grad_value": like("value"),
                 "grad_sinks": optional_gradient("sinks"),
             },
-            gradients=_with_dense_rows,
+            gradients=with_dense_rows,
             schema_types=_BOUNDS,
         ),
         autocasts=True,

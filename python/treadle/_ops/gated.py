@@ -41,7 +41,7 @@ def _is_exact(op: str, approximate: str) -> bool:
     return approximate == "none"
 
 
-def _silu_options(op: str, limit: float | None, alpha: float, up_offset: float) -> Arguments:
+def silu_options(op: str, limit: float | None, alpha: float, up_offset: float) -> Arguments:
     """As the struct takes them, where 0 means no limit and an alpha of 1."""
     for name, value in (("limit", 1.0 if limit is None else limit), ("alpha", alpha)):
         if not isinstance(value, (int, float, Real)):
@@ -71,7 +71,7 @@ def silu_and_mul(
     """
     if limit is None and alpha == 1.0 and up_offset == 0.0:
         return _SILU_AND_MUL()(x=x, out=out, dim=dim, provider=provider)[0]
-    options = _silu_options("silu_and_mul", limit, alpha, up_offset)
+    options = silu_options("silu_and_mul", limit, alpha, up_offset)
     return _SILU_AND_MUL()(x=x, out=out, dim=dim, provider=provider, **options)[0]
 
 
@@ -105,7 +105,7 @@ def swiglu(
     """
     if limit is None and alpha == 1.0 and up_offset == 0.0:
         return _SWIGLU()(x=x, gate=gate, out=out, provider=provider)[0]
-    options = _silu_options("swiglu", limit, alpha, up_offset)
+    options = silu_options("swiglu", limit, alpha, up_offset)
     return _SWIGLU()(x=x, gate=gate, out=out, provider=provider, **options)[0]
 
 

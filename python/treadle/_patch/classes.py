@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from treadle._patch import attention, forms, head, layers, mlps, norms, trunks
+from treadle._patch import attention, experts, forms, head, layers, mlps, norms, trunks
 from treadle._patch.aliases import module_of, with_aliases
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, ROTATIONS
 from treadle._patch.generation import generation_members
@@ -86,7 +86,10 @@ def _replacements(
         forward = attention.make_aliased_forward(stock, rotations, registry)
         members |= {ROTATIONS: tuple(rotations.values()), REGISTRY: registry}
     elif isinstance(known.form, forms.ExpertGate):
-        return {**members, EXPERT_GATE: mlps.make_expert_gate(stock, known)}
+        members[EXPERT_GATE] = experts.make_expert_gate(stock, known)
+        forward = experts.make_experts_forward(stock, known)
+        if forward is None:
+            return members
     elif isinstance(known.form, forms.Attention):
         # A class that the user has declared may have no registry in its own forward.
         members[REGISTRY] = registry_for(known.modeling)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.nn.modules.module import _has_any_global_hook
 from treadle import _policy
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.decoding import NotServedError
+from treadle._patch.experts import most_choices_of
 from treadle._patch.forms import Role
-from treadle._patch.recognition import role_by_name
+from treadle._patch.recognition import UnknownFormError, role_by_name
 from treadle._torch.plain import PLAIN_TYPES
 
 # The attribute of a head that holds patch's `graphs`.
@@ -55,9 +57,16 @@ def _check_class(cls: Any) -> Any:
     for forward in forwards:
         if not (is_intact and (getattr(forward, "__module__", None) or "").startswith(_TRUSTED)):
             raise NotServedError(f"the code of {cls.__name__} is yours, or another library's")
-    if role_by_name(cls) is Role.EXPERTS:
-        raise NotServedError("it has experts")
     return [forward.__code__ for forward in forwards]
+
+
+def _check_experts(module: Module) -> None:
+    """transformers' implementations may wait for the device, which a graph cannot."""
+    try:
+        if most_choices_of(module, type(module)) < math.inf:
+            raise UnknownFormError("ours are tuned only for few tokens")
+    except UnknownFormError as error:
+        raise NotServedError(f"it has experts, and {error}") from None
 
 
 def _check_instance(module: Module, is_root: bool) -> None:
@@ -90,13 +99,18 @@ def signature_of(model: Any) -> list[Any]:
         raise NotServedError("a global hook is set")
     signature: list[Any] = [_settings(device)]
     codes: dict[type, Any] = {}
+    of_experts: set[type] = set()
     configs: dict[int, Any] = {}
     modules: list[Any] = [model]
     for module in modules:
         cls, own = type(module), module.__dict__
         if cls not in codes:
             codes[cls] = _check_class(cls)
+            if role_by_name(cls) is Role.EXPERTS:
+                of_experts.add(cls)
         _check_instance(module, module is model)
+        if cls in of_experts:
+            _check_experts(module)
         signature += cls, [_frozen(own[name]) for name in own.keys() - _UNWATCHED]
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.device != device):

@@ -1,4 +1,4 @@
-"""Gated MLPs, and the activation inside experts."""
+"""Gated MLPs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from treadle._patch.joined import fused_mlp
 from treadle._patch.kernels import Kernels, are_alike, kernels_for
 from treadle._patch.lora import runs_in_fp8
 from treadle._patch.projections import child, project, takes_over
-from treadle._patch.recognition import EXPERT_GATE, Known, is_from
+from treadle._patch.recognition import Known, is_from
 from treadle.nn import gated_projection
 
 _ACTIVATION_NAMES = {
@@ -64,7 +64,7 @@ def gated_parts(mlp: Module, activations: dict[type, Any]) -> tuple[list[Any], s
     return None if activation is None else (linears, activation)
 
 
-def _clamp_options(module: Module, known: Known, activation: str | None) -> dict[str, Any] | None:
+def clamp_options(module: Module, known: Known, activation: str | None) -> dict[str, Any] | None:
     """The options of `swiglu`, or None if it cannot clamp as the module does."""
     names = known.names
     limit = getattr(module, names["limit"])
@@ -79,7 +79,7 @@ def _approximation(activation: str) -> str:
     return "tanh" if activation == "gelu_tanh" else "none"
 
 
-def _gate(
+def gate_pair(
     kernels: Kernels, activation: str, gate: Tensor, up: Tensor, options: dict[str, Any]
 ) -> Tensor | None:
     if activation == "silu":
@@ -87,7 +87,7 @@ def _gate(
     return kernels.geglu(up, gate, approximate=_approximation(activation))
 
 
-def _gate_halves(
+def gate_halves(
     kernels: Kernels | None, activation: str, gate_up: Tensor, options: dict[str, Any]
 ) -> Tensor | None:
     if kernels is None:
@@ -125,7 +125,7 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         if kernels is None or not known.holds(self) or (unless and getattr(self, unless)):
             return stock.forward(self, *args, **kwargs)
         activation = activation_of(self, known, activations)
-        options = _clamp_options(self, known, activation) if is_clamped else {}
+        options = clamp_options(self, known, activation) if is_clamped else {}
         if options is None:
             return stock.forward(self, *args)
         down, first = child(self, names["down"]), [child(self, name) for name in first_names]
@@ -140,7 +140,7 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         product = None
         if len(projected) == 1:
             if activation is not None:
-                product = _gate_halves(kernels_for(projected[0]), activation, projected[0], options)
+                product = gate_halves(kernels_for(projected[0]), activation, projected[0], options)
             if product is None:
                 projected = projected[0].chunk(2, dim=-1)
         elif activation is not None and are_alike(*projected):
@@ -150,28 +150,10 @@ def make_mlp_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
                 parameters = fusable_parameters(down, up)
                 if parameters is not None:
                     return gated_projection(gate, up, *parameters, activation=activation)
-            product = _gate(kernels, activation, gate, up, options)
+            product = gate_pair(kernels, activation, gate, up, options)
         if product is None:
             product = _gate_in_torch(self, known, projected[0], projected[1], options)
             kernels = kernels_for(product)
         return project(kernels, product, (down,))[0]
 
     return forward
-
-
-def make_expert_gate(stock: Any, known: Known) -> Callable[..., Tensor]:
-    activations, is_clamped = known_activations(), "limit" in known.names
-
-    def apply_gate(self: Module, gate_up: Tensor) -> Tensor:
-        kernels = kernels_for(gate_up) if known.holds(self) else None
-        activation = activation_of(self, known, activations)
-        options = _clamp_options(self, known, activation) if is_clamped else {}
-        product = None
-        if kernels is not None and activation is not None and options is not None:
-            if known.form.interleaved:
-                product = _gate(kernels, activation, gate_up[..., ::2], gate_up[..., 1::2], options)
-            else:
-                product = _gate_halves(kernels, activation, gate_up, options)
-        return getattr(stock, EXPERT_GATE)(self, gate_up) if product is None else product
-
-    return apply_gate

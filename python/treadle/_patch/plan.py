@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from treadle._patch import forms, head
 from treadle._patch.attention_plan import attentions_under, is_causal_attention, why_stock
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.classes import IS_TRUNK, REGISTRY, patched_class, stock_class
+from treadle._patch.experts import most_choices_of
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.forms import Role
 from treadle._patch.fp8_linear import Fp8Linear
@@ -209,13 +211,19 @@ class _Planner:
             raise UnknownFormError("its activation has a hook, or is not one of ours")
         is_one_tensor = "gate_up" in known.names
         if isinstance(form, forms.ExpertGate):
+            try:
+                if (most := most_choices_of(module, plan.cls)) < math.inf:
+                    plan.reason = f"beyond {most:.0f} choices a call has transformers' products"
+                return "experts"
+            except UnknownFormError as error:
+                plan.reason = str(error)
             implementation = getattr(
                 getattr(module, "config", None), "_experts_implementation", None
             )
             calls_gate = EXPERT_GATE in inspect.unwrap(type(module).forward).__code__.co_names
             if implementation not in ("grouped_mm", "batched_mm") and not calls_gate:
                 raise UnknownFormError(f"its implementation, {implementation}, has its own gate")
-            is_one_tensor, plan.reason = not form.interleaved, "its products are transformers' own"
+            is_one_tensor = not form.interleaved
         if activation == "silu":
             return "silu_and_mul" if is_one_tensor else "swiglu"
         return "gelu_and_mul" if is_one_tensor else "geglu"

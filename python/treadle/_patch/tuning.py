@@ -1,8 +1,9 @@
-"""Tells whether our attention is tuned for a kind of call. Where it is not, PyTorch's is faster."""
+"""Tells whether our attention and experts are tuned for a kind of call, or PyTorch's are faster."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,10 +11,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle import _policy
 from treadle._native import Operator
+from treadle._ops.experts import experts
 from treadle._patch.projections import is_emulated_dtype
 from treadle._providers import Explanation, explain, fit_of
 
 _SAMPLE_TOKENS = 256
+# Up to this many tokens to an expert, reading its weights is all the work.
+_FEW_TOKENS = 4
 
 
 def _lags_sdpa(provider: str, device: torch.device, dtype: torch.dtype) -> bool:
@@ -96,3 +100,42 @@ def why_slow(
     return _ask_providers(
         policies, device, dtype, key_width, value_width, has_cap, sinks_dtype, suits_sdpa
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _ask_about_experts(
+    policies: object,
+    device: torch.device,
+    dtype: torch.dtype,
+    width: int,
+    inner: int,
+    is_transposed: bool,
+    activation: str,
+) -> float:
+    def weight(outputs: int, inputs: int) -> torch.Tensor:
+        x = torch.empty((1, outputs, inputs), dtype=dtype, device=device)
+        return x.view(1, inputs, outputs).mT if is_transposed else x
+
+    with _disable_current_modes(), torch.autocast(device.type, enabled=False):
+        matrices = weight(2 * inner, width), weight(width, inner)
+        for tokens, most in ((_SAMPLE_TOKENS, math.inf), (_FEW_TOKENS, _FEW_TOKENS)):
+            x = matrices[0].new_empty(tokens, width)
+            choices = x.new_empty(tokens, 1), x.new_zeros((tokens, 1), dtype=torch.int32)
+            explanation = explain(experts, x, *choices, *matrices, activation=activation)
+            if not _objection(explanation, lambda _: False):
+                return most
+    return 0
+
+
+@torch.compiler.assume_constant_result
+def most_tuned_choices(
+    device: torch.device,
+    dtype: torch.dtype,
+    width: int,
+    inner: int,
+    is_transposed: bool,
+    activation: str,
+) -> float:
+    """The mean number of tokens to an expert up to which our `experts` should run."""
+    policies = (_policy.thread.policy, _policy.process_policy)
+    return _ask_about_experts(policies, device, dtype, width, inner, is_transposed, activation)

@@ -279,6 +279,26 @@ SAMPLE = Family(
     sweep=_grid((1, 8, 64, 256), (49152, 151936)),
     between=_grid((3, 48), (50257, 262144)),
 )
+ROUTE = Family(
+    ("tokens", "experts", "top_k"),
+    example=(5, 8, 2),
+    quick=[(1, 128, 8), (8192, 128, 8)],
+    sweep=_grid((1, 64, 16384), [(8, 2), (128, 8), (512, 10)]),
+)
+# The blocks of Qwen3-30B-A3B, Mixtral-8x7B and GPT-OSS-20B.
+_BLOCKS = ((128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880))
+EXPERTS = Family(
+    ("tokens", "experts", "top_k", "width", "inner"),
+    example=(9, 4, 2, 32, 16),
+    quick=[(128, 16, 2, 512, 256), (8, *_BLOCKS[0]), (16384, *_BLOCKS[0])],
+    sweep=[
+        *_grid((1, 16, 128, 1024), [(32, 4, 1024, 384)]),
+        *_grid((1, 8, 64, 512, 4096, 16384), _BLOCKS),
+    ],
+    between=_grid((3, 48, 700, 12000), [(512, 10, 2048, 512), (60, 4, 2048, 1408)]),
+    largest_tensor=lambda shape: 2 * shape[1] * shape[3] * shape[4],
+    multiply_adds=lambda shape: shape[0] * math.prod(shape[2:]),
+)
 CALL = Family(ROW.axes, example=(1, 64), quick=[(1, 4096)], sweep=[(1, 4096)])
 
 
@@ -343,6 +363,8 @@ OPERATORS = {
     **TILE_WRITERS,
     "linear_cross_entropy": Operator(LOSS),
     "linear_log_probs": Operator(LOSS),
+    **dict.fromkeys(("route", "route_backward"), Operator(ROUTE)),
+    **dict.fromkeys(("experts", "experts_backward"), Operator(EXPERTS)),
     "decode_attention": Operator(DECODING),
     "paged_attention": Operator(PAGED),
     "paged_attention-fp8": Operator(PAGED),

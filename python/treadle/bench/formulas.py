@@ -542,3 +542,68 @@ def sampled_probabilities(
         & ((logits - ordered[..., :1]).exp() >= min_p)
     )
     return logits.masked_fill(~is_kept, -torch.inf).softmax(-1)
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Among equals it takes any. Its ids are int64."""
+    logits = logits.to(_at_least_float32(logits.dtype))
+    scores = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
+    keys = scores if bias is None else scores + bias
+    if top_groups < groups:
+        grouped = keys.unflatten(-1, (groups, -1))
+        ranks = grouped.topk(1 if bias is None else 2).values.sum(-1)
+        is_left_out = ranks < ranks.topk(top_groups).values[:, -1:]
+        keys = grouped.masked_fill(is_left_out[..., None], -torch.inf).flatten(1)
+    ids = keys.topk(top_k).indices
+    weights = scores.gather(-1, ids)
+    if renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights if scale == 1.0 else scale * weights, ids
+
+
+def experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    **options: Any,
+) -> Tensor:
+    """One expert after another, which waits for the device. `options` are those of `swiglu`."""
+    out = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+        tokens, choices = torch.where(ids == expert)
+        both = F.linear(x[tokens], first, None if gate_up_bias is None else gate_up_bias[expert])
+        gate, up = (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, -1)
+        if activation == "silu":
+            hidden = swiglu(up, gate, **options)
+        else:
+            hidden = geglu(up, gate, approximate="none" if activation == "gelu" else "tanh")
+        rows = F.linear(hidden, second, None if down_bias is None else down_bias[expert])
+        out = out.index_add(0, tokens, (rows * weights[tokens, choices, None]).to(x.dtype))
+    return out
+
+
+def grouped_experts(
+    x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    """`experts` with no options, on PyTorch's grouped product. The host does not wait."""
+    sorted_ids, order = ids.flatten().sort()
+    ends = torch.searchsorted(sorted_ids, torch.arange(len(down), device=x.device), right=True)
+    both = F.grouped_mm(x[order // ids.shape[1]], gate_up.mT, offs=ends.int())
+    rows = F.grouped_mm(silu_and_mul(both), down.mT, offs=ends.int())
+    rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, ids.shape)
+    return (rows * weights[..., None]).sum(1)

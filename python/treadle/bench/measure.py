@@ -14,6 +14,7 @@ import treadle
 from treadle.bench import (
     attention_work,
     check,
+    expert_work,
     hardware,
     limit,
     peers,
@@ -27,7 +28,11 @@ from treadle.bench.memory import Memory, duplicate
 from treadle.bench.results import EAGER_F32, LIMIT, OURS, Environment, Row
 from treadle.bench.work import NotServed, Work, public_work
 
-_BUILDERS = row_work.BUILDERS | weight_work.BUILDERS | attention_work.BUILDERS | tile_work.BUILDERS
+_BUILDERS = {
+    op: builder
+    for module in (row_work, weight_work, attention_work, tile_work, expert_work)
+    for op, builder in module.BUILDERS.items()
+}
 # A case that moves more than this is timed out of cache: it cycles through enough copies of its
 # tensors to fill the last cache several times.
 _LARGEST_CACHED_BYTES = 17 << 20

@@ -14,6 +14,7 @@ FLOATS = {"f32": 10, "f16": 8, "bf16": 9}
 _INT8, _INT32, _INT64, _FLOAT32, _FLOAT8 = 0, 2, 3, 10, 12
 
 _CONTEXT_LENGTH = 4096
+_EXPERTS = 8
 _PAGE_SIZE = 16
 _TILE = 128
 _DEFAULT_SHAPES = {
@@ -41,6 +42,7 @@ _DTYPES = {
 _OWN_DTYPES = {
     **{op: {"out": _INT64} for op in ("argmax", "sample")},
     **{op: {"out": _FLOAT8} for op in ("rms_norm_fp8", "silu_and_mul_fp8")},
+    "route": {"weights": _FLOAT32},
     "linear_fp8": {"x": _FLOAT8, "weight": _FLOAT8},
     **{
         op: {"weight": _INT8}
@@ -144,6 +146,14 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         "write_cache": {**paged, "slots": shape[:1]},
         "paged_attention": {**paged, "block_table": (shape[0], pages), "lengths": shape[:1]},
         "embedding": {"ids": rows, "table": (features, width)},
+        "route": dict.fromkeys(("weights", "ids"), (*rows, 1)),
+        "experts": {
+            **dict.fromkeys(("weights", "ids"), (*rows, 1)),
+            "x": shape,
+            "gate_up": (_EXPERTS, 2 * features, width),
+            "down": (_EXPERTS, width, features),
+            "projected": (*rows, 2 * features),
+        },
         "argmax": {"out": rows},
         "sample": dict.fromkeys(("seeds", "offsets", "out"), rows),
         "stream_probe": {"destination0": shape},

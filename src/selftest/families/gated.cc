@@ -9,11 +9,6 @@ namespace {
 
 constexpr double kGateSize = 6;
 
-Activated Swish(double x, Approx alpha) {
-  const Approx sigmoid = Sigmoid(alpha * x);
-  return {x * sigmoid, sigmoid * (1 + alpha * x * (1 - sigmoid))};
-}
-
 // Halves of one column each make the gates and the values alternate.
 Shape ResultShape(const Builder& b) {
   const bool adds_axis =
@@ -37,12 +32,7 @@ std::vector<View> PlaceAlternating(Builder& b, const Shape& shape) {
 // Returns the tensor that the forward result may overwrite, if there is one.
 const Array* DescribeInputs(Builder& b, Shape shape) {
   b.SetFlag("exact");
-  if (b.Is("silu") || b.Is("swiglu")) {
-    // Every dtype holds this limit, so some elements equal it.
-    b.Set("limit", b.Has("limit") ? 1.5 : 0);
-    b.Set("alpha_minus_one", b.Has("alpha") ? 0.702 : 0);
-    b.Set("up_offset", b.Has("up_offset") ? 1 : 0);
-  }
+  if (b.Is("silu") || b.Is("swiglu")) DescribeSiluOptions(b);
   if (b.Is("_and_mul")) {
     const int64_t rank = std::ssize(shape);
     int64_t dim = b.Has("first_dim") ? 0 : -1;

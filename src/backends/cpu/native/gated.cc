@@ -3,46 +3,13 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <numbers>
 
+#include "backends/cpu/native/activation.h"
 #include "backends/cpu/native/tasks.h"
-#include "backends/cpu/native/transcendental.h"
 
 namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
-
-// The tanh form of GELU is x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)).
-constexpr float kGeluLinear =
-    2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-constexpr float kGeluCubic = 0.044715F * kGeluLinear;
-
-// The costly part of an activation: 1 / sigmoid, which divides x, or for the
-// erf form of GELU the normal CDF, which multiplies it.
-Pack Gating(Activation activation, Pack x) {
-  if (activation == Activation::kGeluErf) [[unlikely]]
-    return NormalBelow(x);
-  if (activation == Activation::kGeluTanh)
-    x = x * Fma(x * x, kGeluCubic, kGeluLinear);
-  return InverseSigmoid(x);
-}
-
-Pack Activate(Activation activation, Pack x, Pack gating) {
-  if (activation == Activation::kGeluErf) [[unlikely]]
-    return x * gating;
-  return x / gating;
-}
-
-Pack SlopeOf(Activation activation, Pack x, Pack gating, Pack activated) {
-  if (activation == Activation::kGeluErf) [[unlikely]]
-    return Fma(x, NormalDensity(x), gating);
-  const Pack sigmoid = 1.0F / gating;
-  const Pack bend = activated * (1.0F - sigmoid);
-  if (activation != Activation::kGeluTanh) return bend + sigmoid;
-  // The sigmoid is flat beyond this bound, and the bound keeps the derivative
-  // of its argument finite.
-  return Fma(bend, Fma(Min(1e4F, x * x), 3 * kGeluCubic, kGeluLinear), sigmoid);
-}
 
 template <Format F>
 [[gnu::flatten]] void GatedBlock(const GatedProblem& p, const Block& block) {
@@ -193,15 +160,6 @@ class RowPairs {
 
   Rows<F> first_, second_;
   bool alternate_, swapped_;
-};
-
-// SiLU with its options. Min and Max keep a NaN, which is their second operand.
-struct ClampedSilu : SiluOptions {
-  Pack Gate(Pack gate) const { return Min(limit, gate); }
-  Pack Gating(Pack gate) const { return InverseSigmoid(Gate(gate) * alpha); }
-  Pack Factor(Pack value) const {
-    return Max(-limit, Min(limit, value)) + up_offset;
-  }
 };
 
 template <Format F>

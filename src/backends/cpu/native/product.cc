@@ -53,6 +53,11 @@ void StreamSums(const Product& p, Range columns, float* scratch) {
   }
 }
 
+// The padding makes room for the layouts of both kernels.
+int64_t StreamedFloats(int64_t rows, int64_t depth) {
+  return kStreamedSums + FewRows::Floats(rows, depth + kLanes + kPack);
+}
+
 // The choices that Accepts and Run must make alike.
 class ProductPlan {
  public:
@@ -70,9 +75,7 @@ class ProductPlan {
     const int64_t work = WorkOf(first, problem.batch.count);
     if (streams_) {
       parts_ = CeilDiv(first.n, kPack);
-      // The padding makes room for the layouts of both kernels.
-      floats_ =
-          kStreamedSums + FewRows::Floats(first.m, first.k + kLanes + kPack);
+      floats_ = StreamedFloats(first.m, first.k);
     } else {
       workers_ = TaskCount(context, kMaxWorkers, work);
       const PackedPlan packed(first, problem.batch.count, workers_);
@@ -157,4 +160,20 @@ TREADLE_END_KERNELS
 const IsaRegistration<Products, GemmOps> kProducts;
 
 }  // namespace
+
+TREADLE_BEGIN_KERNELS
+
+int64_t FloatsToMultiply(int64_t side, int64_t depth) {
+  return std::max(PackedPlan::MostScratchFloats(side),
+                  StreamedFloats(kMostStreamedRows, depth));
+}
+
+void MultiplyOnThisThread(Context context, const GemmProblem& p,
+                          float* scratch) {
+  context.thread_count = 1;
+  context.workspace = scratch;
+  ProductPlan(context, p).Run(context);
+}
+
+TREADLE_END_KERNELS
 }  // namespace treadle::cpu::TREADLE_ISA

@@ -98,6 +98,12 @@ inline Product ProductOf(const GemmProblem& p, int64_t entry) {
   }
 }
 
+// For kernels that share out products themselves. The scratch suffices where m
+// and n are at most `side`, and k is at most `depth`.
+int64_t FloatsToMultiply(int64_t side, int64_t depth);
+void MultiplyOnThisThread(Context context, const GemmProblem& p,
+                          float* scratch);
+
 TREADLE_END_KERNELS
 }  // namespace treadle::cpu::TREADLE_ISA
 

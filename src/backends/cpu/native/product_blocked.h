@@ -150,6 +150,14 @@ class PackedPlan {
            (words_ > depth_ ? RoundUp(rows_, kTileRows) * columns_ : 0);
   }
 
+  // A bound on that for any product whose m and n are at most `side`.
+  static int64_t MostScratchFloats(int64_t side) {
+    const int64_t rows = std::min(side, kMostBlockRows) + 2 * kTileRows + 32;
+    const int64_t columns = std::min(RoundUp(side, kPack), kMostBlockColumns);
+    return rows * (kPackedStride + columns) + kTileRows * kSlabColumns +
+           (kDepth + 1) * std::min(kSlabColumns, columns);
+  }
+
   template <typename Factor>
   void Multiply(const Product& p, const Factor& factor, int64_t block,
                 float* memory) const {

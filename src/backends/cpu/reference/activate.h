@@ -2,6 +2,7 @@
 #ifndef TREADLE_BACKENDS_CPU_REFERENCE_ACTIVATE_H_
 #define TREADLE_BACKENDS_CPU_REFERENCE_ACTIVATE_H_
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -33,6 +34,15 @@ inline Activated Activate(Activation activation, float x, float alpha = 1) {
   }
   return {static_cast<float>(z * below),
           static_cast<float>(below + z * density)};
+}
+
+inline Activated ActivateClamped(Activation activation,
+                                 const SiluOptions& options, float gate) {
+  return Activate(activation, std::min(gate, options.limit), options.alpha);
+}
+
+inline float Factor(const SiluOptions& options, float value) {
+  return std::clamp(value, -options.limit, options.limit) + options.up_offset;
 }
 
 }  // namespace treadle::cpu::reference

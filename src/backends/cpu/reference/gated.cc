@@ -5,15 +5,6 @@
 namespace treadle::cpu::reference {
 namespace {
 
-Activated ActivateClamped(const GatedProblem& p, float gate) {
-  return Activate(p.activation, std::min(gate, p.options.limit),
-                  p.options.alpha);
-}
-
-float Factor(const SiluOptions& options, float value) {
-  return std::clamp(value, -options.limit, options.limit) + options.up_offset;
-}
-
 struct Gated : Provider {
   static treadle_status Run(const Context& /*context*/, const GatedProblem& p) {
     for (int64_t row = 0; row < p.rows.count; ++row) {
@@ -22,7 +13,7 @@ struct Gated : Provider {
       const Vector out = p.rows.Row(p.out, row);
       for (int64_t i = 0; i < p.width; ++i) {
         Set(out, i,
-            ActivateClamped(p, Get(gate, i)).value *
+            ActivateClamped(p.activation, p.options, Get(gate, i)).value *
                 Factor(p.options, Get(value, i)));
       }
     }
@@ -38,7 +29,8 @@ struct GatedBackward : Provider {
       for (int64_t i = 0; i < p.width; ++i) {
         const float gate = Get(of(p.gate), i);
         const float value = Get(of(p.value), i);
-        const Activated activated = ActivateClamped(p, gate);
+        const Activated activated =
+            ActivateClamped(p.activation, p.options, gate);
         const float factor = Factor(p.options, value);
         const float dy = Get(of(p.grad_out), i);
         Set(of(p.grad_gate), i,

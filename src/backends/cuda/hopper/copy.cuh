@@ -71,6 +71,17 @@ TREADLE_DEVICE void StartBoxLoad(uint32_t to, const CUtensorMap& map,
 #undef TREADLE_LOAD
 }
 
+// The same for one matrix of several, into this block.
+TREADLE_DEVICE void StartBoxLoad(uint32_t to, const CUtensorMap& map,
+                                 int column, int row, int matrix,
+                                 Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx"
+      "::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier.address())
+      : "memory");
+}
+
 TREADLE_DEVICE void StartBoxStore(uint32_t from, const CUtensorMap& map,
                                   int column, int row) {
   asm volatile(

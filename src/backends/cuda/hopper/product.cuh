@@ -105,14 +105,18 @@ struct InputQueue {
 };
 
 template <DenseAxes kAxes>
+struct ProductStage {
+  FactorTile<kBlockRows, kAxes != DenseAxes::kOuterOuter> left;
+  FactorTile<kTileColumns, kAxes == DenseAxes::kInnerInner> right;
+};
+
+template <DenseAxes kAxes>
 struct ProductMemory {
   static constexpr int kStages = 4;
-  struct Stage {
-    FactorTile<kBlockRows, kAxes != DenseAxes::kOuterOuter> left;
-    FactorTile<kTileColumns, kAxes == DenseAxes::kInnerInner> right;
-  };
+  // Whether a lone block's threads fill the stages, and not a pair's engines.
+  static constexpr bool kIsGathered = false;
 
-  Stage stages[kStages];
+  ProductStage<kAxes> stages[kStages];
   InputQueue inputs[kProductWarps];
   Ring<kStages> ring;
 };
@@ -161,57 +165,57 @@ TREADLE_DEVICE float4* PartOf(const ProductPlan& plan, int number, int rank,
          warps * (kWarpRows * kTileColumns / 4) + Lane();
 }
 
-// A computing warpgroup, with 64 rows of each tile.
-template <DataType kDtype, typename Memory, typename Epilogue>
-class ProductGroup {
+// The sums of a computing warpgroup, which has 64 rows of each tile.
+template <DataType kDtype, typename Memory>
+class TileSums {
  public:
-  TREADLE_DEVICE ProductGroup(
-      const ProductParams<typename Epilogue::Results>& p, Memory& m, int warp)
-      : plan_(p.plan),
-        m_(m),
-        warp_(warp),
-        epilogue_(p.results, m.inputs[warp]) {}
+  TREADLE_DEVICE TileSums(Memory& m, int warp) : m_(m), warp_(warp) {}
 
-  TREADLE_DEVICE void Run() {
-    int index = blockIdx.x;
-    for (ProductItem item(plan_, index);; index += gridDim.x) {
-      epilogue_.Begin(plan_, item, warp_);
-      const unsigned steps = item.steps();
-      unsigned step = 0;
-      TREADLE_UNROLLED (chore, Epilogue::kChores) {
-        const unsigned end = StepsBefore(chore, steps);
+  TREADLE_DEVICE Sums<kTileColumns>& sums() { return sums_; }
+
+  // Does the epilogue's chores among the steps, and then calls look_ahead().
+  template <typename Epilogue, typename LookAhead>
+  TREADLE_DEVICE void Multiply(unsigned steps, Epilogue& epilogue,
+                               LookAhead look_ahead) {
+    unsigned step = 0;
+    TREADLE_UNROLLED (chore, Epilogue::kChores) {
+      const unsigned end = StepsBefore<Epilogue>(chore, steps);
 #pragma unroll 1
-        for (; step < end; ++step) Multiply(step > 0);
-        epilogue_.DoChore(chore);
-      }
-      item = ProductItem(plan_, index + gridDim.x);
+      for (; step < end; ++step) Step(step > 0);
+      epilogue.DoChore(chore);
+    }
+    look_ahead();
 #pragma unroll 1
-      for (; step < steps; ++step) Multiply(step > 0);
-      WaitForProducts<0>(sums_);
-      if (steps == 0) return;
-      ReleaseLastStage();
-      if (Epilogue::kIsLinear && index >= plan_.whole_tiles) {
-        sums_.StoreTo(
-            PartOf(plan_, index - plan_.whole_tiles, blockIdx.y, warp_));
-      }
-      epilogue_.Hold(sums_);
+    for (; step < steps; ++step) Step(step > 0);
+    WaitForProducts<0>(sums_);
+  }
+
+  TREADLE_DEVICE void ReleaseLastStage() {
+    if constexpr (Memory::kIsGathered) {
+      if (Lane() == 0) m_.ring.Empty(use_ - 1).Arrive();
+    } else if (Lane() < kPairBlocks) {
+      m_.ring.Empty(use_ - 1).ArriveInBlock(Lane());
     }
   }
 
  private:
   // Heavy chores are spread out, or those of all blocks would swamp the memory
   // at once. Light ones go first, which leaves one long loop.
+  template <typename Epilogue>
   static TREADLE_DEVICE unsigned StepsBefore(unsigned chore, unsigned steps) {
     constexpr unsigned kGaps = Epilogue::kChores + 1;
     return Epilogue::kIsHeavy ? (steps * (chore + 1) + kGaps - 1) / kGaps
                               : min(steps, chore + 1);
   }
 
-  TREADLE_DEVICE void Multiply(bool adds) {
+  TREADLE_DEVICE void Step(bool adds) {
     const auto& stage = m_.stages[m_.ring.Stage(use_)];
     const auto left = stage.left.Operand(warp_ / kGroupWarps);
     const auto right = stage.right.Operand();
     m_.ring.WaitUntilFull(use_);
+#ifndef NO_FENCE
+    if constexpr (Memory::kIsGathered) FenceSharedStores();
+#endif
     // An instruction starts only as the one before ends, so waiting after all
     // four would hold the last stage for most of another step.
     StartProduct<kDtype, kInnerStep>(sums_, left, right, adds);
@@ -222,16 +226,45 @@ class ProductGroup {
     ++use_;
   }
 
-  TREADLE_DEVICE void ReleaseLastStage() {
-    if (Lane() < kPairBlocks) m_.ring.Empty(use_ - 1).ArriveInBlock(Lane());
-  }
-
-  const ProductPlan& plan_;
   Memory& m_;
   const int warp_;  // Among those that compute.
-  Epilogue epilogue_;
   uint32_t use_ = 0;
   Sums<kTileColumns> sums_;
+};
+
+// A computing warpgroup's walk over its items.
+template <DataType kDtype, typename Memory, typename Epilogue>
+class ProductGroup {
+ public:
+  TREADLE_DEVICE ProductGroup(
+      const ProductParams<typename Epilogue::Results>& p, Memory& m, int warp)
+      : plan_(p.plan),
+        warp_(warp),
+        epilogue_(p.results, m.inputs[warp]),
+        tile_(m, warp) {}
+
+  TREADLE_DEVICE void Run() {
+    int index = blockIdx.x;
+    for (ProductItem item(plan_, index);; index += gridDim.x) {
+      epilogue_.Begin(plan_, item, warp_);
+      const unsigned steps = item.steps();
+      tile_.Multiply(steps, epilogue_,
+                     [&] { item = ProductItem(plan_, index + gridDim.x); });
+      if (steps == 0) return;
+      tile_.ReleaseLastStage();
+      if (Epilogue::kIsLinear && index >= plan_.whole_tiles) {
+        tile_.sums().StoreTo(
+            PartOf(plan_, index - plan_.whole_tiles, blockIdx.y, warp_));
+      }
+      epilogue_.Hold(tile_.sums());
+    }
+  }
+
+ private:
+  const ProductPlan& plan_;
+  const int warp_;  // Among those that compute.
+  Epilogue epilogue_;
+  TileSums<kDtype, Memory> tile_;
 };
 
 template <DataType kDtype, typename Memory, typename Epilogue>

@@ -15,6 +15,10 @@ TREADLE_DEVICE float NormalCdf(float x) {
   return 0.5F * erfcf(-0.70710678118654752F * x);
 }
 
+TREADLE_DEVICE float NormalDensity(float x) {
+  return 0.3989422804014327F * expf(-0.5F * x * x);
+}
+
 template <bool kFast>
 TREADLE_DEVICE Floats Activate(Floats x, Activation activation) {
   if (activation == Activation::kSilu) {
@@ -36,8 +40,7 @@ TREADLE_DEVICE Floats ActivateWithSlope(Floats& x, Activation activation) {
   if (activation == Activation::kGeluErf) {
     TREADLE_UNROLLED (j, kPack) {
       const float cdf = NormalCdf(x[j]);
-      slope[j] =
-          fmaf(0.3989422804014327F * x[j], expf(-0.5F * x[j] * x[j]), cdf);
+      slope[j] = fmaf(x[j], NormalDensity(x[j]), cdf);
       x[j] *= cdf;
     }
     return slope;

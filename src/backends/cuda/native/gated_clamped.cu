@@ -102,21 +102,6 @@ class PackPair {
   int64_t pack_, width_;
 };
 
-// Unlike fminf and fmaxf, these keep a NaN.
-TREADLE_DEVICE float AtMost(float x, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-TREADLE_DEVICE float AtLeast(float x, float limit) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-
-TREADLE_DEVICE float Factor(float value, const SiluOptions& options) {
-  return AtLeast(AtMost(value, options.limit), -options.limit) +
-         options.up_offset;
-}
-
 template <typename A>
 __global__ void __launch_bounds__(256)
     ClampedKernel(const __grid_constant__ Params<GatedProblem> p,

@@ -1,8 +1,9 @@
-// The sigmoid and SiLU.
+// The sigmoid, and SiLU with its clamps.
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_SILU_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_SILU_CUH_
 
 #include "backends/cuda/native/access.cuh"
+#include "ops/activation.h"
 
 namespace treadle::cuda {
 
@@ -16,6 +17,21 @@ template <bool kFast>
 TREADLE_DEVICE Floats Silu(Floats x) {
   TREADLE_UNROLLED (j, kPack) x[j] = TimesSigmoid<kFast>(x[j], x[j]);
   return x;
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+TREADLE_DEVICE float AtMost(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+TREADLE_DEVICE float AtLeast(float x, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
+TREADLE_DEVICE float Factor(float value, const SiluOptions& options) {
+  return AtLeast(AtMost(value, options.limit), -options.limit) +
+         options.up_offset;
 }
 
 }  // namespace treadle::cuda

@@ -1,0 +1,150 @@
+"""A block's routed experts: all of them in one operator, or else only their activation."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from treadle._ops.experts import experts
+from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD
+from treadle._patch.kernels import autocast_dtype, kernels_for
+from treadle._patch.mlps import (
+    activation_of,
+    clamp_options,
+    gate_halves,
+    gate_pair,
+    known_activations,
+)
+from treadle._patch.recognition import EXPERT_GATE, Known, UnknownFormError, is_from
+from treadle._patch.tuning import most_tuned_choices
+from treadle._torch.plain import is_plain_tensor
+
+_MODULE = "transformers.integrations.moe"
+# These compute the same, from the options that a class gives transformers' decorator.
+_IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
+_KNOWN_OPTIONS = frozenset(
+    ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
+)
+_INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
+
+
+def _is_decorated(stock: Any) -> bool:
+    """Whether its forward only asks transformers' registry, with no option that is new to us."""
+    if not (is_from(stock.forward, _MODULE) and is_from(stock.__init__, _MODULE)):
+        return False
+    registry = inspect.getclosurevars(stock.forward).nonlocals.get("experts_interface")
+    options = set(stock.__init__.__code__.co_freevars) - {"original_init"}
+    return registry is sys.modules[_MODULE].ALL_EXPERTS_FUNCTIONS and options <= _KNOWN_OPTIONS
+
+
+@torch.compiler.assume_constant_result
+def _is_stock_implementation(name: str | None) -> bool:
+    function = sys.modules[_MODULE].ALL_EXPERTS_FUNCTIONS.get(name)
+    return name in _IMPLEMENTATIONS and is_from(function, _MODULE)
+
+
+def _read_block(module: Any, known: Known, activations: dict[type, Any]) -> dict[str, Any] | str:
+    """The arguments of `experts` that the module holds, or why it is not that operator."""
+    implementation = module.config._experts_implementation
+    if not _is_stock_implementation(implementation):
+        return f"its implementation, {implementation}, has its own products"
+    if not module.has_gate or getattr(module, "has_post_expert_norm", False):
+        return "it has no gate, or has a norm after each expert"
+    activation = activation_of(module, known, activations)
+    options = clamp_options(module, known, activation) if "limit" in known.names else {}
+    if activation is None or options is None or not known.holds(module):
+        return "its activation has a hook, or is not one of ours"
+    tensors = {"gate_up": module.gate_up_proj, "down": module.down_proj}
+    if module.has_bias:
+        tensors |= {"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias}
+    for each in tensors.values():
+        if not (is_plain_tensor(each) and each.is_contiguous()):
+            return "its weights are not plain dense tensors"
+        if each.dtype != tensors["down"].dtype:
+            return "its weights differ in dtype"
+    if module.is_transposed:
+        tensors |= {name: tensors[name].mT for name in ("gate_up", "down")}
+    return {**tensors, **options, "activation": activation, "interleaved": known.form.interleaved}
+
+
+def _most_choices(block: dict[str, Any]) -> float:
+    """Of all tokens together, up to which our operator should run."""
+    down = block["down"]
+    count, width, inner = map(int, down.shape)
+    is_transposed, activation = not down.is_contiguous(), block["activation"]
+    return count * most_tuned_choices(
+        down.device, down.dtype, width, inner, is_transposed, activation
+    )
+
+
+def most_choices_of(module: Module, cls: Any) -> float:
+    """The same for a module of this patched class. Raises UnknownFormError if there are none."""
+    if getattr(cls, OUR_FORWARD, None) is None:
+        raise UnknownFormError("its products are transformers' own")
+    block = _read_block(module, getattr(cls, KNOWN_AS), known_activations())
+    if isinstance(block, str):
+        raise UnknownFormError(block)
+    down = block["down"]
+    kernels = kernels_for(down)
+    if kernels is None or not kernels.is_complete or not (most := _most_choices(block)):
+        kind = str(down.dtype).removeprefix("torch.")
+        raise UnknownFormError(
+            f"no provider is tuned for its {kind} products on {down.device.type}"
+        )
+    return most
+
+
+def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | None:
+    """None if the class has a forward of its own."""
+    if not _is_decorated(stock):
+        return None
+    activations, stock_forward = known_activations(), stock.forward
+
+    def run(module: Module, x: Any, ids: Any, weights: Any) -> Tensor | None:
+        kernels = kernels_for(x)
+        if kernels is None or not kernels.is_complete or stock.forward is not stock_forward:
+            return None
+        block = _read_block(module, known, activations)
+        if isinstance(block, str) or block["down"].dtype != x.dtype:
+            return None
+        are_usual = type(ids) is Tensor and is_plain_tensor(weights) and x.dim() == ids.dim() == 2
+        if not are_usual or autocast_dtype(x) not in (None, x.dtype):
+            return None
+        most = _most_choices(block)
+        if most < torch.inf and ids.numel() > most:
+            return None
+        return experts(x.contiguous(), weights, ids, **block)
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Tensor:
+        inputs = [*args, *[kwargs[name] for name in _INPUTS[len(args) :] if name in kwargs]]
+        is_usual = len(inputs) == len(args) + len(kwargs) == len(_INPUTS)
+        out = run(self, *inputs) if is_usual else None
+        return stock.forward(self, *args, **kwargs) if out is None else out
+
+    return forward
+
+
+def make_expert_gate(stock: Any, known: Known) -> Callable[..., Tensor]:
+    activations, is_clamped = known_activations(), "limit" in known.names
+
+    def apply_gate(self: Module, gate_up: Tensor) -> Tensor:
+        kernels = kernels_for(gate_up) if known.holds(self) else None
+        activation = activation_of(self, known, activations)
+        options = clamp_options(self, known, activation) if is_clamped else {}
+        product = None
+        if kernels is not None and activation is not None and options is not None:
+            if known.form.interleaved:
+                product = gate_pair(
+                    kernels, activation, gate_up[..., ::2], gate_up[..., 1::2], options
+                )
+            else:
+                product = gate_halves(kernels, activation, gate_up, options)
+        return getattr(stock, EXPERT_GATE)(self, gate_up) if product is None else product
+
+    return apply_gate

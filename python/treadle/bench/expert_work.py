@@ -1,0 +1,81 @@
+"""Builds the work of `route` and `experts`. Tokens choose their experts evenly, at random."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+import treadle
+from treadle.bench import formulas
+from treadle.bench.cases import Shape
+from treadle.bench.memory import Memory
+from treadle.bench.work import Builder, Work, size_of
+
+# Up to this many tokens to an expert, reading the weights takes longer than the arithmetic does.
+_MEMORY_BOUND_TOKENS = 16
+# Each product's result is rounded, and so is the activation's.
+_ROUNDINGS = 2
+
+
+def _route(op: str, memory: Memory, shape: Shape) -> Work:
+    tokens, count, top_k = shape
+    # A row's best logits are distinct in any dtype, or the sides could choose otherwise.
+    ranks = torch.rand(tokens, count, device=memory.device).argsort(-1)
+    logits = memory.empty(tokens, count).copy_(ranks / -16)
+    work = Work(formulas.route, (logits,), treadle.route, options={"top_k": top_k})
+    work.bytes_read, work.bytes_written = size_of(logits), 8 * tokens * top_k
+    if op == "route":
+        return work
+
+    def only_weights(function: Any) -> Any:
+        return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs)[0])
+
+    work.formula, work.ours = only_weights(work.formula), only_weights(work.ours)
+    work.differentiated, work.upstream = (0,), (memory.random(tokens, top_k).float(),)
+    work.bytes_read, work.bytes_written = work.bytes_moved, size_of(logits)
+    return work
+
+
+@functools.cache
+def _compiled_experts() -> Any:
+    return torch.compile(formulas.grouped_experts, dynamic=False, fullgraph=True)
+
+
+def _experts(op: str, memory: Memory, shape: Shape) -> Work:
+    tokens, count, top_k, width, inner = shape
+    scores, ids = torch.rand(tokens, count, device=memory.device).topk(top_k)
+    # The weights are normal values, so this keeps the sums near 1.
+    x = memory.empty(tokens, width).copy_(memory.random(tokens, width) * width**-0.5)
+    weights = (scores / scores.sum(-1, keepdim=True)).to(memory.dtype)
+    matrices = memory.random(count, 2 * inner, width), memory.random(count, width, inner)
+    read = size_of(matrices) // count * len(ids.unique())
+    is_memory_bound = tokens * top_k <= _MEMORY_BOUND_TOKENS * count
+    work = Work(
+        formulas.experts,
+        (x, weights, ids, *matrices),
+        treadle.experts,
+        bytes_read=read + size_of(x),
+        bytes_written=size_of(x),
+        flops=6 * tokens * top_k * width * inner,
+        precision=_ROUNDINGS * torch.finfo(memory.dtype).eps,
+        has_limit=is_memory_bound,
+        always_cold=True,
+        takes_turns=not is_memory_bound,
+        peers={
+            "eager": formulas.grouped_experts,
+            "compile": lambda *inputs: _compiled_experts()(*inputs),
+        },
+    )
+    if op == "experts_backward":
+        work.differentiated, work.upstream = (0, 1, 3, 4), (memory.activations(tokens, width),)
+        work.bytes_written += size_of(matrices)
+        work.flops *= 2
+    return work
+
+
+BUILDERS: dict[str, Builder] = {
+    **dict.fromkeys(("route", "route_backward"), _route),
+    **dict.fromkeys(("experts", "experts_backward"), _experts),
+}

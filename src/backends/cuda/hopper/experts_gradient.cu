@@ -1,0 +1,174 @@
+// The gradients of the experts' weights. An item is 128 by 256 of one expert's,
+// and its inner axis is that expert's slots. Both factors are gathered, and
+// rows of zeros fill the last step.
+#include "backends/cuda/hopper/gathered_product.cuh"
+
+namespace treadle::cuda::hopper {
+namespace {
+
+// A part of the sorted slots.
+struct SlotRange {
+  int first = 0, end = 0;
+};
+
+struct GradientParams : StepParams<GroupedGradient> {
+  TREADLE_DEVICE bool Has(unsigned index) const {
+    return index < sorted.choices.experts * down * across;
+  }
+  TREADLE_DEVICE int ExpertOf(unsigned index) const {
+    return static_cast<int>(index / (down * across));
+  }
+  TREADLE_DEVICE int FirstRow(unsigned index) const {
+    return static_cast<int>(index / across % down) * kBlockRows;
+  }
+  TREADLE_DEVICE int FirstColumn(unsigned index) const {
+    return static_cast<int>(index % across) * kTileColumns;
+  }
+  TREADLE_DEVICE SlotRange SlotsOf(unsigned index) const {
+    if (!Has(index)) return {};
+    return {sorted.starts[ExpertOf(index)], sorted.starts[ExpertOf(index) + 1]};
+  }
+
+  unsigned down, across;
+};
+
+template <DataType kDtype>
+class GradientEpilogue : HeldTile<kDtype> {
+ public:
+  static constexpr bool kIsHeavy = true;
+  static constexpr int kChores = kTileUnits / 2;
+
+  TREADLE_DEVICE GradientEpilogue(const GradientParams& p, int warp)
+      : p_(p),
+        row_(warp * kWarpRows + FirstRowOfLane()),
+        coming_(p.SlotsOf(blockIdx.x)) {}
+
+  TREADLE_DEVICE unsigned Begin(int index) {
+    const unsigned slots = Uniform(coming_.end - coming_.first);
+    coming_ = p_.SlotsOf(index + gridDim.x);
+    index_ = index;
+    // An expert with no slots takes one step of zeros.
+    return p_.Has(index) ? max((slots + kStepDepth - 1) / kStepDepth, 1U) : 0;
+  }
+
+  TREADLE_DEVICE void DoChore(int chore) {
+    StridedRows out = p_.out;
+    out.data =
+        static_cast<uint16_t*>(out.data) + held_.expert * p_.out.expert_stride;
+    StoreTwoUnits(out, static_cast<int>(p_.out.inputs), held_, chore,
+                  [&](int unit) { return this->Unit(unit); });
+  }
+
+  TREADLE_DEVICE void Hold(Sums<kTileColumns>& sums) {
+    HeldTile<kDtype>::Hold(sums);
+    TREADLE_UNROLLED (i, 2) {
+      const int row = p_.FirstRow(index_) + row_ + 8 * i;
+      held_.rows[i] = row < static_cast<int>(p_.out.outputs) ? row : -1;
+    }
+    held_.column = p_.FirstColumn(index_) + Lane() % 4 * kUnitElements;
+    held_.expert = p_.ExpertOf(index_);
+  }
+
+ private:
+  const GradientParams& p_;
+  const int row_;
+  int index_ = 0;
+  SlotRange coming_;
+  GatheredPlaces held_;
+};
+
+template <DataType kDtype>
+struct GradientWork {
+  using Params = GradientParams;
+  using Memory = GatheredMemory<DenseAxes::kOuterOuter>;
+  using Epilogue = GradientEpilogue<kDtype>;
+  static constexpr int kArrivals = kGroupThreads;
+  static constexpr int kOwnSlots = kStepDepth / kGroupWarps;  // Of a warp.
+
+  // A lane's row of each factor, in one of the two steps from `first`.
+  static TREADLE_DEVICE int2 NumbersAt(const Params& p, int first, int end,
+                                       int warp) {
+    const int at = first + Lane() / kOwnSlots * kStepDepth + warp * kOwnSlots +
+                   Lane() % kOwnSlots;
+    if (at >= end) return {-1, -1};
+    return {p.left.RowNumbers(p.sorted)[at], p.right.RowNumbers(p.sorted)[at]};
+  }
+
+  // Starts a warp's rows of one step. Their numbers are in the lanes from
+  // `first_lane`.
+  template <typename Tile>
+  static TREADLE_DEVICE void Gather(Tile& tile, const StridedRows& x,
+                                    int column, int columns, int number,
+                                    int first_lane, int warp) {
+    constexpr int kUnits = Tile::kColumns / kUnitElements;  // Of a row.
+    constexpr int kAtOnce = kWarp / kUnits;
+    const int unit = Lane() % kUnits;
+    column += unit * kUnitElements;
+    const RowUnits units(x, column);
+    const uint32_t panel =
+        tile.Address(warp * kOwnSlots) + unit / 8 * Tile::kPanelBytes;
+    // Within eight rows, a unit's place differs only in these bits.
+    uint32_t first = panel + SwizzledOffset(Lane() / kUnits, unit);
+    // Or the compiler would keep every address, and run out of registers.
+    asm volatile("" : "+r"(first), "+r"(first_lane));
+    first_lane += Lane() / kUnits;
+    TREADLE_UNROLLED (i, kOwnSlots / kAtOnce) {
+      const int own = i * kAtOnce;
+      const int row = __shfl_sync(kAllLanes, number, first_lane + own);
+      StartCopy<kUnitBytes>((first ^ own % 8 * kUnitBytes) + own * kRowBytes,
+                            units[row], column < columns && row >= 0);
+    }
+  }
+
+  // The rows' numbers are read two steps before they are needed.
+  static TREADLE_DEVICE void Load(const Params& p, Memory& m, int warp) {
+    SlotRange slots = p.SlotsOf(blockIdx.x);
+    SlotRange next_slots = p.SlotsOf(blockIdx.x + gridDim.x);
+    int2 numbers = NumbersAt(p, slots.first, slots.end, warp);
+    uint32_t use = 0;
+    for (int index = blockIdx.x; p.Has(index); index += gridDim.x) {
+      const SlotRange later_slots = p.SlotsOf(index + 2 * gridDim.x);
+      const int row = p.FirstRow(index), column = p.FirstColumn(index);
+      do {
+        const int later = slots.first + 2 * kStepDepth;
+        const SlotRange coming =
+            later < slots.end ? SlotRange{later, slots.end} : next_slots;
+        const int2 next_numbers = NumbersAt(p, coming.first, coming.end, warp);
+        int first_lane = 0;
+#pragma unroll 1
+        do {
+          auto& stage = m.stages[m.ring.Stage(use)];
+          m.ring.WaitUntilEmpty(use);
+          Gather(stage.left, p.left, row, static_cast<int>(p.out.outputs),
+                 numbers.x, first_lane, warp);
+          Gather(stage.right, p.right, column, static_cast<int>(p.out.inputs),
+                 numbers.y, first_lane, warp);
+          m.ring.Full(use++).ArriveAfterCopies();
+          slots.first += kStepDepth;
+          first_lane += kOwnSlots;
+        } while (first_lane < kWarp && slots.first < slots.end);
+        numbers = next_numbers;
+      } while (slots.first < slots.end);
+      slots = next_slots;
+      next_slots = later_slots;
+    }
+  }
+};
+
+}  // namespace
+
+treadle_status ExpertSteps::Run(const GroupedGradient& given) const {
+  const GroupedGradient p = given.out.step == 1 ? given : given.Transposed();
+  const GradientParams params{
+      {p, sorted_},
+      static_cast<unsigned>(CeilDiv(p.out.outputs, kBlockRows)),
+      static_cast<unsigned>(CeilDiv(p.out.inputs, kTileColumns))};
+  const auto launch = dtype_ == kBF16
+                          ? LaunchGathered<kBF16, GradientWork<kBF16>>
+                          : LaunchGathered<kF16, GradientWork<kF16>>;
+  return launch(context_, device_,
+                int64_t{sorted_.choices.experts} * params.down * params.across,
+                params);
+}
+
+}  // namespace treadle::cuda::hopper
