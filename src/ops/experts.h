@@ -187,6 +187,7 @@ inline ExpertsBackwardProblem Lower(const ExpertsBackwardArgs& a) {
           ExpertMatricesOf(a.grad_down)};
 }
 
+using RouteOps = OpList<RouteArgs, RouteBackwardArgs>;
 using ExpertsOps = OpList<ExpertsArgs, ExpertsBackwardArgs>;
 
 }  // namespace treadle

@@ -126,8 +126,8 @@ def _packed_attention(attention, query, key, value, query_starts, key_starts):
 def _route_case(*bias, **options):
     def call(route, logits, *given):
         # No two logits are equal in any dtype.
-        apart = torch.tensor([3, 0, 6, 1, 7, 2, 5, 4], device=logits.device)
-        return route(logits / 16 + apart / 2, 3, bias=given[0] if given else None)[0]
+        apart = logits.new_tensor([3, 0, 6, 1, 7, 2, 5, 4])
+        return route(logits / 16 + apart / 2, 3, bias=given[0] if given else None)[0].to(logits)
 
     constants = partial(map, torch.tensor, bias)
     return _case("route", [(5, 8)], constants, call=call, roundings=3, **options)

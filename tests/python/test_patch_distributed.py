@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from every_model import build as build_named
 from fp8_checks import allow_fp8
 from tiny_models import LAYERS, assert_near, counted_calls, fuse_at_any_size, make_ids, make_model
@@ -87,7 +88,30 @@ def check_experts(mesh, batches, own_batches):
     assert counts["experts_backward"] == len(batches) * len(build().model.layers)
 
 
-def check_on_rank(rank, store):
+def check_expert_parallelism(folder, ids):
+    """Each rank holds half of the experts. transformers has bound their stock forward by then."""
+    config = transformers.distributed.DistributedConfig
+    is_newer = hasattr(config, "ep_implementation")
+    options = {"ep_size": WORLD_SIZE} if is_newer else {"enable_expert_parallel": True}
+    stock, model = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=config(tp_size=WORLD_SIZE, **options)
+        ).train()
+        for _ in range(2)
+    )
+    with counted_calls() as counts:
+        losses = [each(ids, labels=ids).loss for each in (treadle.patch(model), stock)]
+        sum(losses).backward()
+    assert counts["silu_and_mul_backward"] == len(model.model.layers)
+    assert_near(*losses)
+    for pair in zip(model.parameters(), stock.parameters(), strict=True):
+        grads = [p.grad.to_local() if isinstance(p.grad, DTensor) else p.grad for p in pair]
+        torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-6)
+    experts = model.model.layers[0].mlp.experts
+    assert WORLD_SIZE * len(experts.down_proj.to_local()) == len(experts.down_proj)
+
+
+def check_on_rank(rank, store, folder):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(minutes=3)
     dist.init_process_group("gloo", f"file://{store}", timeout, WORLD_SIZE, rank)
@@ -125,6 +149,7 @@ def check_on_rank(rank, store):
         fuse_at_any_size(monkeypatch)
         check_lora(mesh, batches, own_batches)
     check_experts(mesh, batches, own_batches)
+    check_expert_parallelism(folder, batches[0])
     with allow_fp8("cpu"):
         check_fp8(mesh, batches)
     dist.destroy_process_group()
@@ -134,4 +159,6 @@ def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Or the mesh would start NCCL too.
-    torch.multiprocessing.spawn(check_on_rank, (tmp_path / "store",), WORLD_SIZE)
+    folder = tmp_path / "experts"
+    build_named("Qwen3MoeForCausalLM").save_pretrained(folder)
+    torch.multiprocessing.spawn(check_on_rank, (tmp_path / "store", folder), WORLD_SIZE)

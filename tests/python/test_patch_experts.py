@@ -48,6 +48,7 @@ def test_gradients_and_greedy_tokens_are_the_stock_ones(device, in_f32, family):
     with counted_calls() as counts:
         assert_trains_alike(model, stock, ids)
     assert counts["experts"] == counts["experts_backward"] == len(blocks_of(model)) > 0
+    assert counts["route"] == counts["route_backward"] == counts["experts"]
     assert row_of_experts(model).operators == ("experts",)
     options = {"max_new_tokens": 6, "do_sample": False, "attention_mask": torch.ones_like(ids)}
     assert torch.equal(*(each.eval().generate(ids, **options) for each in (model, stock)))
@@ -65,6 +66,46 @@ def test_16_bits_are_as_near_as_the_stock_block(family):
     with counted_calls() as counts:
         errors = [relative_error(each(x, ids.long(), weights), expected) for each in (ours, stock)]
     assert counts["experts"] == 1 and errors[0] < 2 * errors[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("Qwen3Moe", {"norm_topk_prob": True}),
+        ("DeepseekV3", {"n_routed_experts": 16, "n_group": 4, "topk_group": 2}),
+        ("DeepseekV3", {"norm_topk_prob": False}),
+    ],
+)
+def test_a_router_returns_what_the_stock_one_does(device, family, settings, dtype):
+    model = build(f"{family}ForCausalLM", **settings).to(device, dtype)
+    stock = next(each for each in model.modules() if type(each).__name__.endswith("Router"))
+    for bias in stock.buffers():
+        bias.normal_(std=0.2)
+    ours = treadle.patch(copy.deepcopy(stock))
+    x = torch.randn(40, stock.weight.shape[1]).to(device, dtype)
+    with counted_calls() as counts:
+        actual, expected = ours(x), stock(x)
+    assert counts["route"] == 1
+    assert [each.dtype for each in actual] == [each.dtype for each in expected]
+    tolerance = 4 * torch.finfo(dtype).eps
+    assert_near(actual[0], expected[0], tolerance)
+    # Neither the order of a token's choices counts, nor which of two equal logits wins.
+    logits = actual[0]
+    by_expert = [logits.float().mul(0).scatter(1, i, w.float()) for _, w, i in (actual, expected)]
+    has_tie = (logits.sort().values.diff() == 0).any(-1)
+    assert_near(*(each[~has_tie] for each in by_expert), tolerance)
+
+
+@pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral"])
+def test_batch_invariance(device, family):
+    model = treadle.patch(build(f"{family}ForCausalLM").to(device, torch.bfloat16))
+    ids = make_ids(device, batch=9, length=40)
+    with treadle.policy(batch_invariant=True):
+        whole = model(ids).logits
+        with torch.no_grad():
+            assert torch.equal(model(ids[3:4, :2]).logits, whole[3:4, :2])
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -132,6 +173,20 @@ def test_what_computes_something_else_stays_stock(change, reason, monkeypatch):
     with counted_calls() as counts:
         assert_trains_alike(model, stock, make_ids())
     assert not counts["experts"] and reason in row_of_experts(model).reason
+
+
+@pytest.mark.gpu
+def test_wide_experts_with_many_tokens_get_the_stock_products():
+    skip_without_hopper("experts")
+    model = build("Qwen3MoeForCausalLM", moe_intermediate_size=4104).to("cuda", torch.bfloat16)
+    block = blocks_of(treadle.patch(model))[0]
+    assert "beyond 256 tokens to an expert" in row_of_experts(model).reason
+    count, width, _ = block.down_proj.shape
+    for tokens, calls in ((256 * count, 1), (256 * count + 1, 0)):
+        weights, ids = treadle.route(torch.randn(tokens, count, device="cuda"), 1)
+        with counted_calls() as counts:
+            block(torch.randn(tokens, width, device="cuda").bfloat16(), ids.long(), weights)
+        assert counts["experts"] == calls
 
 
 @pytest.mark.gpu

@@ -66,7 +66,7 @@ typedef struct treadle_experts_args {
   TREADLE_TENSOR(down_bias);     // Optional, [E, H].
   TREADLE_TENSOR(out);           // [T, H].
   // Optional, [T * K, 2 I]: gate and up, for the backward. Rows of an id that
-  // adds nothing are not written.
+  // adds nothing are zeros.
   TREADLE_TENSOR(projected);
   TREADLE_FLAG(interleaved);  // Gate and up alternate, gate first.
   TREADLE_FLAG(gelu);

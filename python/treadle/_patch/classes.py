@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from treadle._patch import attention, experts, forms, head, layers, mlps, norms, trunks
+from treadle._patch import attention, experts, forms, head, layers, mlps, norms, routers, trunks
 from treadle._patch.aliases import module_of, with_aliases
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, ROTATIONS
 from treadle._patch.generation import generation_members
@@ -39,6 +39,7 @@ _FORWARD_MAKERS = {
     forms.GatedNorm: norms.make_gated_norm_forward,
     forms.TorchNorm: norms.make_torch_norm_forward,
     forms.Mlp: mlps.make_mlp_forward,
+    forms.Router: routers.make_router_forward,
     forms.Layer: layers.make_layer_forward,
     forms.Head: head.make_head_forward,
 }

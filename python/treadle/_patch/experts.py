@@ -22,7 +22,7 @@ from treadle._patch.mlps import (
     known_activations,
 )
 from treadle._patch.recognition import EXPERT_GATE, Known, UnknownFormError, is_from
-from treadle._patch.tuning import most_tuned_choices
+from treadle._patch.tuning import most_tuned_tokens
 from treadle._torch.plain import is_plain_tensor
 
 _MODULE = "transformers.integrations.moe"
@@ -73,17 +73,15 @@ def _read_block(module: Any, known: Known, activations: dict[type, Any]) -> dict
     return {**tensors, **options, "activation": activation, "interleaved": known.form.interleaved}
 
 
-def _most_choices(block: dict[str, Any]) -> float:
-    """Of all tokens together, up to which our operator should run."""
+def _most_tokens(block: dict[str, Any]) -> float:
+    """The mean number of tokens to an expert up to which our operator should run."""
     down = block["down"]
-    count, width, inner = map(int, down.shape)
+    width, inner = map(int, down.shape[1:])
     is_transposed, activation = not down.is_contiguous(), block["activation"]
-    return count * most_tuned_choices(
-        down.device, down.dtype, width, inner, is_transposed, activation
-    )
+    return most_tuned_tokens(down.device, down.dtype, width, inner, is_transposed, activation)
 
 
-def most_choices_of(module: Module, cls: Any) -> float:
+def most_tokens_of(module: Module, cls: Any) -> float:
     """The same for a module of this patched class. Raises UnknownFormError if there are none."""
     if getattr(cls, OUR_FORWARD, None) is None:
         raise UnknownFormError("its products are transformers' own")
@@ -92,7 +90,7 @@ def most_choices_of(module: Module, cls: Any) -> float:
         raise UnknownFormError(block)
     down = block["down"]
     kernels = kernels_for(down)
-    if kernels is None or not kernels.is_complete or not (most := _most_choices(block)):
+    if kernels is None or not kernels.is_complete or not (most := _most_tokens(block)):
         kind = str(down.dtype).removeprefix("torch.")
         raise UnknownFormError(
             f"no provider is tuned for its {kind} products on {down.device.type}"
@@ -116,8 +114,8 @@ def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | No
         are_usual = type(ids) is Tensor and is_plain_tensor(weights) and x.dim() == ids.dim() == 2
         if not are_usual or autocast_dtype(x) not in (None, x.dtype):
             return None
-        most = _most_choices(block)
-        if most < torch.inf and ids.numel() > most:
+        most = _most_tokens(block)
+        if most < torch.inf and ids.numel() > most * len(block["down"]):
             return None
         return experts(x.contiguous(), weights, ids, **block)
 

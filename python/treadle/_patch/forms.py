@@ -11,6 +11,7 @@ class Role(enum.Enum):
     NORM = "norm"
     MLP = "MLP"
     EXPERTS = "experts"
+    ROUTER = "router"
     ROTATION = "rotation"
     ATTENTION = "attention"
     LAYER = "decoder layer"
@@ -79,6 +80,21 @@ class ExpertGate(Form):
     role = Role.EXPERTS
     up_offset: float = 0.0
     interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Router(Form):
+    """Returns the logits of a linear layer, and the weights and ids that `route` makes of them.
+
+    Slots: `width`, to which it flattens its input; `weight` and `linear_bias`; and `route`'s own
+    `top_k`, `renormalize`, `bias`, `groups`, `top_groups` and `scale`.
+    """
+
+    role = Role.ROUTER
+    score: str = "softmax"
+    has_float32_logits: bool = False
+    # To the dtype of the logits.
+    rounds_weights: bool = True
 
 
 @dataclass(frozen=True)
@@ -210,6 +226,26 @@ _MLPS = (
     ),
 )
 
+_ROUTERS = (
+    Spelling(
+        Router(), "qwen3_moe.Qwen3MoeTopKRouter", "d5bcf2b6a82a", "width weight top_k renormalize"
+    ),
+    Spelling(Router(), "qwen3_5_moe.Qwen3_5MoeTopKRouter", "b4fd075b1aae", "width weight top_k"),
+    Spelling(Router(), "gpt_oss.GptOssTopKRouter", "5fc6bbe3aecc", "weight linear_bias top_k"),
+    Spelling(
+        Router(rounds_weights=False),
+        "mixtral.MixtralTopKRouter",
+        "93d362e90ec7",
+        "width weight top_k",
+    ),
+    Spelling(
+        Router("sigmoid", has_float32_logits=True),
+        "deepseek_v3.DeepseekV3TopkRouter",
+        "00f8b6282045",
+        "width weight bias groups _ top_groups top_k renormalize scale",
+    ),
+)
+
 _PARTIAL = Rotation(is_partial=True)
 _KEEPING_DTYPE = Rotation(keeps_dtype=True)
 _INTERLEAVED = Rotation(layout=None, interleaved=True)
@@ -303,7 +339,7 @@ _LAYERS = (
     Spelling(_GLM_LAYER, "glm4.Glm4DecoderLayer", "123dc79883cf"),
 )
 
-SPELLINGS = (*_NORMS, *_MLPS, *_ROTATIONS, *_ATTENTIONS, *_EAGER_FUNCTIONS, *_LAYERS)
+SPELLINGS = (*_NORMS, *_MLPS, *_ROUTERS, *_ROTATIONS, *_ATTENTIONS, *_EAGER_FUNCTIONS, *_LAYERS)
 
 # That of PEFT 0.18 to 0.22. It is not transformers', so `treadle forms` does not look for it.
 LORA = Spelling(Lora(), "lora.Linear", "89910eaf9ec6")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -13,9 +12,10 @@ from torch.nn.modules.module import _has_any_global_hook
 from treadle import _policy
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.decoding import NotServedError
-from treadle._patch.experts import most_choices_of
+from treadle._patch.experts import most_tokens_of
 from treadle._patch.forms import Role
 from treadle._patch.recognition import UnknownFormError, role_by_name
+from treadle._patch.tuning import FEW_TOKENS
 from treadle._torch.plain import PLAIN_TYPES
 
 # The attribute of a head that holds patch's `graphs`.
@@ -63,7 +63,7 @@ def _check_class(cls: Any) -> Any:
 def _check_experts(module: Module) -> None:
     """transformers' implementations may wait for the device, which a graph cannot."""
     try:
-        if most_choices_of(module, type(module)) < math.inf:
+        if most_tokens_of(module, type(module)) <= FEW_TOKENS:
             raise UnknownFormError("ours are tuned only for few tokens")
     except UnknownFormError as error:
         raise NotServedError(f"it has experts, and {error}") from None

@@ -15,7 +15,7 @@ from treadle._patch import forms, head
 from treadle._patch.attention_plan import attentions_under, is_causal_attention, why_stock
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.classes import IS_TRUNK, REGISTRY, patched_class, stock_class
-from treadle._patch.experts import most_choices_of
+from treadle._patch.experts import most_tokens_of
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.forms import Role
 from treadle._patch.fp8_linear import Fp8Linear
@@ -195,6 +195,8 @@ class _Planner:
                 return ("gated_rms_norm",)
             case forms.Mlp() | forms.ExpertGate():
                 return (self._gate_operator(plan, known),)
+            case forms.Router():
+                return ("route",)
             case forms.Layer():
                 norm = module._modules[form.before_mlp]
                 if not _is_known(stock_class(norm.__class__)) or isinstance(norm, torch.nn.RMSNorm):
@@ -212,8 +214,8 @@ class _Planner:
         is_one_tensor = "gate_up" in known.names
         if isinstance(form, forms.ExpertGate):
             try:
-                if (most := most_choices_of(module, plan.cls)) < math.inf:
-                    plan.reason = f"beyond {most:.0f} choices a call has transformers' products"
+                if (most := most_tokens_of(module, plan.cls)) < math.inf:
+                    plan.reason = f"transformers' products run beyond {most} tokens to an expert"
                 return "experts"
             except UnknownFormError as error:
                 plan.reason = str(error)

@@ -30,6 +30,7 @@ _DECLARED: dict[type, Known] = {}
 _ROLE_WORDS = (
     ("Norm", Role.NORM),
     ("Experts", Role.EXPERTS),
+    ("Router", Role.ROUTER),
     ("MLP", Role.MLP),
     ("Mlp", Role.MLP),
     ("FeedForward", Role.MLP),

@@ -27,8 +27,8 @@ class Row:
 
     name: str
     count: int
-    # "norm", "MLP", "attention", "experts", "decoder layer", "trunk", "head", "adapter",
-    # "projection", "generation", or "".
+    # "norm", "MLP", "attention", "experts", "router", "decoder layer", "trunk", "head",
+    # "adapter", "projection", "generation", or "".
     role: str
     # Those of Treadle's that run it. There are none if it is stock.
     operators: tuple[str, ...]

@@ -17,7 +17,9 @@ from treadle._providers import Explanation, explain, fit_of
 
 _SAMPLE_TOKENS = 256
 # Up to this many tokens to an expert, reading its weights is all the work.
-_FEW_TOKENS = 4
+FEW_TOKENS = 4
+# Providers change their answers beyond these numbers of tokens to an expert.
+_EXPERT_SAMPLES = ((2 * _SAMPLE_TOKENS, math.inf), (_SAMPLE_TOKENS,) * 2, (FEW_TOKENS,) * 2)
 
 
 def _lags_sdpa(provider: str, device: torch.device, dtype: torch.dtype) -> bool:
@@ -118,7 +120,7 @@ def _ask_about_experts(
 
     with _disable_current_modes(), torch.autocast(device.type, enabled=False):
         matrices = weight(2 * inner, width), weight(width, inner)
-        for tokens, most in ((_SAMPLE_TOKENS, math.inf), (_FEW_TOKENS, _FEW_TOKENS)):
+        for tokens, most in _EXPERT_SAMPLES:
             x = matrices[0].new_empty(tokens, width)
             choices = x.new_empty(tokens, 1), x.new_zeros((tokens, 1), dtype=torch.int32)
             explanation = explain(experts, x, *choices, *matrices, activation=activation)
@@ -128,7 +130,7 @@ def _ask_about_experts(
 
 
 @torch.compiler.assume_constant_result
-def most_tuned_choices(
+def most_tuned_tokens(
     device: torch.device,
     dtype: torch.dtype,
     width: int,

@@ -61,6 +61,10 @@ struct GroupedProduct {
 struct Combination {
   StridedRows rows, weights, out;
   int64_t width;
+  // Optional. No product has written its rows of the slots with no expert, so
+  // this step clears them.
+  StridedRows projected = {};
+  int64_t projected_width = 0;
 };
 
 // `hidden` comes with the gradient that a weight of 1 would give each hidden
@@ -146,7 +150,8 @@ treadle_status ForEachStep(const ExpertsProblem& p, ExpertsMemory& memory,
                                              hidden}));
   TREADLE_RETURN_IF_ERROR(
       run(GroupedProduct{{hidden}, p.down, p.down_bias, results}));
-  return run(Combination{results, p.choices.weights, p.out, p.width});
+  return run(Combination{results, p.choices.weights, p.out, p.width,
+                         p.projected, 2 * p.gate.inner});
 }
 
 template <typename Run>

@@ -1,6 +1,10 @@
-// Routes one token, for a team of threads that all call these together. A Team
-// has rank(), kSize, Sync(), Sum(float), Max(float) and Best(Ranked) over its
-// threads, and Load, Store, LoadId and StoreId for a row's elements.
+// Routes one token, for a team of threads that all call Run() together. Thread
+// rank() of kSize owns every kSize-th element of a row. The Team has:
+//
+//   Sync(), Sum(own), Max(own)       over its threads
+//   Read(row, count, floats), Write  for each thread's own elements
+//   BestOf(keys, count)              the first of the largest, NaN aside
+//   LoadId(row, j), StoreId          for one element
 #ifndef TREADLE_BACKENDS_COMMON_ROUTING_H_
 #define TREADLE_BACKENDS_COMMON_ROUTING_H_
 
@@ -14,9 +18,9 @@ namespace treadle {
 
 // By default it comes after every other.
 struct Ranked {
-  // False if the key is NaN.
-  TREADLE_HOST_DEVICE bool IsBefore(const Ranked& other) const {
-    return key > other.key || (key == other.key && id < other.id);
+  // Takes the other's place if that comes first. One whose key is NaN does not.
+  TREADLE_HOST_DEVICE void Offer(const Ranked& other) {
+    if (other.key > key || (other.key == key && other.id < id)) *this = other;
   }
 
   float key = -std::numeric_limits<float>::infinity();
@@ -25,7 +29,7 @@ struct Ranked {
 
 // The floats of scratch that a token needs.
 TREADLE_HOST_DEVICE inline int RoutingFloats(const RouteProblem& p) {
-  return 2 * p.experts + p.groups + p.top_k;
+  return 2 * p.experts + p.groups + 2 * p.top_k;
 }
 
 template <typename Team>
@@ -38,21 +42,28 @@ class TokenRouter {
         logits_(scratch),
         keys_(logits_ + p.experts),
         group_keys_(keys_ + p.experts),
-        chosen_(group_keys_ + p.groups) {
-    const Vector logits = p.logits.At(token);
-    Share(p.experts, [&](int e) { logits_[e] = Team::Load(logits, e); });
+        chosen_(group_keys_ + p.groups),
+        upstream_(chosen_ + p.top_k) {}
+
+  TREADLE_HOST_DEVICE void Run() {
+    Team::Read(p_.logits.At(token_), p_.experts, logits_);
     Team::Sync();
+    p_.grad_logits ? Differentiate() : Route();
   }
 
+ private:
   TREADLE_HOST_DEVICE void Route() {
     if (p_.bias || !p_.renormalizes) NormalizeOverAll();
-    Share(p_.experts, [&](int e) {
-      keys_[e] = Ordered(p_.bias ? Score(logits_[e]) + Team::Load(p_.bias, e)
-                                 : logits_[e]);
-    });
+    if (p_.bias) {
+      Team::Read(p_.bias, p_.experts, keys_);
+      Share(p_.experts,
+            [&](int e) { keys_[e] = Ordered(Score(logits_[e]) + keys_[e]); });
+    } else {
+      Share(p_.experts, [&](int e) { keys_[e] = Ordered(logits_[e]); });
+    }
     Team::Sync();
     if (p_.top_groups < p_.groups) StrikeOtherGroups();
-    const Vector ids = p_.ids.At(token_), weights = p_.weights.At(token_);
+    const Vector ids = p_.ids.At(token_);
     for (int j = 0; j < p_.top_k; ++j) {
       const int id = TakeBest(keys_, p_.experts);
       if (Team::rank() != j % Team::kSize) continue;
@@ -60,51 +71,54 @@ class TokenRouter {
       chosen_[j] = logits_[id];
     }
     if (p_.renormalizes) Normalize(chosen_, p_.top_k);
-    Share(p_.top_k, [&](int j) {
-      Team::Store(weights, j, p_.scale * Score(chosen_[j]));
-    });
+    Share(p_.top_k, [&](int j) { chosen_[j] = p_.scale * Score(chosen_[j]); });
+    Team::Write(chosen_, p_.top_k, p_.weights.At(token_));
   }
 
   // An id that is out of range makes the row NaN.
   TREADLE_HOST_DEVICE void Differentiate() {
-    const Vector ids = p_.ids.At(token_), upstream = p_.weights.At(token_);
+    const Vector ids = p_.ids.At(token_);
+    Team::Read(p_.weights.At(token_), p_.top_k, upstream_);
+    float bad_ids = 0;
     Share(p_.top_k, [&](int j) {
       const int64_t id = Team::LoadId(ids, j);
-      chosen_[j] = id >= 0 && id < p_.experts ? logits_[id] : kStruck;
+      const bool is_bad = id < 0 || id >= p_.experts;
+      chosen_[j] = is_bad ? 0 : logits_[id];
+      bad_ids += is_bad ? 1 : 0;
     });
-    if (p_.renormalizes) {
-      Normalize(chosen_, p_.top_k);
+    if (Team::Sum(bad_ids) > 0) {
+      Share(p_.experts, [&](int e) { keys_[e] = kStruck; });
     } else {
-      NormalizeOverAll();
+      FindGradient(ids);
     }
-    float mean = 0;  // Of the upstream gradients, weighted by their scores.
-    Share(p_.top_k,
-          [&](int j) { mean += Team::Load(upstream, j) * Score(chosen_[j]); });
-    mean = Team::Sum(mean);
-    // Only a score that is part of the divisor has the second term.
-    const float of_each_choice = p_.renormalizes ? mean : 0;
-    const float of_all = p_.renormalizes || p_.is_sigmoid ? 0 : mean;
-    bool has_bad_id = false;
-    Share(p_.experts, [&](int e) { keys_[e] = -of_all; });
-    for (int j = 0; j < p_.top_k; ++j) {
-      const int64_t id = Team::LoadId(ids, j);
-      has_bad_id = has_bad_id || id < 0 || id >= p_.experts;
-      if (!has_bad_id && id % Team::kSize == Team::rank())
-        keys_[id] += Team::Load(upstream, j) - of_each_choice;
-    }
-    const Vector out = p_.grad_logits.At(token_);
-    Share(p_.experts, [&](int e) {
-      const float x = logits_[e];
-      // The score of an expert that was not chosen may have overflowed.
-      const float gradient =
-          keys_[e] == 0 ? 0
-                        : Score(x) * (p_.is_sigmoid ? Sigmoid(-x) : 1) *
-                              keys_[e] * p_.scale;
-      Team::Store(out, e, has_bad_id ? kStruck : gradient);
-    });
+    Team::Write(keys_, p_.experts, p_.grad_logits.At(token_));
   }
 
- private:
+  // Leaves it in place of the keys.
+  TREADLE_HOST_DEVICE void FindGradient(const Vector& ids) {
+    p_.renormalizes ? Normalize(chosen_, p_.top_k) : NormalizeOverAll();
+    float mean = 0;  // Of the upstream gradients, weighted by their scores.
+    Share(p_.top_k, [&](int j) { mean += upstream_[j] * Score(chosen_[j]); });
+    mean = Team::Sum(mean);
+    // Each score that is part of the divisor has a term with that mean.
+    if (p_.renormalizes || p_.is_sigmoid) {
+      Share(p_.experts, [&](int e) { keys_[e] = 0; });
+    } else {
+      Share(p_.experts,
+            [&](int e) { keys_[e] = -Score(logits_[e]) * mean * p_.scale; });
+    }
+    Share(p_.top_k, [&](int j) {
+      const float x = chosen_[j];
+      upstream_[j] = Score(x) * (p_.is_sigmoid ? Sigmoid(-x) : 1) *
+                     (upstream_[j] - (p_.renormalizes ? mean : 0)) * p_.scale;
+    });
+    Team::Sync();
+    for (int j = 0; j < p_.top_k; ++j) {
+      const int id = static_cast<int>(Team::LoadId(ids, j));
+      if (id % Team::kSize == Team::rank()) keys_[id] += upstream_[j];
+    }
+  }
+
   // No key is NaN at first, so NaN can mark those that are out of the running.
   static constexpr float kStruck = std::numeric_limits<float>::quiet_NaN();
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -141,11 +155,7 @@ class TokenRouter {
 
   // Each thread reads and strikes only its own share of the keys.
   static TREADLE_HOST_DEVICE int TakeBest(float* keys, int count) {
-    Ranked best;
-    Share(count, [&](int i) {
-      if (const Ranked each{keys[i], i}; each.IsBefore(best)) best = each;
-    });
-    const int id = Team::Best(best).id;
+    const int id = Team::BestOf(keys, count);
     if (id % Team::kSize == Team::rank()) keys[id] = kStruck;
     return id;
   }
@@ -170,7 +180,7 @@ class TokenRouter {
 
   const RouteProblem& p_;
   int64_t token_;
-  float *logits_, *keys_, *group_keys_, *chosen_;
+  float *logits_, *keys_, *group_keys_, *chosen_, *upstream_;
   float top_ = 0, total_ = 1;
 };
 

@@ -228,8 +228,7 @@ class Expert {
 void SolveExperts(Call& call) {
   const int64_t slots = call["ids"].count();
   std::vector<Sum> out(call["x"].count());
-  // A row that is not written keeps the NaN that outputs start as.
-  Values projected(slots * 2 * call["down"].width(), kNaN);
+  Values projected(slots * 2 * call["down"].width());
   for (int64_t id = 0; id < call["down"].shape[0]; ++id)
     Expert(call, id).Forward(out, projected);
   call.Expect("out", Totals(out));

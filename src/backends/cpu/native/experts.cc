@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <numeric>
 
 #include "backends/cpu/native/activation.h"
 #include "backends/cpu/native/product.h"
 #include "backends/cpu/product_vendor.h"
-#include "backends/cpu/sort_slots.h"
+#include "backends/cpu/slots.h"
 
 namespace treadle::cpu::TREADLE_ISA {
 namespace {
@@ -151,7 +152,10 @@ class ExpertSteps {
       float* const sums = ZeroedRow(task, p.width);
       for (int j = 0; j < choices_.top_k; ++j) {
         const int slot = static_cast<int>(token) * choices_.top_k + j;
-        if (ExpertOf(choices_, slot) < 0) continue;
+        if (ExpertOf(choices_, slot) < 0) {
+          ClearProjected(p, slot);
+          continue;
+        }
         AddWeightedRow(p.rows.At(slot), WeightOf(choices_, p.weights, slot),
                        p.width, sums);
       }
@@ -288,7 +292,14 @@ class ExpertSteps {
         {p.out.Of(expert).At(rows.begin, columns.begin), p.out.stride});
     int first = sorted_.starts[expert];
     const int end = sorted_.starts[expert + 1];
-    do {
+    if (first == end) {
+      const Vector zeros{
+          std::memset(Scratch(task, kLeft), 0, product.n * SizeOf(dtype_)),
+          dtype_};
+      for (int64_t row = rows.begin; row < rows.end; ++row)
+        CopyRow(zeros, p.out.Of(expert).At(row, columns.begin), product.n);
+    }
+    while (first < end) {
       const int count = std::min(kMostSlots, end - first);
       product.k = count;
       product.a = AsMatrices(
@@ -300,7 +311,7 @@ class ExpertSteps {
       MultiplyOnThisThread(context_, product, Scratch(task, kOfProduct));
       product.c = sums;
       product.beta = 1;
-    } while (first < end);
+    }
   }
 
   const Context& context_;

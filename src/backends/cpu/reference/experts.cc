@@ -1,5 +1,5 @@
 #include "backends/cpu/reference/activate.h"
-#include "backends/cpu/sort_slots.h"
+#include "backends/cpu/slots.h"
 
 namespace treadle::cpu::reference {
 namespace {
@@ -44,6 +44,9 @@ class PlainExpertSteps {
   }
 
   treadle_status Run(const Combination& p) const {
+    for (int slot = 0; slot < choices_.slots(); ++slot) {
+      if (ExpertOf(choices_, slot) < 0) ClearProjected(p, slot);
+    }
     for (int token = 0; token < choices_.tokens; ++token) {
       for (int64_t i = 0; i < p.width; ++i) {
         double sum = 0;

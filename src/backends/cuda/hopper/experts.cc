@@ -61,9 +61,16 @@ Answer ExpertSteps::Judge(const ExpertsProblem& p) const {
   const Answer answer =
       JudgeBlock(p, {p.x, p.out, p.projected, p.gate_up_bias, p.down_bias},
                  {p.gate_up, p.down});
-  return answer.fit == TREADLE_FIT_TUNED && StreamsExperts(context_, p)
-             ? Slow("it is tuned for more than four tokens to an expert")
-             : answer;
+  if (answer.fit != TREADLE_FIT_TUNED) return answer;
+  if (StreamsExperts(context_, p))
+    return Slow("it is tuned for more than four tokens to an expert");
+  // There the passes that it saves count for little, and a grouped product that
+  // shares its loads between blocks is a few percent faster.
+  constexpr int64_t kWideInner = 4096, kManyTokens = 256;
+  if (p.gate.inner > kWideInner && !IsBatchInvariant(context_) &&
+      p.choices.slots() > kManyTokens * p.choices.experts)
+    return Slow("it is not tuned for wide experts with many tokens each");
+  return answer;
 }
 
 Answer ExpertSteps::Judge(const ExpertsBackwardProblem& p) {

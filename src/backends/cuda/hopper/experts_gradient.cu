@@ -18,11 +18,11 @@ struct GradientParams : StepParams<GroupedGradient> {
   TREADLE_DEVICE int ExpertOf(unsigned index) const {
     return static_cast<int>(index / (down * across));
   }
-  TREADLE_DEVICE int FirstRow(unsigned index) const {
-    return static_cast<int>(index / across % down) * kBlockRows;
-  }
-  TREADLE_DEVICE int FirstColumn(unsigned index) const {
-    return static_cast<int>(index % across) * kTileColumns;
+  // Of the item's first element.
+  TREADLE_DEVICE TilePlace PlaceOf(unsigned index) const {
+    const TilePlace tile =
+        PlaceInBands(index % (down * across), static_cast<int>(down), across);
+    return {tile.row * kBlockRows, tile.column * kTileColumns};
   }
   TREADLE_DEVICE SlotRange SlotsOf(unsigned index) const {
     if (!Has(index)) return {};
@@ -61,11 +61,12 @@ class GradientEpilogue : HeldTile<kDtype> {
 
   TREADLE_DEVICE void Hold(Sums<kTileColumns>& sums) {
     HeldTile<kDtype>::Hold(sums);
+    const TilePlace place = p_.PlaceOf(index_);
     TREADLE_UNROLLED (i, 2) {
-      const int row = p_.FirstRow(index_) + row_ + 8 * i;
+      const int row = place.row + row_ + 8 * i;
       held_.rows[i] = row < static_cast<int>(p_.out.outputs) ? row : -1;
     }
-    held_.column = p_.FirstColumn(index_) + Lane() % 4 * kUnitElements;
+    held_.column = place.column + Lane() % 4 * kUnitElements;
     held_.expert = p_.ExpertOf(index_);
   }
 
@@ -128,7 +129,7 @@ struct GradientWork {
     uint32_t use = 0;
     for (int index = blockIdx.x; p.Has(index); index += gridDim.x) {
       const SlotRange later_slots = p.SlotsOf(index + 2 * gridDim.x);
-      const int row = p.FirstRow(index), column = p.FirstColumn(index);
+      const auto [row, column] = p.PlaceOf(index);
       do {
         const int later = slots.first + 2 * kStepDepth;
         const SlotRange coming =

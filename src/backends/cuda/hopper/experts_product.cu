@@ -8,14 +8,18 @@ namespace {
 
 constexpr int kHalfColumns = kTileColumns / 2;
 
+struct GroupedItem {
+  int expert = 0, first = 0;
+  int rows = 0;  // There are none after the last item.
+  int output = 0;
+};
+
 struct GroupedParams : StepParams<GroupedProduct> {
-  // It has no rows after the last.
-  TREADLE_DEVICE SlotTile TileOf(unsigned index, int tile_count) const {
-    const int number = static_cast<int>(index / across);
-    return number < tile_count ? sorted.tiles[number] : SlotTile{};
-  }
-  TREADLE_DEVICE int FirstOutput(unsigned index) const {
-    return static_cast<int>(index % across) * item_outputs;
+  TREADLE_DEVICE GroupedItem ItemAt(unsigned index, int tile_count) const {
+    const TilePlace place = PlaceInBands(index, tile_count, across);
+    if (place.row >= tile_count) return {};
+    const SlotTile tile = sorted.tiles[place.row];
+    return {tile.expert, tile.first, tile.rows, place.column * item_outputs};
   }
 
   CUtensorMap map;
@@ -34,16 +38,16 @@ class GroupedEpilogue : HeldTile<kDtype> {
       : p_(p),
         row_(warp * kWarpRows + FirstRowOfLane()),
         tile_count_(*p.sorted.tile_count),
-        coming_(p.TileOf(blockIdx.x, tile_count_)) {}
+        coming_(p.ItemAt(blockIdx.x, tile_count_)) {}
 
   TREADLE_DEVICE unsigned Begin(int index) {
-    const SlotTile tile = coming_;
-    coming_ = p_.TileOf(index + gridDim.x, tile_count_);
+    const GroupedItem tile = coming_;
+    coming_ = p_.ItemAt(index + gridDim.x, tile_count_);
     TREADLE_UNROLLED (i, 2) {
       const int row = row_ + 8 * i;
       next_.rows[i] = row < tile.rows ? p_.sorted.slots[tile.first + row] : -1;
     }
-    next_.column = p_.FirstOutput(index) + Lane() % 4 * kUnitElements;
+    next_.column = tile.output + Lane() % 4 * kUnitElements;
     next_.expert = tile.expert;
     return Uniform(tile.rows) > 0 ? p_.steps : 0;
   }
@@ -122,7 +126,7 @@ class GroupedEpilogue : HeldTile<kDtype> {
 
   const GroupedParams& p_;
   const int row_, tile_count_;
-  SlotTile coming_;
+  GroupedItem coming_;
   GatheredPlaces held_, next_;
 };
 
@@ -138,19 +142,20 @@ struct GroupedWork {
   // Tiles and numbers are read an item before they are needed.
   static TREADLE_DEVICE void Load(const Params& p, Memory& m, int warp) {
     const int tile_count = *p.sorted.tile_count;
-    const auto number_in = [&](const SlotTile& tile) {
+    const auto number_in = [&](const GroupedItem& tile) {
       const int row = static_cast<int>(threadIdx.x);
       return row < tile.rows ? p.in.RowNumbers(p.sorted)[tile.first + row] : -1;
     };
-    SlotTile tile = p.TileOf(blockIdx.x, tile_count);
+    GroupedItem tile = p.ItemAt(blockIdx.x, tile_count);
     int number = number_in(tile), expert = tile.rows > 0 ? tile.expert : -1;
-    tile = p.TileOf(blockIdx.x + gridDim.x, tile_count);
+    int output = tile.output;
+    tile = p.ItemAt(blockIdx.x + gridDim.x, tile_count);
     uint32_t use = 0;
     for (int index = blockIdx.x; expert >= 0; index += gridDim.x) {
       const int next_number = number_in(tile);
       const int next_expert = tile.rows > 0 ? tile.expert : -1;
-      tile = p.TileOf(index + 2 * gridDim.x, tile_count);
-      const int output = p.FirstOutput(index);
+      const int next_output = tile.output;
+      tile = p.ItemAt(index + 2 * gridDim.x, tile_count);
 #pragma unroll 1
       for (int inner = 0; inner < static_cast<int>(p.weight.inputs);
            inner += kStepDepth, ++use) {
@@ -172,6 +177,7 @@ struct GroupedWork {
       }
       number = next_number;
       expert = next_expert;
+      output = next_output;
     }
   }
 

@@ -30,7 +30,7 @@ struct PlainFactors {
 struct Memory {
   static constexpr int kStages = 4, kScaleStages = 5;
 
-  ProductMemory<DenseAxes::kInnerInner>::Stage stages[kStages];
+  ProductStage<DenseAxes::kInnerInner> stages[kStages];
   SharedTile<kWarpRows, kHalfColumns> staging[kProductWarps];
   float2 scales[kScaleStages][kScalePairs];
   Item items[kScaleStages];

@@ -45,6 +45,24 @@ TREADLE_DEVICE uint32_t SwizzledOffset(unsigned row, unsigned unit) {
   return row * kRowBytes + (unit ^ row) % 8 * kUnitBytes;
 }
 
+struct TilePlace {
+  int row, column;
+};
+
+// Rows of tiles are walked a band at a time, column by column, so that a wave
+// is about square and finds its factors in L2. An index past the last tile
+// gives a row past the last.
+TREADLE_DEVICE TilePlace PlaceInBands(unsigned index, int down,
+                                      unsigned across) {
+  constexpr int kBand = 8;
+  const int first = static_cast<int>(index / (kBand * across)) * kBand;
+  index -= first * across;
+  const unsigned rows = max(min(kBand, down - first), 1);
+  const unsigned column = index / rows;
+  return {column < across ? first + static_cast<int>(index % rows) : down,
+          static_cast<int>(column)};
+}
+
 // Where a thread's units go. A negative row is not stored.
 struct GatheredPlaces {
   TREADLE_DEVICE int RowOf(int unit) const { return rows[UnitRow(unit) / 8]; }

@@ -213,9 +213,7 @@ class TileSums {
     const auto left = stage.left.Operand(warp_ / kGroupWarps);
     const auto right = stage.right.Operand();
     m_.ring.WaitUntilFull(use_);
-#ifndef NO_FENCE
     if constexpr (Memory::kIsGathered) FenceSharedStores();
-#endif
     // An instruction starts only as the one before ends, so waiting after all
     // four would hold the last stage for most of another step.
     StartProduct<kDtype, kInnerStep>(sums_, left, right, adds);

@@ -17,7 +17,8 @@ treadle_status WithAccess(bool is_aligned, DataType dtype, Launcher launch) {
 
 template <typename A>
 TREADLE_HOST_DEVICE int WarpsAcross(int64_t width) {
-  return static_cast<int>(CeilDiv(A::PackCount(width), kWarp));
+  // Rows with no column still have their slots to clear.
+  return static_cast<int>(CeilDiv(A::PackCount(width > 0 ? width : 1), kWarp));
 }
 
 template <typename A>
@@ -51,6 +52,14 @@ __global__ void __launch_bounds__(kRowWarps* kWarp)
       if ((counted >> j & 1) == 0) continue;
       const Floats row = A::Widen(rows[j], p.rows);
       TREADLE_UNROLLED (i, kPack) sums[i] = fmaf(factor, row[i], sums[i]);
+    }
+    if (!p.projected || counted == kAllLanes) continue;
+    const int cleared = static_cast<int>(p.projected_width);
+    for (int j = 0; j < min(kAtOnce, choices.top_k - first); ++j) {
+      if (counted >> j & 1) continue;
+      const Vector row = p.projected.At(token * choices.top_k + first + j);
+      for (int at = pack; at < A::PackCount(cleared); at += across * kWarp)
+        A::Write(row, at, cleared, Floats{});
     }
   }
   A::Write(p.out.At(token), pack, width, sums);
@@ -178,7 +187,9 @@ __global__ void __launch_bounds__(kRowWarps* kWarp)
 }  // namespace
 
 treadle_status ExpertSteps::Run(const Combination& p) const {
-  return WithAccess(HasAlignedRows(p.out, p.width), dtype_, [&]<typename A>(A) {
+  const bool is_aligned = HasAlignedRows(p.out, p.width) &&
+                          HasAlignedRows(p.projected, p.projected_width);
+  return WithAccess(is_aligned, dtype_, [&]<typename A>(A) {
     const int64_t warps =
         int64_t{sorted_.choices.tokens} * WarpsAcross<A>(p.width);
     return Launch(CombineKernel<A>,

@@ -1,5 +1,5 @@
 // route and its gradient: a warp for each token.
-#include <algorithm>
+#include <cstdint>
 
 #include "backends/common/routing.h"
 #include "backends/cuda/native/reduce.cuh"
@@ -18,16 +18,21 @@ struct WarpTeam {
   static TREADLE_DEVICE float Max(float own) {
     return cuda::Max::OverWarp(own);
   }
-  static TREADLE_DEVICE Ranked Best(Ranked own) {
-    const float key = Max(own.key);
-    return {key,
-            __reduce_min_sync(kAllLanes, own.key == key ? own.id : INT32_MAX)};
+  static TREADLE_DEVICE int BestOf(const float* keys, int count) {
+    Ranked own;
+    for (int i = rank(); i < count; i += kSize) own.Offer({keys[i], i});
+    return __reduce_min_sync(kAllLanes,
+                             own.key == Max(own.key) ? own.id : INT32_MAX);
   }
-  static TREADLE_DEVICE float Load(const Vector& row, int i) {
-    return LoadFloat(row, i * row.step);
+  static TREADLE_DEVICE void Read(const Vector& row, int count, float* to) {
+#pragma unroll 4
+    for (int i = rank(); i < count; i += kSize)
+      to[i] = LoadFloat(row, i * row.step);
   }
-  static TREADLE_DEVICE void Store(const Vector& row, int i, float x) {
-    StoreFloat(row, i * row.step, x);
+  static TREADLE_DEVICE void Write(const float* from, int count,
+                                   const Vector& row) {
+    for (int i = rank(); i < count; i += kSize)
+      StoreFloat(row, i * row.step, from[i]);
   }
   static TREADLE_DEVICE int64_t LoadId(const Vector& row, int j) {
     return LoadIndex(row, j * row.step);
@@ -43,13 +48,9 @@ __global__ void RouteKernel(const __grid_constant__ RouteProblem p,
   const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   WaitAndLaunchNext(overlap);
   if (token >= p.tokens) return;
-  TokenRouter<WarpTeam> router(
-      p, token, routing_scratch + threadIdx.y * RoutingFloats(p));
-  if (p.grad_logits) {
-    router.Differentiate();
-  } else {
-    router.Route();
-  }
+  TokenRouter<WarpTeam>(p, token,
+                        routing_scratch + threadIdx.y * RoutingFloats(p))
+      .Run();
 }
 
 struct Routing : AlwaysTuned {
@@ -61,7 +62,7 @@ struct Routing : AlwaysTuned {
                   context, p.device, p);
   }
 };
-const Registration<Routing, OpList<RouteArgs, RouteBackwardArgs>> kRouting;
+const Registration<Routing, RouteOps> kRouting;
 
 }  // namespace
 }  // namespace treadle::cuda

@@ -1,6 +1,6 @@
-// The first step of experts on the CPU.
-#ifndef TREADLE_BACKENDS_CPU_SORT_SLOTS_H_
-#define TREADLE_BACKENDS_CPU_SORT_SLOTS_H_
+// What the CPU's providers of experts share.
+#ifndef TREADLE_BACKENDS_CPU_SLOTS_H_
+#define TREADLE_BACKENDS_CPU_SLOTS_H_
 
 #include <algorithm>
 #include <numeric>
@@ -20,6 +20,11 @@ inline int ExpertOf(const Choices& choices, int slot) {
 inline float WeightOf(const Choices& choices, const StridedRows& weights,
                       int slot) {
   return weights ? Get(choices.OfSlot(weights, slot), 0) : 1;
+}
+
+inline void ClearProjected(const Combination& p, int slot) {
+  for (int64_t i = 0; p.projected && i < p.projected_width; ++i)
+    Set(p.projected.At(slot), i, 0);
 }
 
 inline treadle_status SortSlots(const SortedSlots& sorted) {
@@ -53,4 +58,4 @@ inline treadle_status SortSlots(const SortedSlots& sorted) {
 
 }  // namespace treadle::cpu
 
-#endif  // TREADLE_BACKENDS_CPU_SORT_SLOTS_H_
+#endif  // TREADLE_BACKENDS_CPU_SLOTS_H_
