@@ -109,7 +109,8 @@ bool CheckBlock(Checker& c, const Args& a) {
                       {"down_bias", a.down_bias},
                       {"projected", a.projected}}) &&
          CheckGate(c, a) &&
-         c.IndicesBelow("ids", *a.ids, experts + 1, &kNoExpert);
+         c.IndicesBelow("ids, in which -1 and the number of experts mean none,",
+                        *a.ids, experts + 1, &kNoExpert);
 }
 
 bool CheckExperts(Checker& c, const ExpertsArgs& a) {

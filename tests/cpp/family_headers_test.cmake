@@ -4,12 +4,14 @@ cmake_minimum_required(VERSION 3.24)
 
 # Other words in the names of a family's sources.
 set(words_of_decode embedding argmax)
+set(words_of_experts route)
 set(words_of_loss log_probs)
 set(words_of_quantized_weight quantized dequantize)
 set(words_of_rotary rotation)
 # These sources run another family's operators as steps.
 set(also_in_product common/composite/log_probs.cc common/composite/loss.cc
-  common/composite/quantized_weight.cc cpu/native/quantized_weight.cc)
+  common/composite/quantized_weight.cc cpu/native/quantized_weight.cc cpu/native/experts.cc
+  cuda/hopper/experts.cc cuda/hopper/experts_gradient.cu)
 set(also_in_quantized_weight cpu/native/fp8_product.cc)
 set(also_in_gated common/composite/fused_product.cc ascend/aclnn/fused_product.cc
   cpu/fused_product.cc cuda/native/fused_product.cc)

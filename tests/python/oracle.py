@@ -125,9 +125,7 @@ def _packed_attention(attention, query, key, value, query_starts, key_starts):
 
 def _route_case(*bias, **options):
     def call(route, logits, *given):
-        # No two logits are equal in any dtype.
-        apart = logits.new_tensor([3, 0, 6, 1, 7, 2, 5, 4])
-        return route(logits / 16 + apart / 2, 3, bias=given[0] if given else None)[0].to(logits)
+        return route(logits, 3, bias=given[0] if given else None)[0].to(logits)
 
     constants = partial(map, torch.tensor, bias)
     return _case("route", [(5, 8)], constants, call=call, roundings=3, **options)
@@ -141,12 +139,13 @@ def _experts_case(shapes, call, **options):
 
 
 def _plain_experts(experts, x, weights, gate_up, down, ids):
-    return experts(x / 4, weights, ids, gate_up, down)
+    return experts(x, weights, ids, gate_up, down)
 
 
 def _transposed_experts(experts, x, weights, gate_up, down, gate_up_bias, down_bias, ids):
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    return experts(x / 4, weights, ids, gate_up.mT, down.mT, **biases)
+    matrices = (each.mT if torch.is_tensor(each) else each for each in (gate_up, down))
+    return experts(x, weights, ids, *matrices, **biases)
 
 
 def _offsets(*lists):

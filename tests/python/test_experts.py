@@ -188,8 +188,8 @@ def test_a_bad_route(top_k, options, error, message, needs_grad):
     [
         (0, lambda x: x[None], {}, ValueError, "x"),
         (1, lambda weights: weights[:, :1], {}, ValueError, "weights has shape"),
-        (2, lambda ids: ids + 9, {}, ValueError, "ids holds"),
-        (2, lambda ids: ids - 9, {}, ValueError, "ids holds"),
+        (2, lambda ids: ids + 9, {}, ValueError, "mean none, holds"),
+        (2, lambda ids: ids - 9, {}, ValueError, "mean none, holds"),
         (2, torch.Tensor.float, {}, TypeError, "ids"),
         (3, lambda gate_up: gate_up[:, :-1], {}, ValueError, "gate_up has shape"),
         (4, torch.Tensor.float, {}, TypeError, "down has dtype float32"),

@@ -158,11 +158,19 @@ def hooked_activation(model, _):
         block.act_fn.register_forward_hook(lambda _, inputs, out: 2 * out)
 
 
+def parametrized_weight(model, _):
+    for block in blocks_of(model):
+        torch.manual_seed(0)
+        torch.nn.utils.parametrizations.spectral_norm(block, "down_proj")
+    treadle.report(model)  # It must not advance the power iteration.
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (doubled_implementation, "grouped_mm, has its own products"),
         (eager_implementation, "eager, has its own gate"),
+        (parametrized_weight, "its weights have a parametrization"),
         (hooked_activation, "its activation has a hook"),
     ],
 )
@@ -173,6 +181,43 @@ def test_what_computes_something_else_stays_stock(change, reason, monkeypatch):
     with counted_calls() as counts:
         assert_trains_alike(model, stock, make_ids())
     assert not counts["experts"] and reason in row_of_experts(model).reason
+
+
+def test_the_report_names_our_activation_in_eager_experts():
+    model = pair("GptOss")[1]
+    model.set_experts_implementation("eager")
+    with counted_calls() as counts:
+        model(make_ids())
+    assert counts["swiglu"] and row_of_experts(model).operators == ("swiglu",)
+
+
+@pytest.mark.parametrize("shard", [lambda x: x.new_empty(0), torch.flatten])
+def test_weights_that_sharding_has_put_away(shard):
+    model = build("Qwen3MoeForCausalLM")
+    whole = {each: each.data for block in blocks_of(model) for each in block.parameters()}
+    for parameter, data in whole.items():
+        parameter.data = shard(data)
+    assert "not whole" in row_of_experts(treadle.patch(model)).reason
+    for parameter, data in whole.items():
+        parameter.data = data
+    assert row_of_experts(model).operators == ("experts",)
+
+
+def test_calls_that_our_operators_do_not_take():
+    stock = build("Qwen3MoeForCausalLM", num_experts=4097, moe_intermediate_size=4)
+    assert_trains_alike(treadle.patch(copy.deepcopy(stock)), stock, make_ids())
+    stock, ours = (blocks_of(each)[0] for each in pair())
+    x = torch.randn(5, stock.config.hidden_size)
+    weights, ids = treadle.route(torch.randn(5, len(stock.down_proj)), 2)
+    assert_near(*(each(x, ids.long(), weights[..., None]) for each in (ours, stock)))
+
+
+def test_autocast_to_another_dtype_gets_the_stock_products():
+    model = pair()[1]
+    with torch.autocast("cpu", torch.bfloat16), counted_calls() as counts:
+        model(make_ids())
+        assert "autocast is on" in row_of_experts(model).reason
+    assert not counts["experts"]
 
 
 @pytest.mark.gpu

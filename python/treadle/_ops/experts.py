@@ -16,6 +16,7 @@ from treadle._record import (
 )
 from treadle._routing import define
 
+MOST_EXPERTS = 4096
 # For each name, the flags gelu and exact.
 _ACTIVATIONS = {"silu": (False, False), "gelu_tanh": (True, False), "gelu": (True, True)}
 

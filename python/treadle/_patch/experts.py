@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._ops.experts import experts
+from treadle._ops.experts import MOST_EXPERTS, experts
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.mlps import (
@@ -27,11 +27,20 @@ from treadle._torch.plain import is_plain_tensor
 
 _MODULE = "transformers.integrations.moe"
 # These compute the same, from the options that a class gives transformers' decorator.
-_IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
+IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
 _KNOWN_OPTIONS = frozenset(
     ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 )
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
+_WEIGHTS = {"gate_up": "gate_up_proj", "down": "down_proj"}
+_BIASES = {"gate_up_bias": "gate_up_proj_bias", "down_bias": "down_proj_bias"}
+
+
+def _is_dense(tensor: Any, rank: int) -> bool:
+    if not (is_plain_tensor(tensor) and tensor.dim() == rank and tensor.is_contiguous()):
+        return False
+    # A GPU's tuned kernels read pieces of 16 bytes.
+    return not tensor.is_cuda or torch.compiler.is_compiling() or tensor.data_ptr() % 16 == 0
 
 
 def _is_decorated(stock: Any) -> bool:
@@ -46,7 +55,7 @@ def _is_decorated(stock: Any) -> bool:
 @torch.compiler.assume_constant_result
 def _is_stock_implementation(name: str | None) -> bool:
     function = sys.modules[_MODULE].ALL_EXPERTS_FUNCTIONS.get(name)
-    return name in _IMPLEMENTATIONS and is_from(function, _MODULE)
+    return name in IMPLEMENTATIONS and is_from(function, _MODULE)
 
 
 def _read_block(module: Any, known: Known, activations: dict[type, Any]) -> dict[str, Any] | str:
@@ -60,14 +69,18 @@ def _read_block(module: Any, known: Known, activations: dict[type, Any]) -> dict
     options = clamp_options(module, known, activation) if "limit" in known.names else {}
     if activation is None or options is None or not known.holds(module):
         return "its activation has a hook, or is not one of ours"
-    tensors = {"gate_up": module.gate_up_proj, "down": module.down_proj}
-    if module.has_bias:
-        tensors |= {"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias}
-    for each in tensors.values():
-        if not (is_plain_tensor(each) and each.is_contiguous()):
-            return "its weights are not plain dense tensors"
-        if each.dtype != tensors["down"].dtype:
+    if "parametrizations" in module._modules:
+        return "its weights have a parametrization"
+    names = {**_WEIGHTS, **_BIASES} if module.has_bias else _WEIGHTS
+    tensors: dict[str, Any] = {key: getattr(module, name, None) for key, name in names.items()}
+    for key, each in tensors.items():
+        # Between calls, sharding may leave a parameter empty or flat.
+        if not _is_dense(each, 3 if key in _WEIGHTS else 2):
+            return "its weights are not whole, plain and aligned tensors"
+        if each.dtype != tensors["gate_up"].dtype:
             return "its weights differ in dtype"
+    if len(tensors["down"]) > MOST_EXPERTS:
+        return f"it has more than {MOST_EXPERTS} experts"
     if module.is_transposed:
         tensors |= {name: tensors[name].mT for name in ("gate_up", "down")}
     return {**tensors, **options, "activation": activation, "interleaved": known.form.interleaved}
@@ -95,6 +108,8 @@ def most_tokens_of(module: Module, cls: Any) -> float:
         raise UnknownFormError(
             f"no provider is tuned for its {kind} products on {down.device.type}"
         )
+    if autocast_dtype(down) not in (None, down.dtype):
+        raise UnknownFormError("autocast is on, to another dtype than its weights'")
     return most
 
 
@@ -112,7 +127,7 @@ def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | No
         if isinstance(block, str) or block["down"].dtype != x.dtype:
             return None
         are_usual = type(ids) is Tensor and is_plain_tensor(weights) and x.dim() == ids.dim() == 2
-        if not are_usual or autocast_dtype(x) not in (None, x.dtype):
+        if not are_usual or weights.shape != ids.shape or autocast_dtype(x) not in (None, x.dtype):
             return None
         most = _most_tokens(block)
         if most < torch.inf and ids.numel() > most * len(block["down"]):

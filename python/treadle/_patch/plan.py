@@ -15,7 +15,7 @@ from treadle._patch import forms, head
 from treadle._patch.attention_plan import attentions_under, is_causal_attention, why_stock
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.classes import IS_TRUNK, REGISTRY, patched_class, stock_class
-from treadle._patch.experts import most_tokens_of
+from treadle._patch.experts import IMPLEMENTATIONS, most_tokens_of
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.forms import Role
 from treadle._patch.fp8_linear import Fp8Linear
@@ -222,8 +222,9 @@ class _Planner:
             implementation = getattr(
                 getattr(module, "config", None), "_experts_implementation", None
             )
-            calls_gate = EXPERT_GATE in inspect.unwrap(type(module).forward).__code__.co_names
-            if implementation not in ("grouped_mm", "batched_mm") and not calls_gate:
+            own_forward = inspect.unwrap(stock_class(module.__class__).forward)
+            calls_gate = EXPERT_GATE in own_forward.__code__.co_names
+            if implementation not in IMPLEMENTATIONS and not calls_gate:
                 raise UnknownFormError(f"its implementation, {implementation}, has its own gate")
             is_one_tensor = not form.interleaved
         if activation == "silu":

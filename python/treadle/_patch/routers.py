@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._ops.experts import route
+from treadle._ops.experts import MOST_EXPERTS, route
 from treadle._ops.product import linear
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.projections import takes_over
@@ -35,12 +35,14 @@ def make_router_forward(stock: Any, known: Known) -> Callable[..., Any]:
     form, names = known.form, known.names
 
     def run(module: Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        if "parametrizations" in module._modules:
+            return None
         tensors = {slot: getattr(module, names[slot]) for slot in _TENSORS if slot in names}
         if not all(map(is_plain_tensor, tensors.values())):
             return None
         weight, top_k = tensors["weight"], getattr(module, names["top_k"])
         options = {slot: getattr(module, names[slot]) for slot in _OPTIONS if slot in names}
-        if not _chooses_alike(len(weight), top_k, options):
+        if len(weight) > MOST_EXPERTS or not _chooses_alike(len(weight), top_k, options):
             return None
         if "width" in names:
             x = x.reshape(-1, getattr(module, names["width"]))

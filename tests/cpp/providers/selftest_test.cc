@@ -49,8 +49,9 @@ TEST(SelftestTest, OracleExpectsEveryElementOfEveryOutput) {
 TEST(SelftestTest, BoundsAreFarNarrowerThanSixteenBits) {
   for (const std::string& op : AllOperators()) {
     const Call call = Solved(SmallCase(op, kF32));
-    // That gradient chains three sums, and the terms of each mostly cancel.
-    const double most = op == "attention_backward" ? 0x1p-13 : 0x1p-14;
+    // These chain three sums, and the terms of each mostly cancel.
+    const bool chains = op == "attention_backward" || op == "experts";
+    const double most = chains ? 0x1p-13 : 0x1p-14;
     for (const auto& array : call.arrays()) {
       double size = 0;
       double error = 0;
