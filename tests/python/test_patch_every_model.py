@@ -21,17 +21,20 @@ import treadle
 PAGE = Path(__file__).parents[2] / "docs" / "model-table.md"
 COLUMNS = {
     "Norms": ("rms_norm", "add_rms_norm", "gated_rms_norm"),
-    "Gates": ("swiglu", "geglu", "silu_and_mul", "gelu_and_mul"),
+    "Gates": ("swiglu", "geglu", "silu_and_mul", "gelu_and_mul", "experts"),
+    "Experts": ("experts",),
     "Rotations": ("apply_rotary", "qk_norm_rotary"),
     "Attention": ("attention",),
     "Loss": ("linear_cross_entropy",),
 }
-# These must get all five, and those with a vision tower must be tried with an image.
+# These must get all that they have, and those with a vision tower must be tried with an image.
 CURRENT_TEXT = """qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text gpt_oss deepseek_v3 glm4
     glm4_moe llama4_text gemma gemma2 gemma3_text gemma3n_text gemma4_text mixtral ministral
     ministral3 phi3 olmo2 olmo3 granite smollm3""".split()  # noqa: SIM905
 CURRENT_VISION = """qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 llama4 paligemma gemma3 gemma4 mistral3
     llava""".split()  # noqa: SIM905
+CURRENT_EXPERTS = """qwen3_moe qwen3_next qwen3_5_moe_text qwen3_vl_moe gpt_oss deepseek_v3 glm4_moe
+    mixtral""".split()  # noqa: SIM905
 
 
 @dataclass
@@ -149,6 +152,9 @@ def test_a_current_model_runs_on_all_our_operators(model_type, device):
     check(outcome)
     # PaliGemma's attention to its prefix is not causal.
     expected = set(COLUMNS) - ({"Attention"} if model_type == "paligemma" else set())
+    # On a GPU, our experts are tuned only for 16 bits.
+    if device != "cpu" or model_type not in CURRENT_EXPERTS:
+        expected.remove("Experts")
     assert outcome.columns == expected and not outcome.warnings
     assert outcome.has_seen_image == (model_type in CURRENT_VISION)
 
@@ -177,16 +183,17 @@ TEMPLATE = """\
 For each causal and image-text class of transformers {release}, a test builds a random model of
 about two layers and [patches](models.md) it. In f32 on the CPU, its loss, logits and gradients must
 equal the stock ones. A mark means that at least one such operator of ours ran, and
-`treadle.report(model)` has the details. Gates are those of MLPs and of experts. Image marks the
-vision towers that ran too. The batch is padded, and a policy names our attention, which by default
+`treadle.report(model)` has the details. Gates are those of MLPs and of experts, and Experts marks
+the [whole blocks](experts.md#in-a-model). Image marks the vision towers that ran too.
+The batch is padded, and a policy names our attention, which by default
 runs [only where it is tuned](models.md#attention).
 
 {built} of {classes} classes could be built. Of the {types} types that have an RMS norm,
 {served} run our norms and our loss.
 `python tests/python/test_patch_every_model.py` writes this page.
 
-| Type | Class | Norms | Gates | Rotations | Attention | Loss | Image |
-|---|---|---|---|---|---|---|---|
+| Type | Class | Norms | Gates | Experts | Rotations | Attention | Loss | Image |
+|---|---|---|---|---|---|---|---|---|
 {rows}
 
 ## Not built
