@@ -125,7 +125,8 @@ def _packed_attention(attention, query, key, value, query_starts, key_starts):
 
 def _route_case(*bias, **options):
     def call(route, logits, *given):
-        return route(logits, 3, bias=given[0] if given else None)[0].to(logits)
+        weights, _ = route(logits, 3, bias=given[0] if given else None)
+        return weights.to(logits) if torch.is_tensor(logits) else weights.astype(logits.dtype)
 
     constants = partial(map, torch.tensor, bias)
     return _case("route", [(5, 8)], constants, call=call, roundings=3, **options)
@@ -144,7 +145,10 @@ def _plain_experts(experts, x, weights, gate_up, down, ids):
 
 def _transposed_experts(experts, x, weights, gate_up, down, gate_up_bias, down_bias, ids):
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    matrices = (each.mT if torch.is_tensor(each) else each for each in (gate_up, down))
+    # Some tests pass what is no array, for the operator to refuse.
+    matrices = (
+        each.swapaxes(1, 2) if hasattr(each, "swapaxes") else each for each in (gate_up, down)
+    )
     return experts(x, weights, ids, *matrices, **biases)
 
 

@@ -156,7 +156,7 @@ def test_opcheck(name, device):
 def test_opcheck_of_every_writing_form(device):
     x, half = torch.randn(2, 8, device=device), torch.randn(2, 4, device=device)
     adam_scalars = (1, 0.1, 0.9, 0.99, 1e-8, 0.0, False, False)
-    inputs = writing_inputs(device)
+    inputs, choices = writing_inputs(device), treadle.route(half, 2)
     integers, float8 = (treadle.quantize(x.new_ones(4, 8), name) for name in ("int8", "fp8"))
     with Recorder() as recorder:
         writing_forms(*inputs)
@@ -167,6 +167,7 @@ def test_opcheck_of_every_writing_form(device):
                 function(*tensors, out=x.clone(), **entry.options)
         treadle.linear(x, x.new_ones(4, 8), out=half)
         treadle.linear(x, integers, out=half)
+        treadle.experts(x, *choices, x.new_ones(4, 16, 8), x.new_ones(4, 8, 8), out=x.clone())
         integers.dequantize()
         treadle.linear_fp8(*treadle.rms_norm_fp8(x, None), float8, out_dtype=x.dtype)
         torch.ops.treadle.multi_tensor_adam_out(

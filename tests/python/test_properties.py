@@ -51,7 +51,8 @@ def test_any_layout_of_each_input(name, device, data):
     case = CASES[name]
     torch.manual_seed(0)
     # Equal rows in a head's weight, or equal keys, would make a gradient of only rounding errors.
-    may_broadcast = not name.startswith((*oracle.OVER_LOGITS, "attention"))
+    # Among equal logits, the formula of route takes any.
+    may_broadcast = not name.startswith((*oracle.OVER_LOGITS, "attention", "route"))
     inputs = [laid_out(data.draw, tensor, may_broadcast) for tensor in case.inputs(device)]
     for tensor in inputs[: len(case.shapes)]:
         tensor.requires_grad_()

@@ -144,9 +144,10 @@ class Expert {
     }
     const Values terms =
         Multiply(grads, Own("gate_up"), count(), width_, 2 * inner_);
-    for (int64_t i = 0; i < std::ssize(terms); ++i)
+    for (int64_t i = 0; i < std::ssize(terms); ++i) {
       grad_x[slots_[i / width_] / top_k_ * width_ + i % width_].Add(
           Stored(terms[i]));
+    }
     const Values across = Across(grads, count(), 2 * inner_);
     Append("grad_gate_up",
            Multiply(across, RowsOfTokens("x"), 2 * inner_, width_, count()));

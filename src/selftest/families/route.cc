@@ -17,10 +17,11 @@ void DescribeRoute(Builder& b) {
   const int64_t experts = (b.shape()[1] + groups - 1) / groups * groups;
   const int64_t top_k = std::min(b.shape()[2], experts / groups * top_groups);
   Array& logits = b.Activation("logits", {tokens, experts}, b.Dtype(), 4);
-  if (b.Has("ties"))
+  if (b.Has("ties")) {
     logits.fill = [fill = logits.fill](int64_t i) {
       return std::round(fill(i));
     };
+  }
   b.SetFlag("sigmoid");
   b.Set("renormalize", b.Has("as_scored") ? 0 : 1);
   b.Set("scale", b.Has("scale") ? 2.5 : 1);

@@ -270,9 +270,10 @@ class ExpertSteps {
       product.out = AsMatrices({results.At(0, run * length), results.stride});
       product.bias = p.bias.At(tile.expert, column);
       MultiplyOnThisThread(context_, product, Scratch(task, kOfProduct));
-      for (int i = 0; p.out && i < tile.rows; ++i)
+      for (int i = 0; p.out && i < tile.rows; ++i) {
         CopyRow(results.At(i, run * length), p.out.At(slots[i], column),
                 length);
+      }
     }
     ExpertGate part = p.gate;
     part.inner = width;
