@@ -2,16 +2,14 @@
 
 import contextlib
 import copy
-import datetime
 import functools
 import inspect
 import math
-import os
-import socket
 
 import pytest
 import torch
 from fp8_checks import allow_fp8
+from gloo_ranks import WORLD_SIZE, check_on_each_rank
 from tiny_models import LAYERS, VOCAB, assert_near, counted_calls, make_ids, make_model, make_other
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -467,9 +465,6 @@ def test_torch_compile(tmp_path):
 
 
 def check_on_rank(rank, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    timeout = datetime.timedelta(minutes=3)
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     for kind in KINDS:
         logs, counts = assert_runs_as_stock(kind, make_model(), folder, ddp_backend="gloo")
         assert counts["linear_log_probs_backward"] == STEPS
@@ -477,18 +472,13 @@ def check_on_rank(rank, folder):
         assert kind == "GRPO" or logged(logs, "epoch")[0] == 1
 
     # FSDP2 makes the head's weight a DTensor, which TRL gathers.
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
     models = make_scorers(make_model("Llama"), folder, ddp_backend="gloo")
     for model in models:
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
     assert assert_score_alike(models, make_ids())["linear_log_probs_backward"] == 1
-    torch.distributed.destroy_process_group()
 
 
-def test_ddp_and_fsdp2(tmp_path, monkeypatch):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Or the mesh would start NCCL too.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    torch.multiprocessing.spawn(check_on_rank, (tmp_path,), 2)
+def test_ddp_and_fsdp2(tmp_path):
+    check_on_each_rank(check_on_rank, tmp_path)

@@ -1,15 +1,12 @@
 """Two gloo processes train a patched model as one process trains the stock one."""
 
-import datetime
-import socket
-
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from every_model import build as build_named
 from fp8_checks import allow_fp8
+from gloo_ranks import WORLD_SIZE, check_on_each_rank
 from tiny_models import LAYERS, assert_near, counted_calls, fuse_at_any_size, make_ids, make_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -17,8 +14,6 @@ from torch.distributed.tensor import DTensor
 
 import treadle
 import treadle.optim
-
-WORLD_SIZE = 2
 
 
 def train(model, adamw, batches):
@@ -111,10 +106,7 @@ def check_expert_parallelism(folder, ids):
     assert WORLD_SIZE * len(experts.down_proj.to_local()) == len(experts.down_proj)
 
 
-def check_on_rank(rank, store, folder):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(minutes=3)
-    dist.init_process_group("gloo", f"file://{store}", timeout, WORLD_SIZE, rank)
+def check_on_rank(rank, folder):
     mesh = init_device_mesh("cpu", (WORLD_SIZE,))
 
     def build():
@@ -149,16 +141,11 @@ def check_on_rank(rank, store, folder):
         fuse_at_any_size(monkeypatch)
         check_lora(mesh, batches, own_batches)
     check_experts(mesh, batches, own_batches)
-    check_expert_parallelism(folder, batches[0])
+    check_expert_parallelism(folder / "experts", batches[0])
     with allow_fp8("cpu"):
         check_fp8(mesh, batches)
-    dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp2(tmp_path, monkeypatch):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Or the mesh would start NCCL too.
-    folder = tmp_path / "experts"
-    build_named("Qwen3MoeForCausalLM").save_pretrained(folder)
-    torch.multiprocessing.spawn(check_on_rank, (tmp_path / "store", folder), WORLD_SIZE)
+def test_ddp_and_fsdp2(tmp_path):
+    build_named("Qwen3MoeForCausalLM").save_pretrained(tmp_path / "experts")
+    check_on_each_rank(check_on_rank, tmp_path)
