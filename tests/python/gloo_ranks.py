@@ -19,8 +19,8 @@ def run_rank(rank, check, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, WORLD_SIZE, rank)
     check(rank, folder)
     dist.barrier()
-    # A mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down
-    # aborts the process. So a rank that has passed leaves without that shutdown.
+    # A rank can abort while Python shuts down, probably in one of gloo's threads. So a rank
+    # that has passed leaves without that shutdown.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
