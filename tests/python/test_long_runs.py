@@ -1,8 +1,10 @@
 """Calls of ever-changing shapes leave host and device memory flat."""
 
 import contextlib
+import ctypes
+import functools
 import gc
-import os
+import mmap
 import sys
 from pathlib import Path
 
@@ -15,11 +17,33 @@ import treadle
 MIB = 2**20
 
 
-def resident_bytes():
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def bytes_in_use():
+    """What malloc has handed out, and the resident pages outside its heap.
+
+    The heap's own pages depend on earlier tests: a leak can hide in their holes, and a bounded
+    cache of blocks of many sizes makes new holes, 15 MB of them in oneDNN's case.
+    """
+    mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("needs glibc 2.33")
+    mallinfo2.restype = MallocInfo
     gc.collect()
     # It holds up to 4096 names that extensions have looked up.
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    total, in_heap = mallinfo2().in_use, False
+    with Path("/proc/self/smaps").open() as lines:
+        for first, *rest in map(str.split, lines):
+            if not first.endswith(":"):
+                in_heap = rest[-1] == "[heap]"
+            elif first == "Anonymous:" and not in_heap:
+                total += int(rest[0]) * 1024
+    return total
 
 
 def assert_flat(step, count, device, warm_up=None):
@@ -30,11 +54,26 @@ def assert_flat(step, count, device, warm_up=None):
         for index in steps:
             step(index)
         torch.get_device_module(device).synchronize()
-        return resident_bytes(), sys.getallocatedblocks(), torch.cuda.memory_allocated()
+        return bytes_in_use(), sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
     before, after = run(range(warm_up)), run(range(warm_up, warm_up + count))
     host, objects, on_device = (new - old for old, new in zip(before, after, strict=True))
-    assert host < 4 * MIB and objects < 300 and on_device <= 0
+    assert host < 4 * MIB, "host memory grew"
+    assert objects < 300 and on_device <= 0
+
+
+@pytest.mark.parametrize(
+    "allocate", [bytearray, functools.partial(mmap.mmap, -1, flags=mmap.MAP_PRIVATE)]
+)
+def test_a_leak_is_noticed(allocate):
+    leaked = []
+
+    def leak(_):
+        leaked.append(allocate(2**16))
+        leaked[-1][:] = bytes(2**16)
+
+    with pytest.raises(AssertionError, match="host memory"):
+        assert_flat(leak, 100, "cpu")
 
 
 def test_a_million_calls(device):
