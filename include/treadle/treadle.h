@@ -17,6 +17,7 @@
 #include "treadle/ops/fused_product.h"
 #include "treadle/ops/gated.h"
 #include "treadle/ops/gated_norm.h"
+#include "treadle/ops/linear_attention.h"
 #include "treadle/ops/loss.h"
 #include "treadle/ops/norm.h"
 #include "treadle/ops/paged.h"

@@ -13,6 +13,7 @@ from treadle._ops.embedding import embedding
 from treadle._ops.experts import experts, route
 from treadle._ops.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from treadle._ops.gated_norm import gated_rms_norm
+from treadle._ops.linear_attention import causal_conv1d, gated_delta_rule
 from treadle._ops.loss import linear_cross_entropy, linear_log_probs
 from treadle._ops.norm import add_rms_norm, gemma_rms_norm, rms_norm
 from treadle._ops.product import gemm, linear
@@ -52,11 +53,13 @@ __all__ = [
     "argmax",
     "attention",
     "call_counts",
+    "causal_conv1d",
     "causal_softmax",
     "decode_attention",
     "embedding",
     "experts",
     "explain",
+    "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "gelu_and_mul",

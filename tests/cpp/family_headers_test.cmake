@@ -5,6 +5,7 @@ cmake_minimum_required(VERSION 3.24)
 # Other words in the names of a family's sources.
 set(words_of_decode embedding argmax)
 set(words_of_experts route)
+set(words_of_linear_attention delta_rule convolution)
 set(words_of_loss log_probs)
 set(words_of_quantized_weight quantized dequantize)
 set(words_of_rotary rotation)
