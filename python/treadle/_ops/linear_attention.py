@@ -1,6 +1,7 @@
 """The layers that carry a state from token to token."""
 
 from treadle._arrays import Array, empty, shape_of
+from treadle._ops.upstream import with_dense_rows
 from treadle._record import Record, Result, optional_gradient
 from treadle._routing import define
 
@@ -46,6 +47,7 @@ _DELTA_RULE = define(
                 },
                 "grad_state": optional_gradient("state"),
             },
+            gradients=with_dense_rows,
         ),
     )
 )
@@ -64,6 +66,7 @@ _CONVOLUTION = define(
                 "grad_bias": optional_gradient("bias"),
                 "grad_state": optional_gradient("state"),
             },
+            gradients=with_dense_rows,
         ),
     )
 )

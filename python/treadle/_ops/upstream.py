@@ -20,9 +20,13 @@ def _has_tuned_layout(tensor: Array) -> bool:
     return tensor.shape[-1] % vector != 0 or all(each % vector == 0 for each in offsets)
 
 
-def with_dense_rows(run: Callable[..., Sequence[Any]], grad_out: Array, _: None) -> Sequence[Any]:
-    """Autograd chooses this layout: the gradient of a sum, for one, is a number expanded."""
-    if not _has_tuned_layout(grad_out):
-        # `contiguous` would keep an offset.
-        grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)
-    return run(grad_out, None)
+def _in_tuned_layout(gradient: Array | None) -> Array | None:
+    if gradient is None or _has_tuned_layout(gradient):
+        return gradient
+    # `contiguous` would keep an offset.
+    return gradient.new_empty(gradient.shape).copy_(gradient)
+
+
+def with_dense_rows(run: Callable[..., Sequence[Any]], *given: Array | None) -> Sequence[Any]:
+    """Autograd chooses their layout: the gradient of a sum, for one, is a number expanded."""
+    return run(*map(_in_tuned_layout, given))

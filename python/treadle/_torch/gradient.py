@@ -56,8 +56,8 @@ class Gradient:
                     self._filled.append(index)
             else:
                 (saved if parameter.is_tensor else copied)[parameter.name] = place(name)
-        # The gradient of an only result is never missing, and a hook handles None itself.
-        if len(given) == 1 or of_backward.gradients is not None:
+        # The gradient of an only result is never missing.
+        if len(given) == 1:
             self._filled.clear()
 
         self._name = record.name
@@ -110,7 +110,7 @@ class Gradient:
             options += (derive(needs[first], *pick(values)),)
         ctx.options = options
         if self._filled:
-            ctx.shapes = [None if result is None else result.shape for result in results]
+            ctx.outlines = [None if each is None else (each.shape, each.dtype) for each in results]
 
     def backward(self, ctx: Context, *given: Any) -> Sequence[Any]:
         if self._hook is None:
@@ -121,9 +121,10 @@ class Gradient:
 
     def _run(self, ctx: Context, *given: Any) -> Sequence[Any]:
         for index in self._filled:
-            if given[index] is None and ctx.shapes[index] is not None:
+            if given[index] is None and ctx.outlines[index] is not None:
+                shape, dtype = ctx.outlines[index]
                 used = next(gradient for gradient in given if gradient is not None)
-                given = (*given[:index], used.new_zeros(ctx.shapes[index]), *given[index + 1 :])
+                given = (*given[:index], used.new_zeros(shape, dtype=dtype), *given[index + 1 :])
         arguments = self._pick_arguments(given + ctx.saved_tensors + ctx.options)
         results = self._backward.dispatch(*arguments)
         return (results,) if self._has_one_gradient else results
