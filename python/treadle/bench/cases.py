@@ -18,7 +18,7 @@ SUITES = ("quick", "sweep", "between", "spot")
 # PyTorch's kernels for attention: three back ends of scaled_dot_product_attention, varlen_attn and
 # compiled FlexAttention.
 ATTENTION_PEERS = ("cudnn", "flash", "efficient", "varlen", "flex")
-PEERS = ("eager", "compile", "liger", "flashinfer", "trl", *ATTENTION_PEERS)
+PEERS = ("eager", "compile", "liger", "flashinfer", "trl", "fla", *ATTENTION_PEERS)
 
 # On the CPU a suite leaves out larger cases, which would take too long.
 _CPU_TENSOR_BYTES = 128 << 20
@@ -299,6 +299,42 @@ EXPERTS = Family(
     largest_tensor=lambda shape: 2 * shape[1] * shape[3] * shape[4],
     multiply_adds=lambda shape: shape[0] * math.prod(shape[2:]),
 )
+# The layers of Qwen3.5: the heads of the delta rule, and the convolution before it.
+_DELTA_HEADS = ((16, 16, 128), (16, 32, 128))
+_CONVOLVED = ((6144, 4), (8192, 4))
+_PROMPTS = ((1, 128), (1, 512), (1, 2048), (4, 2048), (1, 16384))
+_DECODED = ((1, 1), (8, 1), (64, 1))
+
+
+def _of_sequences(tokens: Iterable[Shape], layers: Iterable[Shape]) -> list[Shape]:
+    return [(*some, *layer) for some, layer in itertools.product(tokens, layers)]
+
+
+def _with_decoding(family: Family, layers: Sequence[Shape]) -> Family:
+    return replace(
+        family,
+        quick=[*_of_sequences(_DECODED[:1], layers[1:]), *family.quick],
+        sweep=[*_of_sequences(_DECODED, layers), *family.sweep],
+    )
+
+
+DELTA_RULE = Family(
+    ("batch", "length", "key_heads", "heads", "head_size"),
+    example=(2, 5, 2, 4, 16),
+    quick=_of_sequences([(1, 128), (4, 2048)], _DELTA_HEADS[1:]),
+    sweep=_of_sequences(_PROMPTS, _DELTA_HEADS),
+    between=_of_sequences([(3, 100), (5, 3000)], [(16, 48, 128), (4, 4, 64)]),
+    largest_tensor=lambda shape: shape[0] * max(shape[1], shape[4]) * shape[3] * shape[4],
+    multiply_adds=lambda shape: 3 * shape[0] * shape[1] * shape[3] * shape[4] ** 2,
+)
+CONVOLUTION = Family(
+    ("batch", "length", "channels", "taps"),
+    example=(2, 5, 24, 4),
+    quick=_of_sequences([(1, 128), (4, 2048)], _CONVOLVED[1:]),
+    sweep=_of_sequences(_PROMPTS, _CONVOLVED),
+    between=_of_sequences([(3, 100), (5, 3000)], [(10240, 4), (2048, 3)]),
+    largest_tensor=lambda shape: math.prod(shape[:3]),
+)
 CALL = Family(ROW.axes, example=(1, 64), quick=[(1, 4096)], sweep=[(1, 4096)])
 
 
@@ -365,6 +401,10 @@ OPERATORS = {
     "linear_log_probs": Operator(LOSS),
     **dict.fromkeys(("route", "route_backward"), Operator(ROUTE)),
     **dict.fromkeys(("experts", "experts_backward"), Operator(EXPERTS)),
+    "gated_delta_rule": Operator(_with_decoding(DELTA_RULE, _DELTA_HEADS)),
+    "gated_delta_rule_backward": Operator(DELTA_RULE),
+    "causal_conv1d": Operator(_with_decoding(CONVOLUTION, _CONVOLVED)),
+    "causal_conv1d_backward": Operator(CONVOLUTION),
     "decode_attention": Operator(DECODING),
     "paged_attention": Operator(PAGED),
     "paged_attention-fp8": Operator(PAGED),

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import torch
 
 import treadle
-from treadle.bench import formulas
+from treadle.bench import formulas, peers
 from treadle.bench.cases import Shape
 from treadle.bench.memory import Memory
-from treadle.bench.work import Builder, Work, size_of
+from treadle.bench.work import Builder, Work, first_result, size_of
 
 # Up to this many tokens to an expert, reading the weights takes longer than the arithmetic does.
 _MEMORY_BOUND_TOKENS = 16
@@ -28,19 +25,10 @@ def _route(op: str, memory: Memory, shape: Shape) -> Work:
     work.bytes_read, work.bytes_written = size_of(logits), 8 * tokens * top_k
     if op == "route":
         return work
-
-    def only_weights(function: Any) -> Any:
-        return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs)[0])
-
-    work.formula, work.ours = only_weights(work.formula), only_weights(work.ours)
+    work.formula, work.ours = first_result(work.formula), first_result(work.ours)
     work.differentiated, work.upstream = (0,), (memory.random(tokens, top_k).float(),)
     work.bytes_read, work.bytes_written = work.bytes_moved, size_of(logits)
     return work
-
-
-@functools.cache
-def _compiled_experts() -> Any:
-    return torch.compile(formulas.grouped_experts, dynamic=False, fullgraph=True)
 
 
 def _experts(op: str, memory: Memory, shape: Shape) -> Work:
@@ -65,7 +53,7 @@ def _experts(op: str, memory: Memory, shape: Shape) -> Work:
         takes_turns=not is_memory_bound,
         peers={
             "eager": formulas.grouped_experts,
-            "compile": lambda *inputs: _compiled_experts()(*inputs),
+            "compile": lambda *inputs: peers.compiled(formulas.grouped_experts)(*inputs),
         },
     )
     if op == "experts_backward":

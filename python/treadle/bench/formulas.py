@@ -7,6 +7,8 @@ default adds no operation. Names and parameters are those of Treadle's functions
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -607,3 +609,73 @@ def grouped_experts(
     rows = F.grouped_mm(silu_and_mul(both), down.mT, offs=ends.int())
     rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, ids.shape)
     return (rows * weights[..., None]).sum(1)
+
+
+def _each_packed(
+    function: Callable[..., tuple[Tensor, Tensor]],
+    of_tokens: Sequence[Tensor],
+    state: Tensor | None,
+    starts: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Calls `function(*of_tokens, state=state)` for each sequence alone."""
+    outs, states, offsets = [], [], starts.tolist()
+    for index, (begin, end) in enumerate(itertools.pairwise(offsets)):
+        own = None if state is None else state[index : index + 1]
+        out, last = function(*(each[:, begin:end] for each in of_tokens), state=own)
+        outs.append(out)
+        states.append(last)
+    margins = offsets[0], of_tokens[0].shape[1] - offsets[-1]
+    return F.pad(torch.cat(outs, 1).movedim(1, -1), margins).movedim(-1, 1), torch.cat(states)
+
+
+def gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    state: Tensor | None = None,
+    starts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A token at a time."""
+    of_tokens = query, key, value, log_decay, beta
+    if starts is not None:
+        alone = functools.partial(gated_delta_rule, scale=scale, normalize_qk=normalize_qk)
+        return _each_packed(alone, of_tokens, state, starts)
+    dtype, (batch, _, heads, value_width) = value.dtype, value.shape
+    query, key, value, log_decay, beta = (each.to(_at_least_float32(dtype)) for each in of_tokens)
+    if normalize_qk:
+        query, key = (x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt() for x in (query, key))
+    query, key = (x.repeat_interleave(heads // x.shape[2], 2) for x in (query, key))
+    if state is None:
+        state = value.new_zeros(batch, heads, key.shape[3], value_width)
+    # Each token's vectors are rows, and its gates are matrices of one entry.
+    rows = [each.unsqueeze(3).unbind(1) for each in (query, key, value)]
+    gates = [each[..., None, None].unbind(1) for each in (log_decay.exp(), beta)]
+    outs = [value[:, :0]]
+    for q, k, v, decay, rate in zip(*rows, *gates, strict=True):
+        state = decay * state
+        state = state + k.mT @ (rate * (v - k @ state))
+        outs.append((q @ state).transpose(1, 2))
+    return (torch.cat(outs, 1) * (scale or key.shape[3] ** -0.5)).to(dtype), state
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    state: Tensor | None = None,
+    starts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if starts is not None:
+        alone = functools.partial(causal_conv1d, weight=weight, bias=bias, activation=activation)
+        return _each_packed(alone, [x], state, starts)
+    length, taps = x.shape[1], weight.shape[1]
+    inputs = F.pad(x, (0, 0, taps - 1, 0)) if state is None else torch.cat([state, x], 1)
+    out = torch.stack([inputs[:, i : i + length] * weight[:, i] for i in range(taps)]).sum(0)
+    if bias is not None:
+        out = out + bias
+    return out if activation is None else F.silu(out), inputs[:, length:]

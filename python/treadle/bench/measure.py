@@ -17,6 +17,7 @@ from treadle.bench import (
     expert_work,
     hardware,
     limit,
+    linear_attention_work,
     peers,
     row_work,
     tile_work,
@@ -29,9 +30,12 @@ from treadle.bench.results import EAGER_F32, LIMIT, OURS, Environment, Row
 from treadle.bench.work import NotServed, Work, public_work
 
 _BUILDERS = {
-    op: builder
-    for module in (row_work, weight_work, attention_work, tile_work, expert_work)
-    for op, builder in module.BUILDERS.items()
+    **row_work.BUILDERS,
+    **weight_work.BUILDERS,
+    **attention_work.BUILDERS,
+    **tile_work.BUILDERS,
+    **expert_work.BUILDERS,
+    **linear_attention_work.BUILDERS,
 }
 # A case that moves more than this is timed out of cache: it cycles through enough copies of its
 # tensors to fill the last cache several times.

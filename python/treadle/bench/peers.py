@@ -22,6 +22,7 @@ _LIBRARIES = {
     "liger": ("liger_kernel", "liger-kernel"),
     "flashinfer": ("flashinfer", "flashinfer-python"),
     "trl": ("trl", "trl"),
+    "fla": ("fla", "fla-core"),
 }
 
 
@@ -112,13 +113,13 @@ def _trl_log_probs(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Ten
 
 
 @functools.cache
-def _compiled(formula: Function) -> Function:
+def compiled(formula: Function) -> Function:
     return torch.compile(formula, dynamic=False, fullgraph=True)
 
 
 def find(name: str, formula: Function, needs_gradients: bool) -> Peer | None:
     """What this peer runs in place of the formula, if it has the operator."""
-    if name in ATTENTION_PEERS:
+    if name in (*ATTENTION_PEERS, "fla"):  # A builder names these in `Work.peers`.
         return None
     if name == "liger":
         return _liger().get(formula)
@@ -131,7 +132,7 @@ def find(name: str, formula: Function, needs_gradients: bool) -> Peer | None:
     if formula is formulas.multi_tensor_adam:
         # It is one fused kernel already, which the compiler would only call.
         return Peer(formula, True) if name == "eager" else None
-    return Peer(_compiled(formula) if name == "compile" else formula)
+    return Peer(compiled(formula) if name == "compile" else formula)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "liger": {"color": "#cc79a7", "label": "Liger"},
     "flashinfer": {"color": "#56b4e9", "label": "FlashInfer"},
     "trl": {"color": "#7f3c8d", "label": "TRL"},
+    "fla": {"color": "#e7298a", "label": "flash-linear-attention"},
     "cudnn": {"color": "#76b900", "label": "cuDNN"},
     "flash": {"color": "#a6761d", "label": "PyTorch's FlashAttention"},
     "efficient": {"color": "#666666", "label": "PyTorch's efficient attention"},

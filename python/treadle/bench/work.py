@@ -42,6 +42,10 @@ def size_of(*values: Any) -> int:
     return sum({id(tensor): tensor.nbytes for tensor in tensors_in(values)}.values())
 
 
+def first_result(function: Function) -> Function:
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs)[0])
+
+
 @dataclass
 class Work:
     # What PyTorch runs, eagerly or compiled. On f32 inputs it gives the expected result.
