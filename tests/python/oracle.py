@@ -152,6 +152,14 @@ def _transposed_experts(experts, x, weights, gate_up, down, gate_up_bias, down_b
     return experts(x, weights, ids, *matrices, **biases)
 
 
+def _packed_delta_rule(rule, query, key, value, log_decay, beta, state, starts):
+    return rule(query, key, value, log_decay, beta, state=state, starts=starts)
+
+
+def _packed_convolution(convolve, x, weight, bias, state, starts):
+    return convolve(x, weight, bias, state=state, starts=starts)
+
+
 def _offsets(*lists):
     return lambda: [torch.tensor(each, dtype=torch.int32) for each in lists]
 
@@ -159,6 +167,7 @@ def _offsets(*lists):
 ROWS = (2, 3, 40)
 HEADS = [(2, 4, 5, 16), (2, 2, 5, 16)]
 QKV = [(2, 5, 4, 16), (2, 7, 2, 16), (2, 7, 2, 8)]
+DELTA_RULE = [(2, 5, 2, 16), (2, 5, 2, 16), (2, 5, 4, 8), (2, 5, 4), (2, 5, 4)]
 OVER_LOGITS = ("linear_cross_entropy", "linear_log_probs")
 NORM_OPTIONS = {"eps": 0.25, "weight_offset": 0.5}
 # No dtype holds this limit: PyTorch's releases differ on the gradient exactly there.
@@ -261,6 +270,23 @@ CASES = {
         interleaved=True,
         alpha=1.702,
         up_offset=1.0,
+    ),
+    "gated_delta_rule": _case("gated_delta_rule", DELTA_RULE, normalize_qk=True),
+    "gated_delta_rule-packed": _case(
+        "gated_delta_rule",
+        [(1, *shape[1:]) for shape in DELTA_RULE],
+        lambda: [torch.randn(3, 4, 16, 8), *_offsets([0, 3, 3, 4])()],
+        call=_packed_delta_rule,
+        normalize_qk=True,
+        scale=0.3,
+    ),
+    "causal_conv1d": _case("causal_conv1d", [ROWS, (40, 4)]),
+    "causal_conv1d-packed": _case(
+        "causal_conv1d",
+        [(1, 7, 40), (40, 3), (40,), (3, 2, 40)],
+        _offsets([1, 5, 5, 6]),
+        call=_packed_convolution,
+        activation="silu",
     ),
     "linear": _case("linear", [ROWS, (24, 40), (24,)]),
     "linear-vector": _case("linear", [(40,), (24, 40)]),

@@ -10,7 +10,7 @@ from oracle import CASES, as_tuple, run_python
 import treadle
 
 # The others make torch tensors, or take nothing else.
-ANY_FRAMEWORK = [name for name in CASES if name != "rotary_embedding" and "gated" not in name]
+ANY_FRAMEWORK = [name for name in CASES if name != "rotary_embedding" and "projection" not in name]
 
 
 @pytest.fixture

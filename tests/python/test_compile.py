@@ -168,6 +168,9 @@ def test_opcheck_of_every_writing_form(device):
         treadle.linear(x, x.new_ones(4, 8), out=half)
         treadle.linear(x, integers, out=half)
         treadle.experts(x, *choices, x.new_ones(4, 16, 8), x.new_ones(4, 8, 8), out=x.clone())
+        rows, gates = x.view(1, 2, 2, 4), half[None, :, :2]
+        treadle.gated_delta_rule(rows, rows, rows, gates, gates, out=rows.clone())
+        treadle.causal_conv1d(x[None], x.T, out=x[None].clone())
         integers.dequantize()
         treadle.linear_fp8(*treadle.rms_norm_fp8(x, None), float8, out_dtype=x.dtype)
         torch.ops.treadle.multi_tensor_adam_out(

@@ -13,11 +13,12 @@ import treadle
 from treadle.bench import formulas
 
 BF16, F32 = torch.bfloat16, torch.float32
-# add_rms_norm has two results, and a test of its own.
+# These have two results, and tests of their own.
+TWO_RESULTS = ("add_rms_norm", "gated_delta_rule", "causal_conv1d")
 TAKES_OUT = [
     name
     for name, case in CASES.items()
-    if "out" in inspect.signature(case.function).parameters and name != "add_rms_norm"
+    if "out" in inspect.signature(case.function).parameters and name not in TWO_RESULTS
 ]
 
 

@@ -44,15 +44,17 @@ def variables(data, device, shapes, dtype=None):
     return [laid_out(data.draw, tensor).requires_grad_() for tensor in tensors]
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "gated" not in name])
+@pytest.mark.parametrize("name", [name for name in CASES if "projection" not in name])
 @settings(max_examples=8)
 @given(st.data())
 def test_any_layout_of_each_input(name, device, data):
     case = CASES[name]
     torch.manual_seed(0)
     # Equal rows in a head's weight, or equal keys, would make a gradient of only rounding errors.
-    # Among equal logits, the formula of route takes any.
-    may_broadcast = not name.startswith((*oracle.OVER_LOGITS, "attention", "route"))
+    # Among equal logits, the formula of route takes any. Equal offsets leave no tokens.
+    may_broadcast = not name.startswith(
+        (*oracle.OVER_LOGITS, "attention", "route", "gated_delta_rule-packed")
+    )
     inputs = [laid_out(data.draw, tensor, may_broadcast) for tensor in case.inputs(device)]
     for tensor in inputs[: len(case.shapes)]:
         tensor.requires_grad_()

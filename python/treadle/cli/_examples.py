@@ -16,6 +16,7 @@ _INT8, _INT32, _INT64, _FLOAT32, _FLOAT8 = 0, 2, 3, 10, 12
 _CONTEXT_LENGTH = 4096
 _EXPERTS = 8
 _PAGE_SIZE = 16
+_TAPS = 4
 _TILE = 128
 _DEFAULT_SHAPES = {
     "apply_rotary": (1, 8, 128, 128),
@@ -23,6 +24,8 @@ _DEFAULT_SHAPES = {
     "rotary_embedding": (128, 8, 128),
     "decode_attention": (1, 8, 128),
     **dict.fromkeys(("attention", "attention_fp8_tiles"), (1, 1024, 8, 128)),
+    "gated_delta_rule": (1, 1024, 16, 128),
+    "causal_conv1d": (1, 1024, 6144),
     "write_cache": (128, 8, 128),
     "paged_attention": (8, 8, 128),
     # With one scale a row, dense scales have the strides that cuBLAS needs.
@@ -154,6 +157,8 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
             "down": (_EXPERTS, width, features),
             "projected": (*rows, 2 * features),
         },
+        "gated_delta_rule": dict.fromkeys(("log_decay", "beta"), rows),
+        "causal_conv1d": {"weight": (width, _TAPS)},
         "argmax": {"out": rows},
         "sample": dict.fromkeys(("seeds", "offsets", "out"), rows),
         "stream_probe": {"destination0": shape},

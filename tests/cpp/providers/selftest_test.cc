@@ -250,6 +250,46 @@ TEST(SelftestTest, CatchesFlawsOfAttention) {
   }
 }
 
+Case ChunkedDeltaRule(const char* op, const char* options) {
+  return {op, {2, 70, 1, 1, 128, 128}, kBF16, Layout::kDense, options};
+}
+
+// The bound allows for chunked products in bf16, which must hide none of these.
+TEST(SelftestTest, CatchesFlawsOfTheDeltaRule) {
+  for (const char* op : {"gated_delta_rule", "gated_delta_rule_backward"}) {
+    SCOPED_TRACE(op);
+    // With no state among the outputs, a flaw must show in the tokens' rows.
+    const Case c = ChunkedDeltaRule(op, "packed normalize_qk fewest_outputs");
+    const auto is_caught = HasSubstr("not the bf16 rounding");
+    EXPECT_EQ(FaultOf(c, "beta", [](double x) { return x; }), "");
+    EXPECT_THAT(FaultOf(c, "beta", [](double x) { return x * 1.05; }),
+                is_caught);
+    EXPECT_THAT(FaultOf(c, "log_decay", [](double) { return 0.0; }), is_caught);
+    EXPECT_THAT(FaultOf(c, "log_decay", [](double x) { return x * 1.05; }),
+                is_caught);
+    // The first sequence's state goes on through the second.
+    EXPECT_THAT(
+        FaultOf(c, "starts", [](double x) { return x == 70 ? 105 : x; }),
+        is_caught);
+  }
+}
+
+TEST(SelftestTest, CatchesFivePercentInAnyResultOfTheDeltaRule) {
+  for (const char* op : {"gated_delta_rule", "gated_delta_rule_backward"}) {
+    const Call call = Solved(ChunkedDeltaRule(op, "normalize_qk state"));
+    Execution execution(call, {});
+    ASSERT_EQ(execution.Run().message(), "");
+    ASSERT_EQ(execution.FindFault(), "");
+    for (const auto& array : call.arrays()) {
+      if (!IsWritten(call, *array)) continue;
+      const std::vector<Approx> right = array->expected;
+      for (Approx& each : array->expected) each.value *= 1.05;
+      EXPECT_THAT(execution.FindFault(), HasSubstr(array->field + "["));
+      array->expected = right;
+    }
+  }
+}
+
 TEST(SelftestTest, AnEmptyCaseDoesNotShowThatAnythingWorks) {
   EXPECT_THAT(VerdictOn(Flaw::kServesOnlyEmptyCalls),
               HasSubstr("refused every one that has elements"));
