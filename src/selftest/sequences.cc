@@ -40,7 +40,7 @@ void SequenceBuilder::AddStates(const Shape& of_one, DataType dtype,
   const Array* state = nullptr;
   if (b_.Has("state") || b_.Has("in_place"))
     state = &b_.Input("state", shape, dtype, b_.Uniform(-size, size));
-  if (b_.Has("fewest_outputs")) return;
+  if (b_.Has("fewest_outputs") || b_.Has("no_new_state")) return;
   if (b_.Is("backward")) {
     b_.Input("grad_state_out", shape, dtype, b_.Uniform(-size, size));
     b_.Output("grad_state", shape, dtype);

@@ -21,7 +21,7 @@ class SequenceBuilder {
   // The tokens in no sequence hold NaN.
   void Add(std::string_view field, const View& view, Fill fill) const;
   // The state, its gradient and the new one's. Options: state, in_place,
-  // fewest_outputs.
+  // fewest_outputs, no_new_state.
   void AddStates(const Shape& of_one, DataType dtype, double size) const;
 
  private:

@@ -104,7 +104,8 @@ void AddConvolutionFamilies(std::vector<Family>& families) {
        SolveConvolution,
        "silu,bias silu state,in_place,packed state silu,margins bias,"
        "bad_offsets in_place,fewest_outputs state,f32_weight bias,any_dtypes "
-       "state bias,nan packed,large silu",
+       "state bias,nan packed,large silu,no_new_state bias silu,no_new_state "
+       "margins state",
        {{6, 9, 64, 4}, {2, 5, 37, 3}, {4, 70, 264, 4}},
        {{0, 3, 8, 4},
         {2, 0, 8, 4},
@@ -119,6 +120,8 @@ void AddConvolutionFamilies(std::vector<Family>& families) {
        RandomConvolution,
        {Chosen({2, 700, 520, 4}, kBF16, "silu state"),
         Chosen({7, 300, 40, 4}, kF16, "margins silu bias in_place"),
+        Chosen({9, 200, 264, 4}, kBF16, "no_new_state packed silu bias"),
+        Chosen({2, 67, 72, 3}, kF16, "no_new_state nan silu state"),
         Chosen({40, 1, 2056, 4}, kBF16, "silu in_place"),
         Chosen({400, 5, 8, 8}, kF32, "packed state bias")}});
 }

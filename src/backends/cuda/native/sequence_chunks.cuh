@@ -1,0 +1,74 @@
+// Cuts the sequences of linear attention into chunks, without reading their
+// offsets on the host.
+#ifndef TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
+#define TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cuda/native/outside_sequences.cuh"
+#include "ops/linear_attention.h"
+
+namespace treadle::cuda {
+
+// The patch keeps a model's own code where no provider is tuned.
+inline constexpr char kNeverRun[] = "these kernels have not yet run on a GPU";
+
+// Each chunk has a slot, and a sequence has at least one. A packed sequence's
+// first slot follows from its offset alone, which leaves some slots empty.
+template <int kTokens>
+struct SequenceChunks {
+  TREADLE_HOST_DEVICE int64_t slots() const {
+    if (!all.starts) return all.count * OfRow();
+    return all.count == 0 ? 0 : all.length / kTokens + all.count;
+  }
+
+  TREADLE_DEVICE int64_t FirstSlot(const Sequence& sequence) const {
+    return all.starts ? sequence.begin / kTokens + sequence.index
+                      : sequence.index * OfRow();
+  }
+
+  TREADLE_DEVICE Sequence SequenceOf(int64_t slot) const {
+    if (!all.starts) return all[slot / OfRow()];
+    int64_t low = 0;
+    for (int64_t high = all.count; high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (FirstSlot(all[middle]) <= slot ? low : high) = middle;
+    }
+    return all[low];
+  }
+
+  // It has no tokens if the index is out of range.
+  static TREADLE_DEVICE Sequence Chunk(Sequence sequence, int64_t index) {
+    sequence.begin =
+        index < 0 ? sequence.end : sequence.begin + index * kTokens;
+    sequence.end = std::min(sequence.end, sequence.begin + kTokens);
+    return sequence;
+  }
+
+  TREADLE_DEVICE Sequence ChunkAt(int64_t slot) const {
+    const Sequence sequence = SequenceOf(slot);
+    return Chunk(sequence, slot - FirstSlot(sequence));
+  }
+
+  TREADLE_HOST_DEVICE int64_t OfRow() const {
+    return all.length > 0 ? CeilDiv(all.length, kTokens) : 1;
+  }
+
+  const Sequences& all;
+};
+
+template <typename Problem>
+treadle_status ClearOutsideSequences(const Context& context, const Problem& p) {
+  const Sequences& all = p.sequences;
+  for (const TokenOutput& x : TokenOutputsOf(p)) {
+    TREADLE_RETURN_IF_ERROR(FillOutside(
+        context, p.device,
+        {all.starts, all.count, all.length, x.heads, x.width, x, {}}));
+  }
+  return TREADLE_OK;
+}
+
+}  // namespace treadle::cuda
+
+#endif  // TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
