@@ -13,12 +13,12 @@
 namespace treadle {
 
 // The tokens of one sequence, in a row of the batch.
-struct Sequence : Span {
+struct SequenceSpan : Span {
   int64_t index = 0, batch = 0;
 };
 
 struct Sequences {
-  TREADLE_HOST_DEVICE Sequence operator[](int64_t index) const {
+  TREADLE_HOST_DEVICE SequenceSpan operator[](int64_t index) const {
     if (!starts) return {{0, length}, index, index};
     return {PackedSpan(starts, index, length), index, 0};
   }

@@ -252,7 +252,7 @@ class DeltaRuleWalk {
   }
 
   const Problem& p_;
-  Sequence sequence_;
+  SequenceSpan sequence_;
   int64_t key_head_, rows_, columns_;
   float *query_, *key_, *grad_query_, *grad_key_;
   // The residual is value - S^T key, and the update is beta times that.

@@ -25,7 +25,7 @@ void ClearOutsideSequences(const Problem& p) {
 // The channels of a convolution's input or of its gradient, at a token that may
 // be one of the taps - 1 before the sequence. Those are absent with no state.
 inline Vector RowOrState(const Heads& x, const Heads& state, int taps,
-                         const Sequence& sequence, int64_t token) {
+                         const SequenceSpan& sequence, int64_t token) {
   if (token >= sequence.begin) return x.Row(sequence.batch, token, 0);
   if (!state) return {};
   return state.Row(sequence.index, token - sequence.begin + taps - 1, 0);
@@ -33,7 +33,7 @@ inline Vector RowOrState(const Heads& x, const Heads& state, int taps,
 
 // The row of the new state that holds a token's input; absent if none does.
 inline Vector RowOfNewState(const Heads& state, int taps,
-                            const Sequence& sequence, int64_t token) {
+                            const SequenceSpan& sequence, int64_t token) {
   const int64_t row = token - sequence.end + taps - 1;
   return state && row >= 0 ? state.Row(sequence.index, row, 0) : Vector{};
 }

@@ -35,7 +35,7 @@ class ConvolvedBand {
   }
 
   [[gnu::flatten, gnu::noinline]] void Forward(const ConvolutionProblem& p,
-                                               const Sequence& sequence) {
+                                               const SequenceSpan& sequence) {
     LoadEarlierInputs(sequence);
     alignas(64) float row[kBand];
     for (int64_t token = sequence.begin; token < sequence.end; ++token) {
@@ -59,7 +59,7 @@ class ConvolvedBand {
     ColumnSums sums(totals, (p.taps + 1) * kBand);
     RecentRows grad_sums;
     for (int64_t index = 0; index < p.sequences.count; ++index) {
-      const Sequence sequence = p.sequences[index];
+      const SequenceSpan sequence = p.sequences[index];
       LoadEarlierInputs(sequence);
       for (int back = 1; back < p.taps; ++back)
         Load({}, grad_sums[sequence.begin - back]);
@@ -94,7 +94,7 @@ class ConvolvedBand {
   }
 
   // A band's rows lie too far apart for the processor to foresee them.
-  void Fetch(const Heads& x, const Sequence& sequence, int64_t token,
+  void Fetch(const Heads& x, const SequenceSpan& sequence, int64_t token,
              float* to) const {
     constexpr int64_t kLead = 8;
     const Vector row = x.Row(sequence.batch, token, 0);
@@ -104,7 +104,7 @@ class ConvolvedBand {
     Load(row, to);
   }
 
-  void LoadEarlierInputs(const Sequence& sequence) {
+  void LoadEarlierInputs(const SequenceSpan& sequence) {
     for (int64_t token = sequence.begin - p_.taps + 1; token < sequence.begin;
          ++token)
       Load(RowOrState(p_.x, p_.state, p_.taps, sequence, token),
@@ -138,7 +138,7 @@ class ConvolvedBand {
   }
 
   void DifferentiateInput(const ConvolutionBackwardProblem& p,
-                          const Sequence& sequence, int64_t token,
+                          const SequenceSpan& sequence, int64_t token,
                           RecentRows& grad_sums) const {
     alignas(64) float row[kBand];
     const Vector kept =

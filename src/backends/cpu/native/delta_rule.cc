@@ -19,10 +19,10 @@ class DeltaRuleOfHead {
         block_(memory, shape_),
         state_(memory.Take(shape_.floats())) {}
 
-  void Run(const Sequence& sequence, int64_t head) {
+  void Run(const SequenceSpan& sequence, int64_t head) {
     LoadState(p_, p_.state, sequence.index, head, state_);
     for (int64_t i = 0; i * kDeltaBlock < sequence.size(); ++i) {
-      const Sequence tokens = BlockOf(sequence, i);
+      const SequenceSpan tokens = BlockOf(sequence, i);
       block_.query.Load(p_, p_.query, tokens, head / p_.group());
       block_.key.Load(p_, p_.key, tokens, head / p_.group());
       block_.LoadValues(p_, tokens, head);

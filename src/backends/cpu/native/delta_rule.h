@@ -59,7 +59,7 @@ struct StateShape {
 }
 
 // Up to kDeltaBlock tokens of a sequence.
-inline Sequence BlockOf(Sequence sequence, int64_t index) {
+inline SequenceSpan BlockOf(SequenceSpan sequence, int64_t index) {
   sequence.begin += index * kDeltaBlock;
   sequence.end = std::min(sequence.end, sequence.begin + kDeltaBlock);
   return sequence;
@@ -69,14 +69,14 @@ inline Floats TakeBlockRows(Carver& memory, int64_t width) {
   return {memory.Take(kDeltaBlock * width), width};
 }
 
-inline void LoadBlockRows(const Heads& x, const Sequence& block, int64_t head,
-                          int64_t width, Floats to) {
+inline void LoadBlockRows(const Heads& x, const SequenceSpan& block,
+                          int64_t head, int64_t width, Floats to) {
   RowStream rows({x.Row(block.batch, 0, head), width, x.token_stride}, block);
   for (int64_t t = 0; t < block.size(); ++t)
     WidenRow<Format::kFloat32>(rows.Next(), width, to[t]);
 }
 
-inline void StoreBlockRows(Floats from, const Sequence& block, int64_t head,
+inline void StoreBlockRows(Floats from, const SequenceSpan& block, int64_t head,
                            int64_t width, const Heads& x) {
   for (int64_t t = 0; t < block.size(); ++t) {
     NarrowRow<Format::kFloat32>(
@@ -98,7 +98,7 @@ struct NormalizedRows {
 
   [[gnu::flatten, gnu::noinline]] void Load(const DeltaRuleInputs& p,
                                             const Heads& x,
-                                            const Sequence& block,
+                                            const SequenceSpan& block,
                                             int64_t head) {
     LoadBlockRows(x, block, head, p.key_width, rows);
     for (int64_t t = 0; p.normalizes && t < block.size(); ++t) {
@@ -121,7 +121,7 @@ struct DeltaBlock {
         key(memory, shape.rows),
         value(TakeBlockRows(memory, shape.columns)) {}
 
-  void LoadValues(const DeltaRuleInputs& p, const Sequence& block,
+  void LoadValues(const DeltaRuleInputs& p, const SequenceSpan& block,
                   int64_t head) {
     count = block.size();
     LoadBlockRows(p.value, block, head, p.value_width, value);

@@ -46,7 +46,7 @@ class DeltaRuleGradientOfKeyHead {
                           shape_.floats()),
               shape_.floats()} {}
 
-  void Run(const Sequence& sequence, int64_t key_head) {
+  void Run(const SequenceSpan& sequence, int64_t key_head) {
     const int64_t blocks = CeilDiv(sequence.size(), kDeltaBlock);
     const int64_t group = p_.group(), first_head = key_head * group;
     for (int64_t h = 0; h < group; ++h) {
@@ -63,7 +63,7 @@ class DeltaRuleGradientOfKeyHead {
       }
     }
     for (int64_t i = blocks - 1; i >= 0; --i) {
-      const Sequence tokens = BlockOf(sequence, i);
+      const SequenceSpan tokens = BlockOf(sequence, i);
       block_.query.Load(p_, p_.query, tokens, key_head);
       block_.key.Load(p_, p_.key, tokens, key_head);
       std::fill(grad_query_[0], grad_query_[tokens.size()], 0.0F);
@@ -93,8 +93,8 @@ class DeltaRuleGradientOfKeyHead {
     }
   }
 
-  void Differentiate(const Sequence& tokens, int64_t head, const float* state,
-                     float* gradient) {
+  void Differentiate(const SequenceSpan& tokens, int64_t head,
+                     const float* state, float* gradient) {
     block_.LoadValues(p_, tokens, head);
     LoadBlockRows(p_.grad_out, tokens, head, p_.value_width, upstream_);
     float grad_log_decay[kDeltaBlock] = {}, grad_beta[kDeltaBlock] = {};
@@ -169,11 +169,9 @@ class DeltaRuleGradientOfKeyHead {
     grad_log_decay += SumOf(of_decay);
   }
 
-  [[gnu::flatten, gnu::noinline]] void StoreThroughNorm(Floats gradient,
-                                                        const NormalizedRows& x,
-                                                        const Sequence& tokens,
-                                                        int64_t head,
-                                                        const Heads& to) const {
+  [[gnu::flatten, gnu::noinline]] void StoreThroughNorm(
+      Floats gradient, const NormalizedRows& x, const SequenceSpan& tokens,
+      int64_t head, const Heads& to) const {
     for (int64_t t = 0; p_.normalizes && t < tokens.size(); ++t) {
       const Pack against = -DotOfPacks(gradient[t], x.rows[t], shape_.rows);
       for (int64_t i = 0; i < shape_.rows; i += kPack) {

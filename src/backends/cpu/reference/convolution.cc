@@ -20,14 +20,14 @@ struct ConvolvedChannel {
   }
 
   const ConvolutionInputs& p;
-  Sequence sequence;
+  SequenceSpan sequence;
   int64_t channel;
 };
 
 // Adds to the sums of the taps' gradients, and after them the bias's.
 void DifferentiateChannel(const ConvolutionBackwardProblem& p,
                           const ConvolvedChannel& own, double* sums) {
-  const Sequence& sequence = own.sequence;
+  const SequenceSpan& sequence = own.sequence;
   const auto grad_of_sum = [&](int64_t token) {
     if (token < sequence.begin || token >= sequence.end) return 0.0F;
     return Get(p.grad_out.Row(sequence.batch, token, 0), own.channel) *
@@ -56,7 +56,7 @@ struct ConvolutionLoops : Provider {
                             const ConvolutionProblem& p) {
     ClearOutsideSequences(p);
     for (int64_t i = 0; i < p.sequences.count * p.channels; ++i) {
-      const Sequence sequence = p.sequences[i / p.channels];
+      const SequenceSpan sequence = p.sequences[i / p.channels];
       const ConvolvedChannel own{p, sequence, i % p.channels};
       for (int64_t token = sequence.begin; token < sequence.end; ++token) {
         Set(p.out.Row(sequence.batch, token, 0), own.channel,

@@ -13,35 +13,34 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
                       Overlap overlap) {
   WaitAndLaunchNext(overlap);
   const ConvolvedPack<A> own(p);
-  own.ForRuns(
-      [&](const Sequence& sequence, const Sequence& run, bool is_first) {
-        auto inputs = own.InputsBefore(sequence, run.begin);
-        // Only the first run reads the state, so it alone may overwrite it.
-        if (is_first && p.state_out) {
-          const auto last = own.InputsBefore(sequence, sequence.end);
-          TREADLE_UNROLLED (i, kHeldTaps<A> - 1) {
-            if (own.Uses(i)) {
-              own.StoreState(p.state_out, sequence.index, own.TapOf(i),
-                             last.packs[i + 1]);
-            }
-          }
+  own.ForRuns([&](const SequenceSpan& sequence, const SequenceSpan& run,
+                  bool is_first) {
+    auto inputs = own.InputsBefore(sequence, run.begin);
+    // Only the first run reads the state, so it alone may overwrite it.
+    if (is_first && p.state_out) {
+      const auto last = own.InputsBefore(sequence, sequence.end);
+      TREADLE_UNROLLED (i, kHeldTaps<A> - 1) {
+        if (own.Uses(i)) {
+          own.StoreState(p.state_out, sequence.index, own.TapOf(i),
+                         last.packs[i + 1]);
         }
-        RowCursor<A> from(p.x, run.batch, run.begin),
-            to(p.out, run.batch, run.begin);
+      }
+    }
+    RowCursor<A> from(p.x, run.batch, run.begin),
+        to(p.out, run.batch, run.begin);
 #pragma unroll 1
-        for (auto left = static_cast<int>(run.size()); left > 0;
-             left -= kTokensAtOnce<A>) {
-          typename A::Raw x[kTokensAtOnce<A>];
-          TREADLE_UNROLLED (i, kTokensAtOnce<A>)
-            x[i] = own.Load(from, i < left);
-          TREADLE_UNROLLED (i, kTokensAtOnce<A>) {
-            inputs.Push(A::Widen(x[i], p.x));
-            Floats y = own.Sum(inputs);
-            if (p.has_silu) y = Silu<A::kHalf>(y);
-            own.Store(to, i < left, y);
-          }
-        }
-      });
+    for (auto left = static_cast<int>(run.size()); left > 0;
+         left -= kTokensAtOnce<A>) {
+      typename A::Raw x[kTokensAtOnce<A>];
+      TREADLE_UNROLLED (i, kTokensAtOnce<A>) x[i] = own.Load(from, i < left);
+      TREADLE_UNROLLED (i, kTokensAtOnce<A>) {
+        inputs.Push(A::Widen(x[i], p.x));
+        Floats y = own.Sum(inputs);
+        if (p.has_silu) y = Silu<A::kHalf>(y);
+        own.Store(to, i < left, y);
+      }
+    }
+  });
 }
 
 struct Convolution : NativeProvider {

@@ -124,9 +124,9 @@ class ConvolvedPack {
     const TokenRuns runs{p_.sequences};
     for (int64_t slot = warp(); slot < runs.slots();
          slot += int64_t{gridDim.x / bands_} * kBandWarps) {
-      const Sequence sequence = runs.SequenceOf(slot);
+      const SequenceSpan sequence = runs.SequenceOf(slot);
       const int64_t index = slot - runs.FirstSlot(sequence);
-      const Sequence run = TokenRuns::Chunk(sequence, index);
+      const SequenceSpan run = TokenRuns::Chunk(sequence, index);
       if (index == 0 || run.size() > 0) body(sequence, run, index == 0);
     }
   }
@@ -160,7 +160,7 @@ class ConvolvedPack {
   }
 
   // The taps - 1 inputs before a token.
-  TREADLE_DEVICE Recent InputsBefore(const Sequence& sequence,
+  TREADLE_DEVICE Recent InputsBefore(const SequenceSpan& sequence,
                                      int64_t token) const {
     Recent recent;
     TREADLE_UNROLLED (i, kTaps - 1) {

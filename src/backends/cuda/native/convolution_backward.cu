@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
   WaitAndLaunchNext(overlap);
   const ConvolvedPack<A> own(p);
   Floats grad_weight[kTaps] = {}, grad_bias = {};
-  own.ForRuns([&](const Sequence& sequence, const Sequence& run,
+  own.ForRuns([&](const SequenceSpan& sequence, const SequenceSpan& run,
                   bool is_first) {
     auto inputs = own.InputsBefore(sequence, run.begin);
     RecentPacks<kTaps> grad_sums;

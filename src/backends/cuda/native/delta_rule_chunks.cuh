@@ -128,7 +128,7 @@ treadle_status DifferentiateChunks(const Context& context,
                                    const Chunked<DeltaRuleBackwardProblem>& p);
 
 // One head's rows for a chunk.
-TREADLE_DEVICE ResultRows RowsOf(const Heads& x, const Sequence& chunk,
+TREADLE_DEVICE ResultRows RowsOf(const Heads& x, const SequenceSpan& chunk,
                                  int64_t head) {
   return {
       static_cast<uint16_t*>(x.data) + x.Offset(chunk.batch, chunk.begin, head),

@@ -55,7 +55,7 @@ struct OfRows {
 class ChunkGradients {
  public:
   TREADLE_DEVICE ChunkGradients(const Params& p, int64_t slot,
-                                const Sequence& chunk)
+                                const SequenceSpan& chunk)
       : p_(p),
         shared_(SharedMemory<GradientMemory>()),
         gates_(shared_.gates),
@@ -343,7 +343,7 @@ class ChunkGradients {
   GradientMemory& shared_;
   const ChunkGates& gates_;
   int64_t slot_;
-  Sequence chunk_;
+  SequenceSpan chunk_;
   int warp_;
   HeadRows grad_query_, grad_key_;
 };
@@ -352,7 +352,7 @@ __global__ void __launch_bounds__(kCopiers, 2)
     ChunkGradientsKernel(const __grid_constant__ Params p, Overlap overlap) {
   const int64_t slot = blockIdx.x / p.key_heads;
   WaitAndLaunchNext(overlap);
-  const Sequence chunk = DeltaChunks{p.sequences}.ChunkAt(slot);
+  const SequenceSpan chunk = DeltaChunks{p.sequences}.ChunkAt(slot);
   if (chunk.size() > 0)
     ChunkGradients(p, slot, chunk).Run(blockIdx.x % p.key_heads);
 }

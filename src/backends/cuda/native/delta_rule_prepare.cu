@@ -38,9 +38,9 @@ TREADLE_DEVICE void FindNorms(ChunkTile& tile, bool normalizes,
 }
 
 // A thread for each token fills the gates, and copies them to `to`.
-TREADLE_DEVICE void FindGates(const DeltaRuleInputs& p, const Sequence& chunk,
-                              int64_t head, PrepareMemory& shared,
-                              ChunkGates& to) {
+TREADLE_DEVICE void FindGates(const DeltaRuleInputs& p,
+                              const SequenceSpan& chunk, int64_t head,
+                              PrepareMemory& shared, ChunkGates& to) {
   ChunkGates& gates = shared.gates;
   const int t = threadIdx.x % kChunk;
   const Heads& x = threadIdx.x < kChunk ? p.log_decay : p.beta;
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kCopiers, 3)
   const int64_t slot = blockIdx.x / p.key_heads;
   const int64_t key_head = blockIdx.x % p.key_heads;
   WaitAndLaunchNext(overlap);
-  const Sequence chunk = DeltaChunks{p.sequences}.ChunkAt(slot);
+  const SequenceSpan chunk = DeltaChunks{p.sequences}.ChunkAt(slot);
   if (chunk.size() == 0) return;
   StartCopy(shared.query, RowsOf(p.query, chunk, key_head));
   StartCopy(shared.key, RowsOf(p.key, chunk, key_head));

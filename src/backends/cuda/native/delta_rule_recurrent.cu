@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kSlabWarps* kWarp)
             column = first_column + own;
   const bool has_column = column < p.value_width;
   WaitAndLaunchNext(overlap);
-  const Sequence sequence = p.sequences[blockIdx.x / slabs / heads];
+  const SequenceSpan sequence = p.sequences[blockIdx.x / slabs / heads];
   const auto entry_of = [&](const Heads& x, int row) {
     return static_cast<float*>(x.data) + x.Offset(sequence.index, head, row) +
            column * x.step;

@@ -144,7 +144,7 @@ class Scan {
     const auto start = [&](int64_t turn) {
       if (turn == count) return;
       const int64_t index = kBackwards ? count - 1 - turn : turn;
-      const Sequence chunk = DeltaChunks::Chunk(sequence_, index);
+      const SequenceSpan chunk = DeltaChunks::Chunk(sequence_, index);
       ScanStage& stage = stages[turn % 2];
       if (kHasQueries)
         StartCopy(stage.query, RowsOf(p_.query, chunk, key_head_));
@@ -226,7 +226,7 @@ class Scan {
 
   const DeltaRuleInputs& p_;
   const ChunkMemory& memory_;
-  Sequence sequence_;
+  SequenceSpan sequence_;
   int64_t head_, key_head_, first_entry_;
   int first_column_;
 };

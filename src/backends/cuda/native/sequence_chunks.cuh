@@ -23,12 +23,12 @@ struct SequenceChunks {
     return all.count == 0 ? 0 : all.length / kTokens + all.count;
   }
 
-  TREADLE_DEVICE int64_t FirstSlot(const Sequence& sequence) const {
+  TREADLE_DEVICE int64_t FirstSlot(const SequenceSpan& sequence) const {
     return all.starts ? sequence.begin / kTokens + sequence.index
                       : sequence.index * OfRow();
   }
 
-  TREADLE_DEVICE Sequence SequenceOf(int64_t slot) const {
+  TREADLE_DEVICE SequenceSpan SequenceOf(int64_t slot) const {
     if (!all.starts) return all[slot / OfRow()];
     int64_t low = 0;
     for (int64_t high = all.count; high - low > 1;) {
@@ -39,15 +39,16 @@ struct SequenceChunks {
   }
 
   // It has no tokens if the index is out of range.
-  static TREADLE_DEVICE Sequence Chunk(Sequence sequence, int64_t index) {
+  static TREADLE_DEVICE SequenceSpan Chunk(SequenceSpan sequence,
+                                           int64_t index) {
     sequence.begin =
         index < 0 ? sequence.end : sequence.begin + index * kTokens;
     sequence.end = std::min(sequence.end, sequence.begin + kTokens);
     return sequence;
   }
 
-  TREADLE_DEVICE Sequence ChunkAt(int64_t slot) const {
-    const Sequence sequence = SequenceOf(slot);
+  TREADLE_DEVICE SequenceSpan ChunkAt(int64_t slot) const {
+    const SequenceSpan sequence = SequenceOf(slot);
     return Chunk(sequence, slot - FirstSlot(sequence));
   }
 
