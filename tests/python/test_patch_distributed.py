@@ -71,16 +71,16 @@ def check_fp8(mesh, batches):
     assert_near(train(model, treadle.optim.AdamW, batches[:1]) - start, expected)
 
 
-def check_experts(mesh, batches, own_batches):
+def check_family(family, operator, per_step, mesh, batches, own_batches):
     def build():
-        return build_named("Qwen3MoeForCausalLM")
+        return build_named(f"{family}ForCausalLM")
 
     start = torch.nn.utils.parameters_to_vector(build().parameters()).detach()
     expected = train(build(), torch.optim.AdamW, batches) - start
     with counted_calls() as counts:
         trained = train(shard(treadle.patch(build()), mesh), treadle.optim.AdamW, own_batches)
     assert_near(trained - start, expected, 1e-4)
-    assert counts["experts_backward"] == len(batches) * len(build().model.layers)
+    assert counts[operator] == len(batches) * per_step
 
 
 def check_expert_parallelism(folder, ids):
@@ -140,7 +140,8 @@ def check_on_rank(rank, folder):
     with pytest.MonkeyPatch.context() as monkeypatch:
         fuse_at_any_size(monkeypatch)
         check_lora(mesh, batches, own_batches)
-    check_experts(mesh, batches, own_batches)
+    check_family("Qwen3Moe", "experts_backward", 2, mesh, batches, own_batches)
+    check_family("Qwen3_5", "gated_delta_rule_backward", 1, mesh, batches, own_batches)
     check_expert_parallelism(folder / "experts", batches[0])
     with allow_fp8("cpu"):
         check_fp8(mesh, batches)

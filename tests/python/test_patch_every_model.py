@@ -25,6 +25,7 @@ COLUMNS = {
     "Experts": ("experts",),
     "Rotations": ("apply_rotary", "qk_norm_rotary"),
     "Attention": ("attention",),
+    "Delta rule": ("gated_delta_rule",),
     "Loss": ("linear_cross_entropy",),
 }
 # These must get all that they have, and those with a vision tower must be tried with an image.
@@ -35,6 +36,7 @@ CURRENT_VISION = """qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 llama4 paligemma ge
     llava""".split()  # noqa: SIM905
 CURRENT_EXPERTS = """qwen3_moe qwen3_next qwen3_5_moe_text qwen3_vl_moe gpt_oss deepseek_v3 glm4_moe
     mixtral""".split()  # noqa: SIM905
+CURRENT_HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5")
 
 
 @dataclass
@@ -152,9 +154,11 @@ def test_a_current_model_runs_on_all_our_operators(model_type, device):
     check(outcome)
     # PaliGemma's attention to its prefix is not causal.
     expected = set(COLUMNS) - ({"Attention"} if model_type == "paligemma" else set())
-    # On a GPU, our experts are tuned only for 16 bits.
+    # On a GPU, our experts and our delta rule are tuned only for 16 bits.
     if device != "cpu" or model_type not in CURRENT_EXPERTS:
         expected.remove("Experts")
+    if device != "cpu" or model_type not in CURRENT_HYBRIDS:
+        expected.remove("Delta rule")
     assert outcome.columns == expected and not outcome.warnings
     assert outcome.has_seen_image == (model_type in CURRENT_VISION)
 
@@ -184,7 +188,8 @@ For each causal and image-text class of transformers {release}, a test builds a 
 about two layers and [patches](models.md) it. In f32 on the CPU, its loss, logits and gradients must
 equal the stock ones. A mark means that at least one such operator of ours ran, and
 `treadle.report(model)` has the details. Gates are those of MLPs and of experts, and Experts marks
-the [whole blocks](experts.md#in-a-model). Image marks the vision towers that ran too.
+the [whole blocks](experts.md#in-a-model). Delta rule marks
+the [linear attentions](models.md#linear-attention), and Image the vision towers that ran too.
 The batch is padded, and a policy names our attention, which by default
 runs [only where it is tuned](models.md#attention).
 
@@ -192,8 +197,8 @@ runs [only where it is tuned](models.md#attention).
 {served} run our norms and our loss.
 `python tests/python/test_patch_every_model.py` writes this page.
 
-| Type | Class | Norms | Gates | Experts | Rotations | Attention | Loss | Image |
-|---|---|---|---|---|---|---|---|---|
+| Type | Class | Norms | Gates | Experts | Rotations | Attention | Delta rule | Loss | Image |
+|---|---|---|---|---|---|---|---|---|---|
 {rows}
 
 ## Not built

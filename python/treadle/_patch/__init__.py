@@ -22,13 +22,21 @@ from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import declare as register_form
 from treadle._patch.reporting import Report, report_on
 from treadle._patch.tables import TABLE_LAYOUT
-from treadle._patch.trunks import ATTENTIONS
+from treadle._patch.trunks import ATTENTIONS, IS_HYBRID
 
 __all__ = ["patch", "register_form", "report", "unpatch"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_ATTRIBUTES = (FUSED_LOSS_OPTION, GRAPHS_OPTION, OUTPUT_PATH, TABLE_LAYOUT, ATTENTIONS, FOLLOWS_FP8)
+_ATTRIBUTES = (
+    FUSED_LOSS_OPTION,
+    GRAPHS_OPTION,
+    OUTPUT_PATH,
+    TABLE_LAYOUT,
+    ATTENTIONS,
+    IS_HYBRID,
+    FOLLOWS_FP8,
+)
 _STRICT_ROLES = (Role.NORM, Role.MLP, Role.ATTENTION, Role.EXPERTS, Role.HEAD)
 
 remember_torch()

@@ -12,7 +12,8 @@ from torch.nn import Module
 from treadle import _policy
 from treadle._patch.aliases import with_aliases
 from treadle._patch.decoding import StepMask
-from treadle._patch.forms import LLAMA_ROTATION, Layout, Role
+from treadle._patch.forms import LLAMA_ROTATION, GatedAttention, Layout, Role
+from treadle._patch.gates import sigmoid
 from treadle._patch.kernels import are_alike, kernels_for
 from treadle._patch.norms import norm_and_rotate
 from treadle._patch.projections import project, split_heads
@@ -132,7 +133,7 @@ class Steps:
 def make_attention_forward(
     stock: Any, known: Known, steps: Steps, registry: Registry | None
 ) -> Callable[..., Any]:
-    cache_keyword = known.cache_keyword
+    cache_keyword, is_gated = known.cache_keyword, isinstance(known.form, GatedAttention)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         kernels = kernels_for(kwargs.get("hidden_states"))
@@ -152,9 +153,17 @@ def make_attention_forward(
 
         children = self._modules
         linears = (children["q_proj"], children["k_proj"], children["v_proj"])
-        query, key, value = split_heads(project(kernels, x, linears), self.head_dim)
+        projected = project(kernels, x, linears)
+        if is_gated:
+            query, gate = projected[0].unflatten(-1, (-1, 2 * self.head_dim)).chunk(2, -1)
+            query = query.transpose(1, 2)
+            key, value = split_heads(projected[1:], self.head_dim)
+        else:
+            query, key, value = split_heads(projected, self.head_dim)
         query, key = steps.rotate(self, query, key, cos, sin)
         out, weights = steps.attend(self, query, key, value, mask, cache, kwargs)
+        if is_gated:
+            out = out * sigmoid(gate).flatten(2)
         return project(kernels_for(out), out, (children["o_proj"],))[0], weights
 
     rotations = rotations_called_by(inspect.unwrap(stock.forward))

@@ -17,6 +17,7 @@ from treadle._patch import attention, experts, forms, head, layers, mlps, norms,
 from treadle._patch.aliases import module_of, with_aliases
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, ROTATIONS
 from treadle._patch.generation import generation_members
+from treadle._patch.linear_attention import make_linear_attention_forward
 from treadle._patch.recognition import (
     EXPERT_GATE,
     Known,
@@ -40,6 +41,7 @@ _FORWARD_MAKERS = {
     forms.TorchNorm: norms.make_torch_norm_forward,
     forms.Mlp: mlps.make_mlp_forward,
     forms.Router: routers.make_router_forward,
+    forms.GatedDelta: make_linear_attention_forward,
     forms.Layer: layers.make_layer_forward,
     forms.Head: head.make_head_forward,
 }

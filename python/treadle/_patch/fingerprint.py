@@ -14,7 +14,7 @@ import inspect
 import linecache
 import sys
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -47,14 +47,18 @@ class Fingerprint:
 
 
 def fingerprint(
-    function: Any, owner: type | None = None, by_name: Collection[str] = ()
+    function: Any,
+    owner: type | None = None,
+    by_name: Collection[str] = (),
+    undecorated: Callable[[Any], Any] = lambda helper: helper,
 ) -> Fingerprint:
     """Describes a function, or a method of `owner`, with every helper that it uses.
 
     The globals and methods in `by_name` are not read: the caller will look them up at each call,
-    or will not stand in for a call that reaches them.
+    or will not stand in for a call that reaches them. Of any other global, what `undecorated`
+    returns is read.
     """
-    reader = _Reader(owner, by_name)
+    reader = _Reader(owner, by_name, undecorated)
     digest = _hash(reader.describe(function, is_method=owner is not None))
     parameters = tuple(inspect.signature(function, follow_wrapped=False).parameters)
     return Fingerprint(digest, tuple(reader.attributes), parameters, tuple(reader.bindings))
@@ -144,8 +148,10 @@ def _number(names: list[str], name: str) -> int:
 class _Reader:
     """What a function shares with its helpers."""
 
-    def __init__(self, owner: type | None, by_name: Collection[str]) -> None:
-        self.owner, self.by_name = owner, by_name
+    def __init__(
+        self, owner: type | None, by_name: Collection[str], undecorated: Callable[[Any], Any]
+    ) -> None:
+        self.owner, self.by_name, self.undecorated = owner, by_name, undecorated
         self.attributes: list[str] = []
         self.bindings: list[Binding] = []
         self._helpers: list[Any] = []
@@ -241,7 +247,7 @@ class _Scope:
         if not hasattr(module, name):
             raise UnreadableError(f"{module.__name__}.{name} is not defined")
         self._reader.bind(module, name)
-        value = getattr(module, name)
+        value = self._reader.undecorated(getattr(module, name))
         if isinstance(value, FunctionType):
             return self._reader.describe(value, is_method=False)
         if value is None or isinstance(value, (int, float, str)):

@@ -14,6 +14,7 @@ class Role(enum.Enum):
     ROUTER = "router"
     ROTATION = "rotation"
     ATTENTION = "attention"
+    LINEAR_ATTENTION = "linear attention"
     LAYER = "decoder layer"
     TRUNK = "trunk"
     HEAD = "head"
@@ -124,6 +125,26 @@ class Attention(Form):
     options: tuple[tuple[str, str], ...] = ()
     window_in_config: bool = False
     cache_takes_kwargs: bool = False
+
+
+@dataclass(frozen=True)
+class GatedAttention(Attention):
+    """`q_proj` gives a gate after each head's query, whose sigmoid multiplies the head's result."""
+
+
+@dataclass(frozen=True)
+class GatedDelta(Form):
+    """A linear attention: `causal_conv1d` with SiLU, and `gated_delta_rule` on unit keys."""
+
+    role = Role.LINEAR_ATTENTION
+    has_fixed_names = True
+    # The linear layers that give the queries, keys and values, together or apart, then the norm's
+    # gate, then the logits of beta and of the decay. Two layers give all these by key head.
+    inputs: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    norm: str = "norm"
+    output: str = "out_proj"
+    # The attribute that says whether beta goes up to 2.
+    doubles_beta: str | None = None
 
 
 @dataclass(frozen=True)
@@ -316,6 +337,25 @@ _ATTENTIONS = (
         "138faead3f7e",
     ),
     *_attention(Attention(1, (_WINDOW,)), "gemma3.Gemma3Attention", "2fb9c18f0270", "19f2ede3587c"),
+    *_attention(GatedAttention(2), "qwen3_5.Qwen3_5Attention", "796765ccfa60", "885e5d01febe"),
+)
+
+_GROUPED_DELTA = GatedDelta(("in_proj_qkvz", "in_proj_ba"))
+_OLMO_DELTA = GatedDelta(
+    ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj"),
+    "o_norm",
+    "o_proj",
+    "allow_neg_eigval",
+)
+# Each as an older and a newer release spell it.
+_LINEAR_ATTENTIONS = tuple(
+    Spelling(form, example, digest)
+    for form, example, *digests in (
+        (GatedDelta(), "qwen3_5.Qwen3_5GatedDeltaNet", "41de487da07e", "d06bc45fadb1"),
+        (_GROUPED_DELTA, "qwen3_next.Qwen3NextGatedDeltaNet", "6a98504bdb21", "2cc89aa49322"),
+        (_OLMO_DELTA, "olmo_hybrid.OlmoHybridGatedDeltaNet", "7066ccad1dfc", "e3689e61dcd2"),
+    )
+    for digest in digests
 )
 
 _WITH_SINKS = AttentionFunction(has_sinks=True)
@@ -339,7 +379,16 @@ _LAYERS = (
     Spelling(_GLM_LAYER, "glm4.Glm4DecoderLayer", "123dc79883cf"),
 )
 
-SPELLINGS = (*_NORMS, *_MLPS, *_ROUTERS, *_ROTATIONS, *_ATTENTIONS, *_EAGER_FUNCTIONS, *_LAYERS)
+SPELLINGS = (
+    *_NORMS,
+    *_MLPS,
+    *_ROUTERS,
+    *_ROTATIONS,
+    *_ATTENTIONS,
+    *_LINEAR_ATTENTIONS,
+    *_EAGER_FUNCTIONS,
+    *_LAYERS,
+)
 
 # That of PEFT 0.18 to 0.22. It is not transformers', so `treadle forms` does not look for it.
 LORA = Spelling(Lora(), "lora.Linear", "89910eaf9ec6")

@@ -14,9 +14,9 @@ from torch.nn import Module
 
 from treadle import _policy
 from treadle._native import UnsupportedError
-from treadle._patch import graphs
+from treadle._patch import graphs, states
 from treadle._patch.decoding import NotServedError
-from treadle._patch.graph_plan import PRIMITIVES, signature_of
+from treadle._patch.graph_plan import PRIMITIVES, linear_attention_indices, signature_of
 from treadle._patch.graphs import DECODERS, Decoders, Graph, drop_decoders
 from treadle._patch.masks import spans_of
 
@@ -33,7 +33,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _check_call(config: Any, cache: Any) -> None:
+def _check_call(model: Module, config: Any, cache: Any) -> list[int]:
+    """Returns the layers of the cache that hold a linear attention's states."""
     from transformers import cache_utils
 
     if getattr(cache, "_is_user_defined", False):
@@ -41,12 +42,20 @@ def _check_call(config: Any, cache: Any) -> None:
     if type(cache) is not cache_utils.DynamicCache or cache.offloading:
         raise NotServedError("it was asked for another kind of cache, or for none")
     kinds = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-    if not cache.layers or any(type(layer) not in kinds for layer in cache.layers):
+    others = [index for index, layer in enumerate(cache.layers) if type(layer) not in kinds]
+    if len(others) == len(cache.layers) or (others and not _hold_our_states(model, cache, others)):
         raise NotServedError("its cache holds more than keys and values")
     if config.output_attentions or config.output_hidden_states:
         raise NotServedError("it was asked for attention weights or hidden states")
     if config.prefill_chunk_size is not None or config.is_assistant:
         raise NotServedError("it prefills in chunks, or assists another model")
+    return others
+
+
+def _hold_our_states(model: Module, cache: Any, indices: list[int]) -> bool:
+    layers = [states.layer_of(cache, index) for index in indices]
+    are_plain = all(each and each.number_of_states == 1 and not each.record_past for each in layers)
+    return are_plain and linear_attention_indices(model).issuperset(indices)
 
 
 def _padding_of(mask: Any, batch: int, length: int) -> Tensor:
@@ -70,42 +79,56 @@ class _Generation:
         self._signature = signature_of(model)
         self._keyword = next((name for name in _CACHE_KEYWORDS if name in kwargs), "")
         self._cache = kwargs.get(self._keyword)
-        _check_call(config, self._cache)
+        self._with_states = _check_call(model, config, self._cache)
         self._steps_left = config.max_length - input_ids.shape[1] - 1
         self.model, self._decoders, self._device = model, decoders, model.device
         self._decoder: Any = decoders.take(self._signature, input_ids.shape[0])
         # The tokens in the cache.
         self._length = 0
+        # Until a step has ended, a hybrid's states are those that the prompt left in the cache.
+        self._prompt_length = 0
         self._graph: Graph | None = None
         self._forward: Any = None
         self._stock_layers = self._cache.layers
         stores = (functools.partial(self._store, i) for i in range(len(self._stock_layers)))
         self._cache.layers = [PromptLayer(store) for store in stores]
+        for index in self._with_states:
+            self._cache.layers[index] = self._stock_layers[index]
 
     def _wanted_capacity(self) -> int:
         return self._length + min(max(self._steps_left, 1), max(_LEAST_ROOM, self._length // 4))
 
-    def _reserve(self, bytes_per_token: float, kept: int) -> None:
-        wanted = self._wanted_capacity()
-        growth = (wanted - self._decoder.capacity) * bytes_per_token
+    def _check_room(self, growth: float) -> None:
         # transformers' cache takes less, above all with a sliding window.
         if growth > 0 and 2 * growth > graphs.memory_of(self._device)[0]:
             raise NotServedError("its cache would take over half of the free memory")
+
+    def _reserve(self, bytes_per_token: float, kept: int) -> None:
+        wanted = self._wanted_capacity()
+        self._check_room((wanted - self._decoder.capacity) * bytes_per_token)
         self._graph = None
         self._decoder.reserve(wanted, kept)
 
     def _store(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if not self._length:
-            self._length = key.shape[2]
+            self._length = self._prompt_length = key.shape[2]
             try:
                 layer_bytes = key.nbytes + value.nbytes
-                self._reserve(len(self._stock_layers) * layer_bytes / self._length, kept=0)
+                count = len(self._stock_layers) - len(self._with_states)
+                self._reserve(count * layer_bytes / self._length, kept=0)
             except NotServedError as error:
                 self._decoders.reason = str(error)
                 self.leave(fills_cache=False)
                 return self._stock_layers[index].update(key, value)
         self._decoder.store(index, key, value)
         return key, value
+
+    def _load_states(self) -> None:
+        own = self._decoder.states
+        layers = {index: self._stock_layers[index] for index in self._with_states}
+        growth = 0 if own else sum(map(states.size_of, layers.values()))
+        self._check_room(growth)
+        own.update({i: states.copy_layer(layer, own.get(i)) for i, layer in layers.items()})
 
     def decode(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         """The output of `forward(**kwargs)`, or None if that is to run."""
@@ -139,7 +162,9 @@ class _Generation:
                 raise NotServedError(f"its steps take {name}")
         padding = _padding_of(mask, decoder.batch, self._length + 1)
         if self._length == decoder.capacity:
-            self._reserve(decoder.size / decoder.capacity, kept=self._length)
+            self._reserve(decoder.size_of_heads / decoder.capacity, kept=self._length)
+        if self._with_states and self._length == self._prompt_length:
+            self._load_states()
 
         def run(cache: Any, input_ids: Tensor, position_ids: Tensor) -> Any:
             named = {keyword: cache, **options}
@@ -158,6 +183,10 @@ class _Generation:
         for index in list(decoder.layers) if fills_cache else ():
             pair = decoder.layers[index] if keeps_decoder else decoder.layers.pop(index)
             self._stock_layers[index].update(*(x.by_head[:, :, : self._length] for x in pair))
+        for index in (
+            self._with_states if fills_cache and self._length > self._prompt_length else ()
+        ):
+            states.copy_layer(decoder.states[index], self._stock_layers[index])
         if keeps_decoder:
             self._decoders.give_back(decoder, self._signature, self._device)
 

@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.nn.modules.module import _has_any_global_hook
 
 from treadle import _policy
+from treadle._patch import linear_attention
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.decoding import NotServedError
 from treadle._patch.experts import most_tokens_of
@@ -69,6 +70,16 @@ def _check_experts(module: Module) -> None:
         raise NotServedError(f"it has experts, and {error}") from None
 
 
+def _is_our_linear_attention(cls: type) -> bool:
+    known = getattr(cls, KNOWN_AS, None)
+    return known is not None and known.form.role is Role.LINEAR_ATTENTION
+
+
+def linear_attention_indices(model: Any) -> set[int]:
+    """The layers of a cache that our linear attentions use."""
+    return {each.layer_idx for each in model.modules() if _is_our_linear_attention(type(each))}
+
+
 def _check_instance(module: Module, is_root: bool) -> None:
     own = module.__dict__
     for hooks in (own["_forward_hooks"], own["_forward_pre_hooks"]):
@@ -100,6 +111,7 @@ def signature_of(model: Any) -> list[Any]:
     signature: list[Any] = [_settings(device)]
     codes: dict[type, Any] = {}
     of_experts: set[type] = set()
+    of_linear_attentions: set[type] = set()
     configs: dict[int, Any] = {}
     modules: list[Any] = [model]
     for module in modules:
@@ -108,9 +120,13 @@ def signature_of(model: Any) -> list[Any]:
             codes[cls] = _check_class(cls)
             if role_by_name(cls) is Role.EXPERTS:
                 of_experts.add(cls)
+            if _is_our_linear_attention(cls):
+                of_linear_attentions.add(cls)
         _check_instance(module, module is model)
         if cls in of_experts:
             _check_experts(module)
+        if cls in of_linear_attentions and (reason := linear_attention.why_stock(module, True)):
+            raise NotServedError(f"it has linear attention, and {reason}")
         signature += cls, [_frozen(own[name]) for name in own.keys() - _UNWATCHED]
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.device != device):

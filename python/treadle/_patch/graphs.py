@@ -17,6 +17,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from treadle._patch.decoding import STEP, Heads, NotServedError, Step
+from treadle._patch.states import size_of
 
 _CAPACITY_MULTIPLE = 32
 # Of one model, and of one cache.
@@ -138,10 +139,16 @@ class Decoder:
     def __init__(self, batch: int) -> None:
         self.batch, self.capacity = batch, 0
         self.layers: dict[int, tuple[Heads, Heads]] = {}
+        # A hybrid's layers of transformers' own class, whose states a step updates in place.
+        self.states: dict[int, Any] = {}
         self._graphs: dict[Any, Graph] = {}
 
     @property
     def size(self) -> int:
+        return self.size_of_heads + sum(map(size_of, self.states.values()))
+
+    @property
+    def size_of_heads(self) -> int:
         return sum(each.rows.nbytes for pair in self.layers.values() for each in pair)
 
     def reserve(self, tokens: int, kept: int) -> None:
@@ -174,6 +181,8 @@ class Decoder:
                 self._graphs.clear()
             step, own = Step(padding, self.capacity, input_ids.device), copy.copy(cache)
             own.layers = [StepLayer(step, self.layers.get(i)) for i in range(len(cache.layers))]
+            for index, layer in self.states.items():
+                own.layers[index] = layer
             setattr(own, STEP, step)
             self._graphs[key] = Graph(step, own, input_ids, position_ids)
         return self._graphs[key]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn import Linear, Module
 
-from treadle._patch import forms, head
+from treadle._patch import forms, head, linear_attention
 from treadle._patch.attention_plan import attentions_under, is_causal_attention, why_stock
 from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.classes import IS_TRUNK, REGISTRY, patched_class, stock_class
@@ -32,7 +32,7 @@ from treadle._patch.recognition import (
     role_by_name,
 )
 from treadle._patch.tables import TABLE_LAYOUT, layout_for
-from treadle._patch.trunks import ATTENTIONS
+from treadle._patch.trunks import ATTENTIONS, IS_HYBRID
 from treadle._torch.plain import can_bypass
 
 _EXAMPLES = {spelling.example.partition(".")[2] for spelling in forms.SPELLINGS}
@@ -197,6 +197,8 @@ class _Planner:
                 return (self._gate_operator(plan, known),)
             case forms.Router():
                 return ("route",)
+            case forms.GatedDelta():
+                return _linear_attention_operators(plan)
             case forms.Layer():
                 norm = module._modules[form.before_mlp]
                 if not _is_known(stock_class(norm.__class__)) or isinstance(norm, torch.nn.RMSNorm):
@@ -277,10 +279,21 @@ def _plan_attention(
 
 def _plan_masks(trunk: Plan, inner: list[Plan]) -> None:
     """A trunk's masks are described exactly where they go to our attention."""
+    if any(plan.role is Role.LINEAR_ATTENTION and hasattr(plan.cls, KNOWN_AS) for plan in inner):
+        trunk.attributes[IS_HYBRID] = True
     if any("attention" in plan.operators for plan in inner):
         trunk.operators = ("attention",)
     else:
         trunk.reason = "its attention function is stock, and takes the stock masks"
+
+
+def _linear_attention_operators(plan: Plan) -> tuple[str, ...]:
+    in_steps, in_others = (linear_attention.why_stock(plan.module, each) for each in (True, False))
+    if in_steps and in_others:
+        raise UnknownFormError(in_others)
+    if in_steps or in_others:
+        plan.reason = f"{'in' if in_steps else 'except in'} decoding, {in_steps or in_others}"
+    return linear_attention.OPERATORS
 
 
 def _plan_fp8(plan: Plan, obstacle: str) -> None:

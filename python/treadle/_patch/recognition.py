@@ -20,10 +20,12 @@ from treadle._patch.forms import Role, Spelling
 ROTATION_NAME = "apply_rotary_pos_emb"
 EAGER_NAME = "eager_attention_forward"
 REGISTRY_NAME = "ALL_ATTENTION_FUNCTIONS"
-BY_NAME = (ROTATION_NAME, EAGER_NAME, REGISTRY_NAME, "ACT2FN")
+# The last only chooses between two ways to one result.
+BY_NAME = (ROTATION_NAME, EAGER_NAME, REGISTRY_NAME, "ACT2FN", "is_torchdynamo_exporting")
 # The method through which transformers' implementations of experts apply their activation.
 EXPERT_GATE = "_apply_gate"
 
+_OLD_CACHE = "past_key_values"
 _BY_DIGEST = {spelling.digest: spelling for spelling in forms.SPELLINGS}
 _DECLARED: dict[type, Known] = {}
 # How the names of classes end.
@@ -35,6 +37,7 @@ _ROLE_WORDS = (
     ("Mlp", Role.MLP),
     ("FeedForward", Role.MLP),
     ("Attention", Role.ATTENTION),
+    ("DeltaNet", Role.LINEAR_ATTENTION),
     ("DecoderLayer", Role.LAYER),
 )
 
@@ -75,7 +78,7 @@ class Known:
     @property
     def cache_keyword(self) -> str:
         parameters = inspect.signature(self.function).parameters
-        return "cache" if "cache" in parameters else "past_key_values"
+        return next((name for name in ("cache", "cache_params") if name in parameters), _OLD_CACHE)
 
 
 def is_from(function: Any, *packages: str) -> bool:
@@ -103,11 +106,17 @@ def _is_harmless(wrapper: Any) -> bool:
     """Whether our forward may do without this decorator."""
     if is_from(wrapper, "transformers.utils.deprecation"):
         # A call that uses the older name goes to the stock forward.
-        return inspect.getclosurevars(wrapper).nonlocals.get("old_name") == "past_key_values"
+        old_name = inspect.getclosurevars(wrapper).nonlocals.get("old_name")
+        return old_name in (_OLD_CACHE, "cache_params")
+    if is_from(wrapper, "transformers.integrations.accelerate"):
+        # Our forward of a linear attention runs these hooks too.
+        return inspect.getclosurevars(wrapper).nonlocals.get("child_module_names") == ["conv1d"]
     if is_from(wrapper, "transformers.modeling_layers"):
         # transformers wraps the forward of our subclass too.
         return wrapper.__code__.co_name == "forward_with_checkpointing"
-    # This one only chooses among implementations of the rotation.
+    # These only choose among implementations of a function.
+    if is_from(wrapper, "transformers.integrations.hub_kernels"):
+        return "torch_function" in wrapper.__code__.co_freevars
     return is_from(wrapper, "kernels") and wrapper.__code__.co_name == "new_forward"
 
 
@@ -131,9 +140,8 @@ def read(holder: Any, name: str, by_name: Collection[str] = BY_NAME) -> tuple[An
     try:
         if hasattr(function, "__wrapped__"):
             raise UnreadableError("it has a decorator that is not known")
-        return function, fingerprint(
-            function, holder if isinstance(holder, type) else None, by_name
-        )
+        owner = holder if isinstance(holder, type) else None
+        return function, fingerprint(function, owner, by_name, _undecorated)
     except UnreadableError as error:
         raise UnknownFormError(f"its {name} is not a known form: {error}") from None
 

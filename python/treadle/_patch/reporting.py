@@ -6,10 +6,11 @@ import collections
 from dataclasses import dataclass
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Linear, Module, ModuleDict
 
+from treadle import _policy
 from treadle._patch.bypass import KNOWN_AS
-from treadle._patch.forms import Attention, Mlp, Role
+from treadle._patch.forms import Attention, GatedDelta, Mlp, Role
 from treadle._patch.fp8_linear import Fp8Linear, uses_fp8
 from treadle._patch.generation import why_no_graphs
 from treadle._patch.head import FUSED_LOSS_OPTION
@@ -23,12 +24,12 @@ from treadle._quantized.layer import QuantizedLinear
 
 @dataclass(frozen=True)
 class Row:
-    """The modules of one class that fare alike. The row of `generate` counts none."""
+    """The modules of one class that fare alike. Those of `generate` and a policy count none."""
 
     name: str
     count: int
-    # "norm", "MLP", "attention", "experts", "router", "decoder layer", "trunk", "head",
-    # "adapter", "projection", "generation", or "".
+    # "norm", "MLP", "attention", "linear attention", "experts", "router", "decoder layer", "trunk",
+    # "head", "adapter", "projection", "generation", "policy", or "".
     role: str
     # Those of Treadle's that run it. There are none if it is stock.
     operators: tuple[str, ...]
@@ -76,6 +77,8 @@ def _linear_groups(plan: Plan) -> list[list[Module]]:
         groups = [["q_proj", "k_proj", "v_proj"], ["o_proj"]]
     elif isinstance(known.form, Mlp):
         groups = [first_layer_names(known), [known.names["down"]]]
+    elif isinstance(known.form, GatedDelta):
+        groups = [list(known.form.inputs), [known.form.output]]
     return [[getattr(plan.module, name) for name in group] for group in groups]
 
 
@@ -110,6 +113,18 @@ def _wraps_generation(plan: Plan) -> bool:
     )
 
 
+def _why_not_invariant(plans: list[Plan], groups: dict[Module, list[Module]]) -> str:
+    """Names the modules that call their linear layers themselves, as a stock one does."""
+    names = {
+        plan.cls.__name__
+        for plan in plans
+        if not (plan.role is Role.HEAD or has_lora(plan.module) or plan.cls is ModuleDict)
+        for each in plan.module.children()
+        if (isinstance(each, Linear) or has_lora(each)) and each not in groups
+    }
+    return f"PyTorch's products run in {', '.join(sorted(names))}" if names else ""
+
+
 def report_on(model: Module) -> Report:
     options = (vars(each).get(FUSED_LOSS_OPTION) for each in model.modules())
     fused_loss = next((option for option in options if option is not None), None)
@@ -130,4 +145,6 @@ def report_on(model: Module) -> Report:
     if head := next((plan.module for plan in plans if _wraps_generation(plan)), None):
         reason = why_no_graphs(head)
         rows.append(Row("generate", 0, "generation", () if reason else ("CUDA graphs",), reason))
+    if _policy.is_batch_invariant() and (reason := _why_not_invariant(plans, groups)):
+        rows.append(Row("batch_invariant", 0, "policy", (), reason))
     return Report(tuple(sorted(rows, key=lambda row: not row.role)))

@@ -20,6 +20,7 @@ from treadle import _policy
 from treadle._native import UnsupportedError
 from treadle._patch.aliases import can_alias, with_aliases
 from treadle._patch.decoding import STEP, StepMask
+from treadle._patch.documents import DOCUMENTS, Documents
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask, covering_starts, padded_starts_of, spans_of, starts_of
@@ -30,6 +31,8 @@ from treadle._patch.tuning import why_slow
 # The attribute of a trunk that holds, for each kind of its causal attentions, the name of the
 # modeling file and the widths of a key and of a value. It is empty if they need dense masks.
 ATTENTIONS = "_treadle_attentions"
+# The attribute that says whether it has linear attentions of ours, which take its Documents.
+IS_HYBRID = "_treadle_is_hybrid"
 
 _FULL, _SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 FOR_GENERATE = "create_masks_for_generate"
@@ -90,12 +93,26 @@ class _Call:
         self._longest = kwargs.get("max_length_q")
         self._wants_weights = kwargs.get("output_attentions")
         self._fetched: tuple[Any, Any] = (None, None)
+        self.documents = Documents(self._offsets) if trunk.__dict__.get(IS_HYBRID) else None
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         """The only wait for the device."""
         if self._fetched[0] is not tensor:
             self._fetched = (tensor, tensor.cpu())
         return self._fetched[1]
+
+    def _packs_by_position(self, arguments: dict[str, Any]) -> bool:
+        """As in transformers, positions pack nothing beside a cache or a padding mask."""
+        cache = arguments.get("cache", arguments.get("past_key_values"))
+        is_alone = cache is None and arguments.get("attention_mask") is None
+        return self._may_be_packed and is_alone and arguments.get("position_ids") is not None
+
+    def find_documents(self, arguments: dict[str, Any]) -> None:
+        """For these arguments of a stock function, whichever attention then runs."""
+        if self.documents and self._offsets is None and self._packs_by_position(arguments):
+            x = arguments["inputs_embeds"]
+            if kernels_for(x) is not None:
+                self.documents.find(arguments["position_ids"], x, self._on_host)
 
     def _runs_ours(self, config: Any, x: Tensor) -> bool:
         if self._wants_weights or getattr(config, "output_attentions", False):
@@ -149,9 +166,7 @@ class _Call:
             window if window is not None and window < used_keys else None,
         )
 
-        # As in transformers, positions pack nothing beside a cache or a padding mask.
-        is_alone = cache is None and padding is None
-        packs_by_position = self._may_be_packed and positions is not None and is_alone
+        packs_by_position = self._packs_by_position(arguments)
         has_offsets = self._offsets is not None and padding is None and key_length == length
         if has_offsets:
             mask.starts = covering_starts(self._offsets, batch, length, x.device)
@@ -270,6 +285,8 @@ def _make_mask_maker(namespace: dict[str, Any], name: str) -> Callable[..., Any]
 
     def make_mask(*args: Any, **kwargs: Any) -> Any:
         call, stock = _thread.call, namespace[name]
+        if call is not None and not args:
+            call.find_documents(kwargs)
         if call is None or stock is not original or args or not _can_describe(kwargs):
             return stock(*args, **_with_dense_mask(kwargs))
         if name == FOR_GENERATE:
@@ -324,7 +341,9 @@ def make_trunk_forward(stock: Any, makers: tuple[str, ...]) -> Callable[..., Any
             return stock.forward(self, *args, **_with_dense_mask(kwargs))
         positions = args[place] if place < len(args) else kwargs.get("position_ids")
         outer = _thread.call
-        _thread.call = _Call(self, kwargs, positions, counts_positions)
+        _thread.call = call = _Call(self, kwargs, positions, counts_positions)
+        if call.documents is not None:
+            kwargs[DOCUMENTS] = call.documents
         try:
             return copy(self, *args, **kwargs)
         finally:

@@ -1,10 +1,10 @@
-"""Tells whether our attention and experts are tuned for a kind of call, or PyTorch's are faster."""
+"""Tells whether our attentions and experts are tuned for a kind of call, or PyTorch is faster."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from treadle import _policy
 from treadle._native import Operator
 from treadle._ops.experts import experts
+from treadle._patch.joined_heads import Sizes
 from treadle._patch.projections import is_emulated_dtype
+from treadle._patch.states import last_inputs
 from treadle._providers import Explanation, explain, fit_of
 
 _SAMPLE_TOKENS = 256
@@ -33,7 +35,7 @@ def _lags_sdpa(provider: str, device: torch.device, dtype: torch.dtype) -> bool:
     return provider == "native" and dtype != torch.float32 and not is_emulated_dtype(dtype)
 
 
-def _objection(explanation: Explanation, lags: Callable[[str], bool]) -> str:
+def _objection(explanation: Explanation, lags: Callable[[str], bool] = lambda _: False) -> str:
     fit, provider = fit_of(explanation), explanation.provider
     if provider is None:
         return f"no provider serves {explanation.op}"
@@ -124,7 +126,7 @@ def _ask_about_experts(
             x = matrices[0].new_empty(tokens, width)
             choices = x.new_empty(tokens, 1), x.new_zeros((tokens, 1), dtype=torch.int32)
             explanation = explain(experts, x, *choices, *matrices, activation=activation)
-            if not _objection(explanation, lambda _: False):
+            if not _objection(explanation):
                 return most
     return 0
 
@@ -141,3 +143,64 @@ def most_tuned_tokens(
     """The mean number of tokens to an expert up to which our `experts` should run."""
     policies = (_policy.thread.policy, _policy.process_policy)
     return _ask_about_experts(policies, device, dtype, width, inner, is_transposed, activation)
+
+
+def _explain_delta_rule(
+    qkv: torch.Tensor, weight: torch.Tensor, sizes: Sizes, is_step: bool
+) -> Iterator[Explanation]:
+    """Each call of a linear attention, with tensors that are laid out as the layer's are."""
+    heads, beta = sizes.heads_of(qkv), qkv.new_empty(*qkv.shape[:2], sizes.heads)
+    convolution = {"x": qkv, "weight": weight, "silu": True}
+    rule = dict(zip(("query", "key", "value"), heads, strict=True))
+    rule |= {"log_decay": beta.float(), "beta": beta}
+    mixed, out = torch.empty_like(qkv), qkv.new_empty(heads[2].shape)
+    if is_step:
+        inputs = last_inputs(qkv.new_empty(1, *weight.shape), weight.shape[1])
+        state = qkv.new_empty((1, *sizes[1:]), dtype=torch.float32)
+        convolution |= {"state": inputs, "state_out": inputs}
+        rule |= {"state": state, "state_out": state}
+    yield explain(Operator("causal_conv1d"), **convolution, out=mixed)
+    yield explain(Operator("gated_delta_rule"), **rule, out=out, normalize_qk=True)
+    # The backward counts with gradients off too, where the bits must be the same.
+    if not is_step:
+        grads = {"grad_x": mixed, "grad_weight": torch.empty_like(weight)}
+        yield explain(Operator("causal_conv1d_backward"), **convolution, grad_out=qkv, **grads)
+        grads = {f"grad_{name}": each.new_empty(each.shape) for name, each in rule.items()}
+        backward = Operator("gated_delta_rule_backward")
+        yield explain(backward, **rule, grad_out=out, **grads, normalize_qk=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _ask_about_delta_rule(
+    policies: object,
+    device: torch.device,
+    dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    sizes: Sizes,
+    taps: int,
+    is_step: bool,
+) -> str:
+    with _disable_current_modes():
+        channels, length = sum(sizes.channels), 1 if is_step else _SAMPLE_TOKENS
+        qkv = torch.empty((1, length, channels), dtype=dtype, device=device)
+        weight = qkv.new_empty((channels, taps), dtype=weight_dtype)
+        explanations = _explain_delta_rule(qkv, weight, sizes, is_step)
+        objection = next(filter(None, map(_objection, explanations)), "")
+    kind = f"{str(dtype).removeprefix('torch.')} heads of {sizes.key_width} by {sizes.value_width}"
+    return objection and f"{objection} with {kind} and {taps} taps on {device.type}"
+
+
+@torch.compiler.assume_constant_result
+def why_delta_rule_is_slow(
+    device: torch.device,
+    dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    key_width: int,
+    value_width: int,
+    taps: int,
+    is_step: bool,
+) -> str:
+    """Empty if our convolution and delta rule should run. A step is one token with a cache."""
+    policies = (_policy.thread.policy, _policy.process_policy)
+    sizes = Sizes(1, 1, key_width, value_width)
+    return _ask_about_delta_rule(policies, device, dtype, weight_dtype, sizes, taps, is_step)
