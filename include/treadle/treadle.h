@@ -23,6 +23,7 @@
 #include "treadle/ops/paged.h"
 #include "treadle/ops/product.h"
 #include "treadle/ops/quantized.h"
+#include "treadle/ops/quantized_experts.h"
 #include "treadle/ops/quantized_weight.h"
 #include "treadle/ops/rotary.h"
 #include "treadle/ops/sample.h"

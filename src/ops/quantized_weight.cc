@@ -1,38 +1,17 @@
 // The checks and the C functions of treadle/ops/quantized_weight.h.
 #include "ops/quantized_weight.h"
 
+#include "ops/check_codes.h"
 #include "ops/define.h"
 
 namespace treadle {
 namespace {
 
-constexpr TypeSet kCodes = Only(DataType::kFloat8E4M3FN) |
-                           Only(DataType::kInt8) | Only(DataType::kInt32);
-
-int64_t InputsOf(const treadle_tensor& weight) {
-  return weight.shape[1] * CodesPerElement(TypeOf(weight));
-}
-
 template <typename Args>
 bool CheckQuantizedWeight(Checker& c, const Args& a) {
-  if (!c.Rank("weight", a.weight, 2, 2) || !c.Rank("scale", a.scale, 2, 2))
-    return false;
-  if (a.group < 0)
-    return c.Fail("group is %" PRId64 ", expected at least 0", a.group);
-  if (a.weight->shape[1] > INT64_MAX / 16)
-    return c.Fail("weight has too many columns");
-  if (a.zero_point != nullptr && TypeOf(*a.weight) == DataType::kFloat8E4M3FN)
-    return c.Fail("zero_point is given, expected none with a float8 weight");
-  const int64_t n = a.weight->shape[0];
-  const int64_t blocks = GroupCount(n, kScaledRows);
-  const int64_t groups = GroupCount(InputsOf(*a.weight), a.group);
-  return ((a.scale->shape[0] == n || a.scale->shape[0] == blocks) &&
-          a.scale->shape[1] == groups) ||
-         c.Fail("scale has shape %s, expected [%" PRId64 ", %" PRId64
-                "] or [%" PRId64 ", %" PRId64 "] for a weight of %" PRId64
-                " inputs and a group of %" PRId64,
-                ShapeText(*a.scale).c_str(), n, groups, blocks, groups,
-                InputsOf(*a.weight), a.group);
+  return c.Rank("weight", a.weight, 2, 2) && c.Rank("scale", a.scale, 2, 2) &&
+         CheckCodes(c, {"weight", ""}, *a.weight, *a.scale, a.zero_point,
+                    a.group);
 }
 
 bool CheckLinearQuantized(Checker& c, const LinearQuantizedArgs& a) {

@@ -1,10 +1,12 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
 import math
+from typing import Any
 
 from treadle._arrays import Array, DType, empty, shape_of
 from treadle._ops.gated import silu_options
 from treadle._ops.upstream import with_dense_rows
+from treadle._quantized.weight import QuantizedWeight
 from treadle._record import (
     Record,
     Result,
@@ -59,22 +61,29 @@ _ROUTE = define(
         takes_outputs=False,
     )
 )
+_RESULTS = {
+    "out": Result(_empty_rows, ("x",)),
+    "projected": Result(_empty_projected, ("x", "ids", "gate_up"), only_for_backward=True),
+}
+_INPUT_GRADIENTS = {
+    "grad_x": Result(_rows_if, (needs_grad("x"), "x"), is_optional=True),
+    "grad_weights": optional_gradient("weights"),
+}
+_BIAS_GRADIENTS = {
+    "grad_gate_up_bias": _bias_gradient("gate_up"),
+    "grad_down_bias": _bias_gradient("down"),
+}
 _EXPERTS = define(
     Record(
         "experts",
-        {
-            "out": Result(_empty_rows, ("x",)),
-            "projected": Result(_empty_projected, ("x", "ids", "gate_up"), only_for_backward=True),
-        },
+        _RESULTS,
         Record(
             "experts_backward",
             {
-                "grad_x": Result(_rows_if, (needs_grad("x"), "x"), is_optional=True),
-                "grad_weights": optional_gradient("weights"),
+                **_INPUT_GRADIENTS,
                 "grad_gate_up": optional_gradient("gate_up"),
                 "grad_down": optional_gradient("down"),
-                "grad_gate_up_bias": _bias_gradient("gate_up"),
-                "grad_down_bias": _bias_gradient("down"),
+                **_BIAS_GRADIENTS,
             },
             gradients=with_dense_rows,
         ),
@@ -82,6 +91,32 @@ _EXPERTS = define(
         never_cast=("weights",),
     )
 )
+_QUANTIZED_EXPERTS = define(
+    Record(
+        "experts_quantized",
+        _RESULTS,
+        Record(
+            "experts_quantized_backward",
+            {**_INPUT_GRADIENTS, **_BIAS_GRADIENTS},
+            gradients=with_dense_rows,
+        ),
+        autocasts=True,
+        never_cast=("weights", "gate_up", "gate_up_scale", "down", "down_scale"),
+    )
+)
+
+
+def _codes_of(name: str, weight: Array | QuantizedWeight) -> dict[str, Any]:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"experts: {name} is not a QuantizedWeight; expected both or neither")
+    if weight.order is not None:
+        raise ValueError(f"experts: {name} has an order, as GPTQ's act-order gives; expected none")
+    return {
+        name: weight.codes,
+        f"{name}_scale": weight.scale,
+        f"{name}_zero_point": weight.zero_point,
+        f"{name}_group": weight.group,
+    }
 
 
 def route(
@@ -126,8 +161,8 @@ def experts(
     x: Array,
     weights: Array,
     ids: Array,
-    gate_up: Array,
-    down: Array,
+    gate_up: Array | QuantizedWeight,
+    down: Array | QuantizedWeight,
     *,
     activation: str = "silu",
     limit: float | None = None,
@@ -145,7 +180,7 @@ def experts(
         x: [T, H].
         weights, ids: [T, K], as `route` gives them. An id of -1 or E adds nothing.
         gate_up: [E, 2 I, H], with gate first, or in the even rows if `interleaved`.
-        down: [E, H, I]. Either weight may be a transposed view.
+        down: [E, H, I]. Either weight may be a transposed view, or both a `QuantizedWeight`.
         activation: "silu", "gelu_tanh" or "gelu".
         limit, alpha, up_offset: As in `swiglu`.
         gate_up_bias, down_bias: [E, 2 I] and [E, H].
@@ -155,12 +190,15 @@ def experts(
             f"experts: activation is {activation!r}; expected 'silu', 'gelu_tanh' or 'gelu'"
         )
     gelu, exact = _ACTIVATIONS[activation]
-    return _EXPERTS()(
+    operator, matrices = _EXPERTS, {"gate_up": gate_up, "down": down}
+    if isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight):
+        operator = _QUANTIZED_EXPERTS
+        matrices = {**_codes_of("gate_up", gate_up), **_codes_of("down", down)}
+    return operator()(
         x=x,
         weights=weights,
         ids=ids,
-        gate_up=gate_up,
-        down=down,
+        **matrices,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
         out=out,

@@ -1,9 +1,11 @@
-// experts and its gradients. A shape is [tokens, top_k, experts, width, inner].
+// experts and its gradients, plain and quantised. A shape is [tokens, top_k,
+// experts, width, inner], and int4 rounds the last two up to whole words.
 #include <algorithm>
 #include <cmath>
+#include <string>
 #include <utility>
 
-#include "selftest/formulas.h"
+#include "selftest/codes.h"
 
 namespace treadle::selftest {
 namespace {
@@ -31,9 +33,45 @@ Fill IdsOf(Builder& b, int64_t experts) {
   };
 }
 
+// Each weight is exact in every dtype, so that it plays no part whether a
+// provider rounds it. With mixed_formats, `down` is int8 in whole rows.
+void DescribeCodes(Builder& b, const std::string& field, const Shape& shape,
+                   double size) {
+  const bool is_other = field == "down" && b.Has("mixed_formats");
+  const bool is_fp8 = b.Has("fp8") && !is_other;
+  const bool is_int4 = !b.Has("fp8") && !b.Has("int8") && !is_other;
+  const int64_t k = shape[2], group = is_other ? 0 : GroupOf(b);
+  const double largest = is_int4 ? 8 : 128;
+  if (is_int4) {
+    b.call().Add(field, b.Place(kI32, {shape[0], shape[1], k / 8}),
+                 WholeNumbers(b, INT32_MIN, INT32_MAX));
+  } else {
+    b.call().Add(field, b.Place(is_fp8 ? kFp8 : kI8, shape),
+                 is_fp8 ? Float8Codes(b, k) : WholeNumbers(b, -128, 127));
+  }
+  b.Set(field + "_group", static_cast<double>(group));
+  const Shape of_scales{
+      shape[0], b.Has("block_scales") ? ScaleBlocks(shape[1]) : shape[1],
+      group == 0 ? 1 : (k + group - 1) / group};
+  const double unit = std::exp2(std::floor(std::log2(size / largest)) - 1);
+  b.Input(field + "_scale", of_scales, b.Dtype("f32_scale"),
+          [=, drawn = WholeNumbers(b, 0, 7)](int64_t i) {
+            const double factor = is_int4 ? 1 + drawn(i) / 8
+                                          : std::exp2(std::floor(drawn(i) / 4));
+            return drawn(~i) == 0 ? -unit * factor : unit * factor;
+          });
+  if (b.Has("zero_point") && !is_fp8) {
+    b.Input(field + "_zero_point", of_scales, kI8,
+            WholeNumbers(b, -largest, largest - 1));
+  }
+}
+
 void DescribeExperts(Builder& b) {
   const Shape& s = b.shape();
-  const int64_t experts = s[2], width = s[3], inner = s[4];
+  const bool is_quantized = b.Is("quantized");
+  const int64_t unit = is_quantized && !b.Has("fp8") && !b.Has("int8") ? 8 : 1;
+  const int64_t experts = s[2], width = (s[3] + unit - 1) / unit * unit;
+  const int64_t inner = (s[4] + unit - 1) / unit * unit;
   const Shape rows{s[0], width}, choices{s[0], s[1]};
   const Shape projected{s[0] * s[1], 2 * inner};
   const Shape gate_up{experts, 2 * inner, width}, down{experts, width, inner};
@@ -45,7 +83,12 @@ void DescribeExperts(Builder& b) {
        {std::pair("gate_up", gate_up), std::pair("down", down)}) {
     // The sums are then a few units large, where the activations bend.
     const double size = 6 / std::sqrt(static_cast<double>(shape[2]) + 1);
-    b.call().Add(field, PlaceMatrices(b, shape, true), b.Uniform(-size, size));
+    if (is_quantized) {
+      DescribeCodes(b, field, shape, size);
+    } else {
+      b.call().Add(field, PlaceMatrices(b, shape, true),
+                   b.Uniform(-size, size));
+    }
   }
   const bool has_bias = b.Has("bias");
   if (has_bias)
@@ -67,23 +110,49 @@ void DescribeExperts(Builder& b) {
     b.Output("grad_weights", choices, b.Dtype("f32_weight"));
   }
   if (b.Has("fewest_outputs") && !b.Has("only_weights")) return;
-  b.call().Add("grad_gate_up", PlaceMatrices(b, gate_up, false));
-  b.call().Add("grad_down", PlaceMatrices(b, down, false));
+  if (!is_quantized) {
+    b.call().Add("grad_gate_up", PlaceMatrices(b, gate_up, false));
+    b.call().Add("grad_down", PlaceMatrices(b, down, false));
+  }
   if (!has_bias) return;
   b.Output("grad_gate_up_bias", Leading(gate_up), b.Dtype());
   b.Output("grad_down_bias", Leading(down), b.Dtype());
 }
 
+// One weight of every expert, as plain values.
+struct StackedWeight {
+  StackedWeight(const Call& call, const std::string& field)
+      : outputs(call[field].shape[1]), inputs(call[field].width()) {
+    if (call.Find(field + "_scale") == nullptr) {
+      values = call[field].values;
+      return;
+    }
+    Dequantized plain(call, field, field + "_");
+    inputs = plain.k;
+    values = std::move(plain.values);
+  }
+
+  Row Of(int64_t expert) const {
+    return Row(values).subspan(expert * outputs * inputs, outputs * inputs);
+  }
+
+  int64_t outputs, inputs;
+  std::vector<double> values;
+};
+
 // The formulas of one expert, over the slots that have chosen it.
 class Expert {
  public:
-  Expert(Call& call, int64_t id)
+  Expert(Call& call, const StackedWeight& gate_up, const StackedWeight& down,
+         int64_t id)
       : call_(call),
+        gate_up_(gate_up),
+        down_(down),
         id_(id),
         dtype_(call["x"].dtype),
         top_k_(call["ids"].width()),
         width_(call["x"].width()),
-        inner_(call["down"].width()),
+        inner_(down.inputs),
         limit_(call.Flag("limit") ? call.Scalar("limit") : kInfinity) {
     for (int64_t slot = 0; slot < call["ids"].count(); ++slot) {
       if (call["ids"].values[slot] == static_cast<double>(id))
@@ -94,7 +163,7 @@ class Expert {
   // Adds its terms to `out`, which has a sum for each element.
   void Forward(std::vector<Sum>& out, Values& all_projected) const {
     const Values projected =
-        Layer(Exactly(RowsOfTokens("x")), "gate_up", "gate_up_bias");
+        Layer(Exactly(RowsOfTokens("x")), gate_up_, "gate_up_bias");
     Values hidden;
     for (int64_t row = 0; row < count(); ++row) {
       std::copy_n(projected.begin() + row * 2 * inner_, 2 * inner_,
@@ -105,7 +174,7 @@ class Expert {
                                 Factor(Stored(projected[up]))));
       }
     }
-    const Values results = Layer(hidden, "down", "down_bias");
+    const Values results = Layer(hidden, down_, "down_bias");
     for (int64_t row = 0; row < count(); ++row) {
       for (int64_t i = 0; i < width_; ++i) {
         out[slots_[row] / top_k_ * width_ + i].Add(
@@ -118,7 +187,7 @@ class Expert {
   void Backward(std::vector<Sum>& grad_x, Values& grad_weights) const {
     const std::vector<double> upstream = RowsOfTokens("grad_out");
     const Values unweighted =
-        Multiply(Exactly(upstream), Own("down"), count(), inner_, width_);
+        Multiply(Exactly(upstream), down_.Of(id_), count(), inner_, width_);
     Values hidden, grads(count() * 2 * inner_), weights;
     for (int64_t row = 0; row < count(); ++row) {
       const Row projected =
@@ -143,7 +212,7 @@ class Expert {
       weights.emplace_back(WeightOf(row));
     }
     const Values terms =
-        Multiply(grads, Own("gate_up"), count(), width_, 2 * inner_);
+        Multiply(grads, gate_up_.Of(id_), count(), width_, 2 * inner_);
     for (int64_t i = 0; i < std::ssize(terms); ++i) {
       grad_x[slots_[i / width_] / top_k_ * width_ + i % width_].Add(
           Stored(terms[i]));
@@ -190,10 +259,10 @@ class Expert {
     return rows;
   }
 
-  Values Layer(const Values& x, const char* weight, const char* bias) const {
-    const int64_t outputs = call_[weight].shape[1];
-    const int64_t inputs = call_[weight].shape[2];
-    Values y = Multiply(x, Transposed(Own(weight), outputs, inputs), count(),
+  Values Layer(const Values& x, const StackedWeight& weight,
+               const char* bias) const {
+    const int64_t outputs = weight.outputs, inputs = weight.inputs;
+    Values y = Multiply(x, Transposed(weight.Of(id_), outputs, inputs), count(),
                         outputs, inputs);
     if (call_.Find(bias) == nullptr) return y;
     const Row addends = Own(bias);
@@ -219,6 +288,7 @@ class Expert {
   }
 
   Call& call_;
+  const StackedWeight &gate_up_, &down_;
   int64_t id_;
   DataType dtype_;
   int64_t top_k_, width_, inner_;
@@ -227,20 +297,21 @@ class Expert {
 };
 
 void SolveExperts(Call& call) {
-  const int64_t slots = call["ids"].count();
+  const StackedWeight gate_up(call, "gate_up"), down(call, "down");
   std::vector<Sum> out(call["x"].count());
-  Values projected(slots * 2 * call["down"].width());
+  Values projected(call["ids"].count() * gate_up.outputs);
   for (int64_t id = 0; id < call["down"].shape[0]; ++id)
-    Expert(call, id).Forward(out, projected);
+    Expert(call, gate_up, down, id).Forward(out, projected);
   call.Expect("out", Totals(out));
   call.Expect("projected", std::move(projected));
 }
 
 void SolveExpertsBackward(Call& call) {
+  const StackedWeight gate_up(call, "gate_up"), down(call, "down");
   std::vector<Sum> grad_x(call["x"].count());
   Values grad_weights(call["ids"].count());
   for (int64_t id = 0; id < call["down"].shape[0]; ++id)
-    Expert(call, id).Backward(grad_x, grad_weights);
+    Expert(call, gate_up, down, id).Backward(grad_x, grad_weights);
   call.Expect("grad_x", Totals(grad_x));
   call.Expect("grad_weights", std::move(grad_weights));
 }
@@ -294,7 +365,47 @@ Family ExpertsFamily(std::string_view op, void (*solve)(Call&)) {
            Chosen({20, 2, 10, 24, 648}, kF16, "uneven interleaved exact")}};
 }
 
+Shape RandomQuantizedBlock(Random& random) {
+  Shape shape = RandomBlock(random);
+  if (random.OneIn(2)) return shape;
+  return Join(Leading(shape, 2),
+              {32 * random.Between(1, 5), 32 * random.Between(1, 3)});
+}
+
+Family QuantizedExpertsFamily(std::string_view op, void (*solve)(Call&)) {
+  return {
+      op,
+      "",
+      DescribeExperts,
+      solve,
+      "group32 zero_point,int8,int8 zero_point group64,fp8 block_scales "
+      "group128 f32_scale,fp8,group24 mixed_formats,bias interleaved limit "
+      "alpha up_offset,gelu,fewest_outputs,only_weights bias,absent int32,"
+      "all_absent,out_of_range,nan,fp8 nan_weight",
+      {{5, 2, 4, 64, 32}, {7, 3, 3, 13, 5}, {23, 2, 3, 160, 96}},
+      {{0, 2, 3, 32, 32},
+       {3, 0, 3, 32, 32},
+       {3, 2, 3, 0, 32},
+       {3, 2, 3, 32, 0},
+       {1, 1, 1, 1, 1},
+       {9, 1, 1, 32, 32}},
+      {},
+      RandomQuantizedBlock,
+      {// Few tokens, and several turns of every warp.
+       Quick({3, 2, 4, 2336, 32}, kBF16, "group128 zero_point bias"),
+       Chosen({3, 2, 4, 32, 1184}, kF16, "int8 group32", Layout::kPadded),
+       Chosen({2, 2, 3, 256, 192}, kBF16, "fp8 block_scales group128"),
+       Chosen({2, 2, 3, 384, 96}, kF16, "group96 mixed_formats interleaved"),
+       // Many, whose weights are dequantised whole or expert by expert.
+       Quick({90, 2, 2, 128, 64}, kBF16, "fp8 block_scales group128"),
+       Chosen({90, 2, 2, 136, 72}, kF16, "int8 block_scales zero_point"),
+       Chosen({600, 1, 1, 1056, 8}, kF32, "group32 zero_point")}};
+}
+
 void AddExpertsFamilies(std::vector<Family>& families) {
+  families.push_back(QuantizedExpertsFamily("experts_quantized", SolveExperts));
+  families.push_back(QuantizedExpertsFamily("experts_quantized_backward",
+                                            SolveExpertsBackward));
   families.push_back(ExpertsFamily("experts", SolveExperts));
   families.push_back(ExpertsFamily("experts_backward", SolveExpertsBackward));
 }

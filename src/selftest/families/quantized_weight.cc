@@ -5,34 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "selftest/formulas.h"
+#include "selftest/codes.h"
 
 namespace treadle::selftest {
 namespace {
-
-int64_t GroupOf(const Builder& b) {
-  for (const int64_t group : {32, 64, 128, 256, 24, 7}) {
-    if (b.Has("group" + std::to_string(group))) return group;
-  }
-  return 0;
-}
-
-// Every whole number from low to high.
-Fill WholeNumbers(Builder& b, double low, double high) {
-  return [fill = b.Uniform(low, high + 1)](int64_t i) {
-    return std::floor(fill(i));
-  };
-}
-
-// Of every exponent, the subnormal ones included.
-Fill Float8Codes(Builder& b, int64_t k) {
-  const uint64_t period = b.Has("nan_weight") ? 3 * k + 1 : 0;
-  return [seed = b.random().Next(), period](int64_t i) {
-    const uint64_t drawn = Hash(seed, i);
-    if (period != 0 && (drawn >> 16) % period == 0) return kNaN;
-    return Magnitude(drawn % 0x7f, FormatOf(kFp8)) * (drawn >> 63 ? -1 : 1);
-  };
-}
 
 // The weight is int4 unless an option says otherwise. Returns K.
 int64_t DescribeQuantizedWeight(Builder& b, int64_t n, int64_t k) {
@@ -88,39 +64,6 @@ void DescribeQuantizedProduct(Builder& b) {
     b.Output("out", Join(rows, {n}), b.Dtype("f32_out"));
   }
 }
-
-// W [n, k], exactly.
-struct Dequantized {
-  explicit Dequantized(const Call& call)
-      : n(call["weight"].shape[0]),
-        k(call["weight"].width() * (call["weight"].dtype == kI32 ? 8 : 1)),
-        values(n * k) {
-    const Array& weight = call["weight"];
-    const Array& scale = call["scale"];
-    const Array* zero_point = call.Find("zero_point");
-    const auto group = static_cast<int64_t>(call.Scalar("group"));
-    for (int64_t row = 0; row < n; ++row) {
-      const int64_t scale_row = scale.shape[0] == n ? row : row / kScaleBlock;
-      for (int64_t column = 0; column < k; ++column) {
-        const int64_t i = row * k + column;
-        const int64_t at =
-            scale_row * scale.width() + (group == 0 ? 0 : column / group);
-        const double code = weight.dtype == kI32
-                                ? Nibble(weight.values[i / 8], i % 8) - 8
-                                : weight.values[i];
-        const double zero = zero_point != nullptr ? zero_point->values[at] : 0;
-        values[i] = (code - zero) * scale.values[at];
-      }
-    }
-  }
-
-  static double Nibble(double word, int64_t place) {
-    return static_cast<double>(static_cast<int64_t>(word) >> (4 * place) & 15);
-  }
-
-  int64_t n, k;
-  std::vector<double> values;
-};
 
 // rows * weight [k, n], where each weight may have been rounded to the dtype of
 // the rows.
