@@ -44,7 +44,10 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
 }
 
 struct Convolution : NativeProvider {
-  static Answer Accepts(const Context& /*context*/) { return Slow(kNeverRun); }
+  static Answer Accepts(const Context& /*context*/,
+                        const ConvolutionProblem& p) {
+    return BandAnswer(BandProfile(p, {&p.x, &p.out}));
+  }
 
   static treadle_status Run(const Context& context,
                             const ConvolutionProblem& p) {

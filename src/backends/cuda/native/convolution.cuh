@@ -33,6 +33,13 @@ inline Profile BandProfile(const ConvolutionInputs& p,
       .RequireForPacks(p.taps <= kHeldTaps<MixedAccess>);
 }
 
+inline Answer BandAnswer(const Profile& profile, size_t workspace_size = 0) {
+  if (profile.packed()) return Untimed(workspace_size);
+  return Slow(
+      "it is tuned for aligned rows, up to 4 taps, and no gradient of a state",
+      workspace_size);
+}
+
 // The blocks that share each band's runs, of about `blocks` in all.
 inline int64_t BlocksOfBand(const ConvolutionInputs& p, int64_t blocks) {
   return std::min(

@@ -133,7 +133,7 @@ struct ConvolutionGradient : NativeProvider {
   static Answer Accepts(const Context& /*context*/,
                         const ConvolutionBackwardProblem& p) {
     const int64_t rows = HasSums(p) ? Blocks(p) * kBandWarps * (p.taps + 1) : 0;
-    return Slow(kNeverRun, rows * p.channels * sizeof(float));
+    return BandAnswer(ProfileOf(p), rows * p.channels * sizeof(float));
   }
 
   static treadle_status Run(const Context& context,

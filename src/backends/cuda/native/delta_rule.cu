@@ -19,11 +19,18 @@ bool SuitsChunks(const DeltaRuleInputs& p,
 }
 
 struct DeltaRule : NativeProvider {
+  static constexpr const char* kNoChunks =
+      "tensor cores need aligned bf16 heads of 128";
+
   // Only the recurrent kernel gives a prefill the bits of decoding.
-  static bool IsChunked(const Context& context, const DeltaRuleProblem& p) {
+  static bool PrefersRecurrent(const Context& context,
+                               const DeltaRuleProblem& p) {
     constexpr int kFewTokens = 8;
-    return SuitsChunks(p, {&p.out}) && !IsBatchInvariant(context) &&
-           p.sequences.tokens() > kFewTokens * p.sequences.count;
+    return IsBatchInvariant(context) ||
+           p.sequences.tokens() <= kFewTokens * p.sequences.count;
+  }
+  static bool IsChunked(const Context& context, const DeltaRuleProblem& p) {
+    return !PrefersRecurrent(context, p) && SuitsChunks(p, {&p.out});
   }
   static bool IsChunked(const DeltaRuleBackwardProblem& p) {
     return SuitsChunks(
@@ -31,13 +38,13 @@ struct DeltaRule : NativeProvider {
   }
 
   static Answer Accepts(const Context& context, const DeltaRuleProblem& p) {
-    return Slow(kNeverRun, IsChunked(context, p) ? ChunkMemory::SizeFor(p) : 0);
+    if (IsChunked(context, p)) return Untimed(ChunkMemory::SizeFor(p));
+    return PrefersRecurrent(context, p) ? Untimed() : Slow(kNoChunks);
   }
   static Answer Accepts(const Context& /*context*/,
                         const DeltaRuleBackwardProblem& p) {
-    if (IsChunked(p)) return Slow(kNeverRun, ChunkMemory::SizeFor(p));
-    return Slow("tensor cores need aligned bf16 heads of 128",
-                RecurrentWorkspaceSize(p));
+    if (IsChunked(p)) return Untimed(ChunkMemory::SizeFor(p));
+    return Slow(kNoChunks, RecurrentWorkspaceSize(p));
   }
 
   static treadle_status Run(const Context& context, const DeltaRuleProblem& p) {

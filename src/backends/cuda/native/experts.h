@@ -43,9 +43,7 @@ class ExpertSteps {
   }
 
   treadle_status Sort() const;
-  treadle_status Run(const GroupedProduct& p) const {
-    return streams() ? Stream(p) : Multiply(p);
-  }
+  treadle_status Run(const GroupedProduct& p) const;
   treadle_status Run(const GroupedGradient& p) const;
   treadle_status Run(const Combination& p) const;
   treadle_status Run(const GateGradients& p) const;
@@ -60,7 +58,8 @@ class ExpertSteps {
  private:
   bool streams() const { return sorted_.tile_rows == kStreamedSlots; }
   treadle_status Stream(const GroupedProduct& p) const;
-  treadle_status Multiply(const GroupedProduct& p) const;
+  treadle_status MultiplyFloats(const GroupedProduct& p) const;
+  treadle_status MultiplyFloats(const GroupedGradient& p) const;
 
   // The sort takes the slots in chunks, and counts each one's experts.
   int chunk_slots_, chunks_;

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(FloatTiles::kThreads)
 
 }  // namespace
 
-treadle_status ExpertSteps::Multiply(const GroupedProduct& p) const {
+treadle_status ExpertSteps::MultiplyFloats(const GroupedProduct& p) const {
   return Launch(
       GeneralProductKernel,
       {sorted_.most_tiles * CeilDiv(p.columns(), ColumnsOfPairs(p, kPairs)),
@@ -93,7 +93,7 @@ treadle_status ExpertSteps::Multiply(const GroupedProduct& p) const {
       context_, device_, StepParams<GroupedProduct>{p, sorted_});
 }
 
-treadle_status ExpertSteps::Run(const GroupedGradient& p) const {
+treadle_status ExpertSteps::MultiplyFloats(const GroupedGradient& p) const {
   return Launch(GeneralGradientKernel,
                 {sorted_.choices.experts * CeilDiv(p.out.outputs, kSide) *
                      CeilDiv(p.out.inputs, FloatTiles::kSumColumns),
