@@ -279,6 +279,13 @@ def test_quantised_weights(device, captures, format):
     assert len(captures) == 1
 
 
+def test_an_attention_that_is_unpatched_alone_gets_no_graph(device, captures):
+    (stock, model), ids = pair("Qwen3", device), make_ids(device)
+    treadle.unpatch(model.model.layers[1].self_attn)
+    assert_generates_alike(model, stock, ids)
+    assert "is not Treadle's" in reason_of(model)
+
+
 def test_a_hook_sees_every_step(device, captures):
     model, ids, calls = pair("Qwen3", device)[1], make_ids(device), []
     model.generate(ids, **GREEDY)

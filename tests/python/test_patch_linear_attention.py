@@ -463,9 +463,9 @@ def test_other_hybrids_get_no_graphs(device, captures):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3Next"])
+@pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3_5Moe", "Qwen3Next"])
 def test_batch_invariance(family, dtype):
-    model = pair(family, num_experts=0)[1].to(dtype).eval()
+    model = pair(family)[1].to(dtype).eval()
     ids = make_ids(batch=3, length=70)
     options = {**WITH_LOGITS, "min_new_tokens": 8, "attention_mask": left_padded(ids, (0, 5, 67))}
     with treadle.policy(batch_invariant=True):
@@ -490,11 +490,18 @@ def test_an_invariant_gate_has_the_same_bits_in_any_layout(name):
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (out, expected)))
 
 
-@pytest.mark.parametrize(
-    ("family", "name"),
-    [("Qwen3_5Moe", "Qwen3_5MoeSparseMoeBlock"), ("OlmoHybrid", "OlmoHybridAttention")],
-)
-def test_the_report_says_what_is_not_invariant(family, name):
-    model = pair(family)[1]
+def test_an_invariant_block_with_a_shared_expert_has_the_stock_gradients():
+    models, results = pair("Qwen3_5Moe"), []
+    x = torch.randn(2, 5, models[0].config.hidden_size, requires_grad=True)
+    for model in models:
+        block = model.model.layers[0].mlp
+        with treadle.policy(batch_invariant=True):
+            out = block(x)
+            results.append((out, torch.autograd.grad(out.square().sum(), (x, *block.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+
+
+def test_the_report_says_what_is_not_invariant():
+    model = pair("OlmoHybrid")[1]
     with treadle.policy(batch_invariant=True):
-        assert row_of(model, "batch_invariant").reason == f"PyTorch's products run in {name}"
+        assert row_of(model, "batch_invariant").reason.endswith("run in OlmoHybridAttention")

@@ -27,6 +27,7 @@ from treadle._patch.recognition import (
     rotations_called_by,
 )
 from treadle._patch.registry import Registry, calls_registry, registry_for
+from treadle._patch.shared_expert import make_block_forward
 
 # A subclass of torch.nn.Module.
 ModuleClass: TypeAlias = Any
@@ -41,6 +42,7 @@ _FORWARD_MAKERS = {
     forms.TorchNorm: norms.make_torch_norm_forward,
     forms.Mlp: mlps.make_mlp_forward,
     forms.Router: routers.make_router_forward,
+    forms.GatedSharedExpert: make_block_forward,
     forms.GatedDelta: make_linear_attention_forward,
     forms.Layer: layers.make_layer_forward,
     forms.Head: head.make_head_forward,

@@ -95,6 +95,11 @@ class Step:
         if self._new is not None:
             raise NotServedError("one of its attentions is not Treadle's")
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return self.__torch_function__()
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Takes [B, heads, 1, D] and the options of `attention`, and returns [B, 1, heads, Dv]."""
         new, self._new = self._new, None
@@ -139,7 +144,16 @@ class Step:
 
 
 class StepMask(NamedTuple):
-    """Stands for the causal mask of a Step."""
+    """Stands for the causal mask of a Step. Only stock code would use it as a tensor."""
 
     step: Step
     window: int | None
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise NotServedError("one of its attentions is not Treadle's")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return self.__torch_function__()

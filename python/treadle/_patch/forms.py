@@ -12,6 +12,7 @@ class Role(enum.Enum):
     MLP = "MLP"
     EXPERTS = "experts"
     ROUTER = "router"
+    BLOCK = "block of experts"
     ROTATION = "rotation"
     ATTENTION = "attention"
     LINEAR_ATTENTION = "linear attention"
@@ -145,6 +146,13 @@ class GatedDelta(Form):
     output: str = "out_proj"
     # The attribute that says whether beta goes up to 2.
     doubles_beta: str | None = None
+
+
+@dataclass(frozen=True)
+class GatedSharedExpert(Form):
+    """`experts(x) + sigmoid(shared_gate(x)) * shared(x)`."""
+
+    role = Role.BLOCK
 
 
 @dataclass(frozen=True)
@@ -379,10 +387,18 @@ _LAYERS = (
     Spelling(_GLM_LAYER, "glm4.Glm4DecoderLayer", "123dc79883cf"),
 )
 
+_GATED_SHARED_EXPERT = Spelling(
+    GatedSharedExpert(),
+    "qwen3_next.Qwen3NextSparseMoeBlock",
+    "0b2a6c51a257",
+    "shared router experts shared_gate",
+)
+
 SPELLINGS = (
     *_NORMS,
     *_MLPS,
     *_ROUTERS,
+    _GATED_SHARED_EXPERT,
     *_ROTATIONS,
     *_ATTENTIONS,
     *_LINEAR_ATTENTIONS,

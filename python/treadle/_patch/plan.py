@@ -197,6 +197,9 @@ class _Planner:
                 return (self._gate_operator(plan, known),)
             case forms.Router():
                 return ("route",)
+            case forms.GatedSharedExpert():
+                plan.reason = "its gate is ours only under batch_invariant"
+                return ("linear",)
             case forms.GatedDelta():
                 return _linear_attention_operators(plan)
             case forms.Layer():

@@ -10,7 +10,7 @@ from torch.nn import Linear, Module, ModuleDict
 
 from treadle import _policy
 from treadle._patch.bypass import KNOWN_AS
-from treadle._patch.forms import Attention, GatedDelta, Mlp, Role
+from treadle._patch.forms import Attention, GatedDelta, GatedSharedExpert, Mlp, Role
 from treadle._patch.fp8_linear import Fp8Linear, uses_fp8
 from treadle._patch.generation import why_no_graphs
 from treadle._patch.head import FUSED_LOSS_OPTION
@@ -28,8 +28,8 @@ class Row:
 
     name: str
     count: int
-    # "norm", "MLP", "attention", "linear attention", "experts", "router", "decoder layer", "trunk",
-    # "head", "adapter", "projection", "generation", "policy", or "".
+    # "norm", "MLP", "attention", "linear attention", "experts", "router", "block of experts",
+    # "decoder layer", "trunk", "head", "adapter", "projection", "generation", "policy", or "".
     role: str
     # Those of Treadle's that run it. There are none if it is stock.
     operators: tuple[str, ...]
@@ -79,6 +79,8 @@ def _linear_groups(plan: Plan) -> list[list[Module]]:
         groups = [first_layer_names(known), [known.names["down"]]]
     elif isinstance(known.form, GatedDelta):
         groups = [list(known.form.inputs), [known.form.output]]
+    elif isinstance(known.form, GatedSharedExpert):
+        groups = [[known.names["shared_gate"]]]
     return [[getattr(plan.module, name) for name in group] for group in groups]
 
 
