@@ -131,10 +131,10 @@ def report(model: Any) -> "Report":
 
 
 def quantize(target: Any, format: str, *, group: int = 128) -> Any:
-    """Rounds a weight to "fp8", "int8" or "int4", and returns a `QuantizedWeight`.
+    """Rounds a matrix, or a stack of them, to "fp8", "int8" or "int4" in a `QuantizedWeight`.
 
-    Given a torch model, it converts its linear layers in place and returns it. Heads, routers and
-    routed experts stay as they are. `group` inputs share a scale, and 0 means a whole row.
+    Given a torch model, it converts its linear layers and experts in place and returns it. Heads
+    and routers stay as they are. `group` inputs share a scale, and 0 means a whole row.
     """
     return _import_module("treadle._quantized.models").quantize(target, format, group)
 

@@ -97,7 +97,7 @@ def check_expert_parallelism(folder, ids):
     with counted_calls() as counts:
         losses = [each(ids, labels=ids).loss for each in (treadle.patch(model), stock)]
         sum(losses).backward()
-    assert counts["silu_and_mul_backward"] == len(model.model.layers)
+    assert counts["experts_backward"] == len(model.model.layers)
     assert_near(*losses)
     for pair in zip(model.parameters(), stock.parameters(), strict=True):
         grads = [p.grad.to_local() if isinstance(p.grad, DTensor) else p.grad for p in pair]

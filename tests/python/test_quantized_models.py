@@ -138,7 +138,7 @@ def test_a_layer_is_captured_in_a_cuda_graph(layout, rows):
         assert out.any() and torch.equal(out, mlp(x))
 
 
-def test_heads_routers_and_experts_stay_as_they_are():
+def test_heads_and_routers_stay_as_they_are():
     sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
     model = make_other("Qwen2Moe", num_experts=8, num_experts_per_tok=2, **sizes)
     names = [name.split(".", 3)[3] for name in quantized_layers(treadle.quantize(model, "int8"))]
@@ -454,19 +454,6 @@ def test_a_truncated_file_is_named(tmp_path, name):
         torch.save(load_file(CHECKPOINTS / "awq" / "model.safetensors"), file)
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ValueError, match=f"{name} is truncated"):
-        load(tmp_path)
-
-
-def test_quantised_experts_are_refused(tmp_path):
-    model = make_other("Mixtral", num_local_experts=2)
-    model.config.quantization_config = {"quant_method": "fp8"}
-    model.save_pretrained(tmp_path)
-    state = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in state if ".experts." in name or "_proj" in name]:
-        state[name] = state[name].to(torch.float8_e4m3fn)
-        state[f"{name}_scale_inv"] = torch.ones(1, 1)
-    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(UnsupportedError, match=r"experts\.0\.w1 is quantised"):
         load(tmp_path)
 
 

@@ -18,6 +18,7 @@ from treadle._patch.aliases import module_of, with_aliases
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, ROTATIONS
 from treadle._patch.generation import generation_members
 from treadle._patch.linear_attention import make_linear_attention_forward
+from treadle._patch.parallel import wrapped_forwards
 from treadle._patch.recognition import (
     EXPERT_GATE,
     Known,
@@ -165,4 +166,6 @@ def set_class(module: torch.nn.Module, cls: ModuleClass) -> None:
     for name in _BOUND_FORWARDS:
         if getattr(attributes.get(name), "__func__", None) is type(module).forward:
             attributes[name] = MethodType(cls.forward, module)
+    for holder, name in wrapped_forwards(module):
+        setattr(holder, name, MethodType(cls.forward, module))
     module.__class__ = cls

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from treadle._ops.experts import MOST_EXPERTS, experts
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD
+from treadle._patch.forms import ExpertGate
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.mlps import (
     activation_of,
@@ -21,8 +22,10 @@ from treadle._patch.mlps import (
     gate_pair,
     known_activations,
 )
-from treadle._patch.recognition import EXPERT_GATE, Known, UnknownFormError, is_from
+from treadle._patch.parallel import wrapped_forwards
+from treadle._patch.recognition import EXPERT_GATE, Known, UnknownFormError, is_from, recognize
 from treadle._patch.tuning import most_tuned_tokens
+from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._torch.plain import is_plain_tensor
 
 _MODULE = "transformers.integrations.moe"
@@ -34,6 +37,9 @@ _KNOWN_OPTIONS = frozenset(
 _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 _WEIGHTS = {"gate_up": "gate_up_proj", "down": "down_proj"}
 _BIASES = {"gate_up_bias": "gate_up_proj_bias", "down_bias": "down_proj_bias"}
+
+# Takes what `getattr` does.
+Reader = Callable[[Any, str, None], Any]
 
 
 def _is_dense(tensor: Any, rank: int) -> bool:
@@ -58,21 +64,23 @@ def _is_stock_implementation(name: str | None) -> bool:
     return name in IMPLEMENTATIONS and is_from(function, _MODULE)
 
 
-def _read_block(module: Any, known: Known, activations: dict[type, Any]) -> dict[str, Any] | str:
-    """The arguments of `experts` that the module holds, or why it is not that operator."""
-    implementation = module.config._experts_implementation
-    if not _is_stock_implementation(implementation):
-        return f"its implementation, {implementation}, has its own products"
+def _read_options(module: Any, known: Known, activations: dict[type, Any]) -> dict[str, Any] | str:
+    """The options of `experts` that compute what the module does, or why there are none."""
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         return "it has no gate, or has a norm after each expert"
     activation = activation_of(module, known, activations)
     options = clamp_options(module, known, activation) if "limit" in known.names else {}
     if activation is None or options is None or not known.holds(module):
         return "its activation has a hook, or is not one of ours"
+    return {**options, "activation": activation, "interleaved": known.form.interleaved}
+
+
+def _read_tensors(module: Any, read: Reader) -> dict[str, Any] | str:
+    """The weights and biases as `experts` takes them, or why it cannot."""
     if "parametrizations" in module._modules:
         return "its weights have a parametrization"
     names = {**_WEIGHTS, **_BIASES} if module.has_bias else _WEIGHTS
-    tensors: dict[str, Any] = {key: getattr(module, name, None) for key, name in names.items()}
+    tensors: dict[str, Any] = {key: read(module, name, None) for key, name in names.items()}
     for key, each in tensors.items():
         # Between calls, sharding may leave a parameter empty or flat.
         if not _is_dense(each, 3 if key in _WEIGHTS else 2):
@@ -83,7 +91,50 @@ def _read_block(module: Any, known: Known, activations: dict[type, Any]) -> dict
         return f"it has more than {MOST_EXPERTS} experts"
     if module.is_transposed:
         tensors |= {name: tensors[name].mT for name in ("gate_up", "down")}
-    return {**tensors, **options, "activation": activation, "interleaved": known.form.interleaved}
+    return tensors
+
+
+def _read_block(
+    module: Any, known: Known, activations: dict[type, Any], read: Reader = getattr
+) -> dict[str, Any] | str:
+    """The arguments of `experts` that the module holds, or why it is not that operator."""
+    implementation = module.config._experts_implementation
+    if not _is_stock_implementation(implementation):
+        return f"its implementation, {implementation}, has its own products"
+    options = _read_options(module, known, activations)
+    if isinstance(options, str):
+        return options
+    tensors = _read_tensors(module, read)
+    return tensors if isinstance(tensors, str) else {**tensors, **options}
+
+
+def fixed_options_of(module: Any, stock: Any) -> dict[str, Any]:
+    """The options with which `experts` can take the module's place for good, patched or not.
+
+    Raises UnknownFormError.
+    """
+    known = recognize(stock)
+    if not (isinstance(known.form, ExpertGate) and _is_decorated(stock)):
+        raise UnknownFormError("its forward is not a known form")
+    # accelerate's forward calls the class's.
+    if "forward" in vars(module) and "_old_forward" not in vars(module):
+        raise UnknownFormError("it runs in parallel, or has a forward of its own")
+    name = module.config._experts_implementation
+    function = sys.modules[_MODULE].ALL_EXPERTS_FUNCTIONS.get(name)
+    if function is not None and not is_from(function, "transformers"):
+        raise UnknownFormError(f"its implementation, {name}, is not transformers' own")
+    options = _read_options(module, known, known_activations())
+    if isinstance(options, str):
+        raise UnknownFormError(options)
+    if isinstance(reason := _read_tensors(module, getattr), str):
+        raise UnknownFormError(reason)
+    return options
+
+
+def _read_shard(module: Module, name: str, default: None) -> Any:
+    """What transformers' parallelism puts in a parameter's place during a call."""
+    tensor: Any = getattr(module, name, default)
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _most_tokens(block: dict[str, Any]) -> float:
@@ -96,9 +147,12 @@ def _most_tokens(block: dict[str, Any]) -> float:
 
 def most_tokens_of(module: Module, cls: Any) -> float:
     """The same for a module of this patched class. Raises UnknownFormError if there are none."""
+    if isinstance(module, QuantizedExperts):
+        return torch.inf
     if getattr(cls, OUR_FORWARD, None) is None:
         raise UnknownFormError("its products are transformers' own")
-    block = _read_block(module, getattr(cls, KNOWN_AS), known_activations())
+    read = _read_shard if wrapped_forwards(module) else getattr
+    block = _read_block(module, getattr(cls, KNOWN_AS), known_activations(), read)
     if isinstance(block, str):
         raise UnknownFormError(block)
     down = block["down"]

@@ -22,6 +22,7 @@ from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.fp8_plan import norms_after_products, projections_of, why_not_fp8
 from treadle._patch.mlps import activation_of, known_activations
 from treadle._patch.norms import FOLLOWS_FP8
+from treadle._patch.parallel import wrapped_forwards
 from treadle._patch.recognition import (
     EXPERT_GATE,
     Known,
@@ -33,6 +34,7 @@ from treadle._patch.recognition import (
 )
 from treadle._patch.tables import TABLE_LAYOUT, layout_for
 from treadle._patch.trunks import ATTENTIONS, IS_HYBRID
+from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._torch.plain import can_bypass
 
 _EXAMPLES = {spelling.example.partition(".")[2] for spelling in forms.SPELLINGS}
@@ -136,6 +138,8 @@ class _Planner:
 
     def plan(self, scopes: list[Module]) -> Plan:
         module = scopes[0]
+        if isinstance(module, QuantizedExperts):
+            return Plan(module, type(module), Role.EXPERTS, operators=("experts_quantized",))
         stock = stock_class(module.__class__)
         if stock not in self._classes:
             self._classes[stock] = self._class_for(stock)
@@ -248,7 +252,8 @@ def _check_attributes(module: Module, known: Known | None) -> None:
 def _check_instance(module: Module, known: Known | None) -> None:
     own = vars(module)
     # accelerate's forward calls the class's, which it keeps under one of these names.
-    if "forward" in own and not {"_old_forward", "_original_forward"} & own.keys():
+    is_wrapped = {"_old_forward", "_original_forward"} & own.keys() or wrapped_forwards(module)
+    if "forward" in own and not is_wrapped:
         raise UnknownFormError("the instance has a forward of its own")
     if known is not None and not known.holds(module):
         raise UnknownFormError("the instance has replaced one of its methods")

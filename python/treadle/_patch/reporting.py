@@ -19,6 +19,7 @@ from treadle._patch.lora import has_lora, is_in_fp8, multiplies_in, read_project
 from treadle._patch.mlps import first_layer_names
 from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import UnknownFormError
+from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._quantized.layer import QuantizedLinear
 
 
@@ -137,6 +138,9 @@ def report_on(model: Module) -> Report:
         if isinstance(plan.module, QuantizedLinear):
             name = f"QuantizedLinear ({plan.module.quantized_weight.format})"
             return name, Role.PROJECTION.value, ("linear_quantized",), ""
+        if isinstance(plan.module, QuantizedExperts):
+            name = f"QuantizedExperts ({plan.module.format})"
+            return name, Role.EXPERTS.value, plan.operators, ""
         if has_lora(plan.module):
             state = _adapter_state(plan.module, groups.get(plan.module))
             return f"lora.{plan.cls.__name__}", Role.ADAPTER.value, *state

@@ -25,6 +25,8 @@ def _check(q: Array, scale: Array, weight: QuantizedWeight) -> None:
         raise TypeError(f"linear_fp8: weight is {found}; expected a QuantizedWeight of fp8")
     _check_tensor("q", q, "float8_e4m3fn")
     _check_tensor("scale", scale, "float32")
+    if len(weight.shape) != 2:
+        raise ValueError(f"linear_fp8: weight has shape {list(weight.shape)}; expected a matrix")
     width = weight.shape[1]
     if weight.order is not None or (weight.group % BLOCK and weight.group < width):
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,23 @@ from treadle._quantized.stand_in import READ_ONLY, WeightStandIn
 from treadle._quantized.weight import QuantizedWeight, as_integers, from_integers, in_order
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+def keeping_bits(convert: Callable[[Tensor], Tensor], *scales: Any) -> Callable[[Tensor], Tensor]:
+    """`to(dtype)` casts every float, but the scales must keep their bits."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        if not any(tensor is scale for scale in scales):
+            return convert(tensor)
+        return convert(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype)
+
+    return apply
+
+
+def register_frozen(module: Module, name: str, tensor: Tensor | None) -> None:
+    # Not a buffer, which DDP would broadcast at every step.
+    parameter = None if tensor is None else Parameter(tensor, requires_grad=False)
+    module.register_parameter(name, parameter)
 
 
 class QuantizedLinear(Linear):
@@ -26,15 +44,13 @@ class QuantizedLinear(Linear):
         """Takes the place of `__init__`, in a layer that has just been given this class."""
         self._parameters.pop("weight", None)
         self.compute_dtype, self.group = compute_dtype, weight.group
-        # Not buffers, which DDP would broadcast at every step.
         for name, tensor in (
             ("weight_codes", as_integers(weight.codes)),
             ("weight_scale", weight.scale),
             ("weight_zero_point", weight.zero_point),
             ("weight_order", weight.order),
         ):
-            parameter = None if tensor is None else Parameter(tensor, requires_grad=False)
-            self.register_parameter(name, parameter)
+            register_frozen(self, name, tensor)
 
     def release(self, dtype: torch.dtype, requires_grad: bool) -> None:
         """Undoes `hold`, before the layer gets the class `Linear`."""
@@ -77,16 +93,9 @@ class QuantizedLinear(Linear):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedLinear:
-        """`to(dtype)` casts every float, but the scales must keep their bits."""
         scale = self.weight_scale
-
-        def keeping_bits(tensor: Tensor) -> Tensor:
-            if tensor is not scale:
-                return fn(tensor)
-            return fn(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype)
-
         self.compute_dtype = fn(scale.new_empty(0, dtype=self.compute_dtype)).dtype
-        return super()._apply(keeping_bits, recurse)
+        return super()._apply(keeping_bits(fn, scale), recurse)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.quantized_weight.format}, group={self.group}"

@@ -7,8 +7,7 @@ of its tensors, which transformers fills, so no weight is ever held in 16 bits.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +18,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 
 from treadle._native import UnsupportedError
-from treadle._quantized import schemes
+from treadle._quantized import loading_experts, schemes
 from treadle._quantized.conversion import give_weight, is_plain_linear
+from treadle._quantized.expert_names import Projection
 from treadle._quantized.layouts import Config
-from treadle._quantized.weight import QuantizedWeight
+from treadle._quantized.loading_experts import AwaitedExperts
 
 _CODE_NAMES = {"weight", "weight_packed", "qweight"}
 # A quantised layer of any layout has one of these.
@@ -37,6 +37,11 @@ class Awaited(NamedTuple):
     stored_name: str
     tensor_names: tuple[str, ...]
     compute_dtype: torch.dtype
+
+
+class Pending(NamedTuple):
+    layers: list[Awaited]
+    blocks: list[AwaitedExperts]
 
 
 def refuse_quantized_tensors(unused_keys: Iterable[str]) -> None:
@@ -64,7 +69,7 @@ def _quantized_layers(headers: dict[str, Tensor], method: str) -> dict[str, dict
     layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     for key, tensor in headers.items():
         layer, _, name = key.rpartition(".")
-        if name == "weight_codes":
+        if name in ("weight_codes", "gate_up_codes"):
             raise ValueError(
                 f"{layer} was saved from another model than the one given to treadle.quantize, "
                 "so it is in no checkpoint's layout; save that very model"
@@ -92,25 +97,49 @@ class _Names:
                 return name, pattern is not None
         return None, False
 
+    def of_experts(self, stored_name: str) -> str | None:
+        """The name of the module that has these experts in stacks, if the model has one."""
+        key, _ = self.find(f"{stored_name}.down_proj")
+        return key and key.rpartition(".")[0]
+
 
 def _layer_for(model: Any, names: _Names, stored_name: str, has_codes: bool) -> str | None:
     """None for a linear layer that the model has no use for, such as a head that it lacks."""
     key, is_converted = names.find(f"{stored_name}.weight")
-    if key is None and has_codes and "experts" not in stored_name.split("."):
+    owner, is_of_experts, _ = stored_name.partition(".experts.")
+    if key is None and has_codes and not (is_of_experts and names.of_experts(f"{owner}.experts")):
         return None
     if key is not None and not is_converted:
         name, _, attribute = key.rpartition(".")
         if attribute == "weight" and is_plain_linear(model.get_submodule(name)):
             return name
     raise UnsupportedError(
-        f"{stored_name} is quantised, but it is no plain torch.nn.Linear of "
-        f"{type(model).__name__}; Treadle loads no other quantised module, such as experts"
+        f"{stored_name} is quantised, but it is neither a plain torch.nn.Linear of "
+        f"{type(model).__name__} nor one projection of one of its experts"
     )
 
 
-def prepare(model: Any, files: Sequence[str], config: Config) -> list[Awaited]:
-    method, names, awaited = config["quant_method"], _Names(model), []
-    for stored_name, tensors in _quantized_layers(_read_headers(files), method).items():
+def _take_experts(
+    model: Any, names: _Names, layers: dict[str, dict[str, Tensor]], headers: dict[str, Tensor]
+) -> list[AwaitedExperts]:
+    """Prepares the blocks whose experts the model stacks, and removes theirs from `layers`."""
+    blocks: dict[str, dict[Projection, dict[str, Tensor]]] = collections.defaultdict(dict)
+    for projection in filter(None, map(Projection.parse, layers)):
+        blocks[projection.block][projection] = layers[str(projection)]
+    awaited = []
+    for stored_name, projections in blocks.items():
+        if name := names.of_experts(stored_name):
+            awaited.append(loading_experts.prepare(model, name, projections, headers))
+            for projection in projections:
+                del layers[str(projection)]
+    return awaited
+
+
+def prepare(model: Any, files: Sequence[str], config: Config) -> Pending:
+    method, names, headers = config["quant_method"], _Names(model), _read_headers(files)
+    layers = _quantized_layers(headers, method)
+    blocks, awaited = _take_experts(model, names, layers, headers), []
+    for stored_name, tensors in layers.items():
         name = _layer_for(model, names, stored_name, not _CODE_NAMES.isdisjoint(tensors))
         if name is None:
             continue
@@ -126,31 +155,21 @@ def prepare(model: Any, files: Sequence[str], config: Config) -> list[Awaited]:
             if names.find(f"{stored_name}.{key}") != (f"{name}.{key}", False):
                 raise UnsupportedError(f"transformers would not load {stored_name}.{key} to {name}")
         awaited.append(Awaited(name, stored_name, tuple(tensors), weight.dtype))
-    if not awaited:
+    if not awaited and not blocks:
         raise ValueError(f"the config says {method}, but no linear layer has that layout's tensors")
-    return awaited
+    return Pending(awaited, blocks)
 
 
-@contextmanager
-def _naming(layer: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, UnsupportedError) as error:
-        raise type(error)(f"{layer}: {error}") from None
-
-
-def finish(model: Any, awaited: Sequence[Awaited], config: Config) -> None:
+def finish(model: Any, pending: Pending, config: Config) -> None:
     places = set(map(str, getattr(model, "hf_device_map", {}).values()))
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise UnsupportedError("device_map offloads a part of the model, which Treadle cannot load")
-    for name, stored_name, tensor_names, compute_dtype in awaited:
+    for name, stored_name, tensor_names, compute_dtype in pending.layers:
         layer = model.get_submodule(name)
         tensors = {key: layer._buffers.pop(key) for key in tensor_names}
         vars(layer).pop("weight", None)
-        with _naming(stored_name):
-            settings = schemes.of_layer(config, (stored_name, name))
-            weight = QuantizedWeight.from_checkpoint(config["quant_method"], tensors, **settings)
-            expected = [layer.out_features, layer.in_features]
-            if list(weight.shape) != expected:
-                raise ValueError(f"the weight has shape {list(weight.shape)}; expected {expected}")
+        shape = [layer.out_features, layer.in_features]
+        weight = schemes.read_layer(config, (stored_name, name), tensors, shape)
         give_weight(layer, weight, compute_dtype)
+    for block in pending.blocks:
+        loading_experts.finish(model, block, config)

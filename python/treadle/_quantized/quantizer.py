@@ -14,7 +14,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, regis
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from treadle._native import UnsupportedError
-from treadle._quantized import loading, saving, schemes
+from treadle._quantized import loading, loading_experts, saving, schemes
 from treadle._quantized.conversion import dequantize_layers
 
 # Under a layout's own name, transformers and PEFT would expect the layers of that layout's library.
@@ -50,10 +50,15 @@ class Quantizer(HfQuantizer):
         files = kwargs.get("checkpoint_files")
         if not files:
             raise UnsupportedError("a quantised checkpoint must come from files, not a state_dict")
-        self._awaited = loading.prepare(model, files, self.quantization_config.stored)
+        self._pending = loading.prepare(model, files, self.quantization_config.stored)
+
+    def update_weight_conversions(self, conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
+        blocks = self._pending.blocks
+        ours = [loading_experts.renaming_for(blocks)] if blocks else []
+        return [*ours, *super().update_weight_conversions(conversions, *args, **kwargs)]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        loading.finish(model, self._awaited, self.quantization_config.stored)
+        loading.finish(model, self._pending, self.quantization_config.stored)
         adopt(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, Any]]:

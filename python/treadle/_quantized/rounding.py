@@ -5,6 +5,7 @@ from torch import Tensor
 
 from treadle._ops.quantized_weight import BLOCK
 from treadle._quantized.packing import pack_signed
+from treadle._quantized.stacks import stacked
 from treadle._quantized.weight import QuantizedWeight
 from treadle._torch.plain import FLOAT_DTYPES, PLAIN_TYPES
 
@@ -24,7 +25,7 @@ def check_options(format: str, group: int) -> None:
 
 
 def suits(weight: Tensor, format: str) -> bool:
-    return format != "int4" or weight.shape[1] % 8 == 0
+    return format != "int4" or weight.shape[-1] % 8 == 0
 
 
 def check_weight(name: str, weight: Tensor, format: str) -> None:
@@ -32,10 +33,10 @@ def check_weight(name: str, weight: Tensor, format: str) -> None:
         raise TypeError(f"quantize: {name} is a {type(weight).__name__}; expected a plain tensor")
     if weight.dtype not in FLOAT_DTYPES:
         raise TypeError(f"quantize: {name} has dtype {weight.dtype}; expected f32, f16 or bf16")
-    if weight.ndim != 2 or weight.numel() == 0 or not suits(weight, format):
+    if weight.ndim not in (2, 3) or weight.numel() == 0 or not suits(weight, format):
         raise ValueError(
             f"quantize: {name} has shape {list(weight.shape)}; expected a matrix that is not "
-            "empty, and for int4 a multiple of 8 columns"
+            "empty, or a stack of them, and for int4 a multiple of 8 columns"
         )
     if weight.is_meta:
         raise ValueError(f"quantize: {name} is on the meta device, as offloaded weights are")
@@ -77,6 +78,8 @@ def _round_rows(rows: Tensor, format: str, group: int) -> tuple[Tensor, Tensor, 
 
 
 def round_weight(weight: Tensor, format: str, group: int) -> QuantizedWeight:
+    if weight.ndim == 3:
+        return stacked([round_weight(each, format, group) for each in weight.detach()])
     parts = [_round_rows(rows, format, group) for rows in weight.detach().split(_ROWS_AT_ONCE)]
     codes, scale, zeros = (
         None if pieces[0] is None else torch.cat(pieces) for pieces in zip(*parts, strict=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +12,11 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from treadle._ops.quantized_weight import BLOCK
+from treadle._quantized.expert_names import projection_names
+from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._quantized.layer import QuantizedLinear
 from treadle._quantized.packing import columns_of, pack_signed
+from treadle._quantized.stacks import halves, halves_of
 from treadle._quantized.weight import QuantizedWeight
 
 _SMALLEST_TUNED_GROUP = 32
@@ -48,18 +53,48 @@ def _scheme(weight: QuantizedWeight) -> dict[str, Any]:
     return {"format": "float-quantized" if is_float else "pack-quantized", "weights": weights}
 
 
+def _projections(model: Module, experts: QuantizedExperts) -> dict[str, QuantizedWeight]:
+    """The stacks of gate, up and down, by the names that they are saved under."""
+    stacks = (
+        *halves(experts.stack("gate_up"), experts.options["interleaved"]),
+        experts.stack("down"),
+    )
+    return dict(zip(projection_names(model), stacks, strict=True))
+
+
+def _targets(model: Module) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each quantised layer's name, or a pattern for a projection of all experts, and its scheme."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            yield name, _scheme(layer.quantized_weight)
+        elif isinstance(layer, QuantizedExperts):
+            for projection, stack in _projections(model, layer).items():
+                yield rf"re:{re.escape(name)}\.\d+\.{projection}$", _scheme(stack[0])
+
+
+def _ignored(model: Module) -> Iterator[str]:
+    """The plain linear layers, and the routers, which are such layers to other libraries."""
+    routers = {
+        child
+        for block in model.modules()
+        if any(isinstance(child, QuantizedExperts) for child in block.children())
+        for child in block.children()
+        if "weight" in child._parameters and child.weight.ndim == 2
+    }
+    for name, layer in model.named_modules():
+        if layer in routers or (
+            isinstance(layer, Linear) and not isinstance(layer, QuantizedLinear)
+        ):
+            yield name
+
+
 def config_of(model: Module) -> dict[str, Any]:
     """The `quantization_config` of config.json."""
     groups: list[tuple[dict[str, Any], list[str]]] = []
-    ignored = []
-    for name, layer in model.named_modules():
-        if isinstance(layer, QuantizedLinear):
-            scheme = _scheme(layer.quantized_weight)
-            if scheme not in (known for known, _ in groups):
-                groups.append((scheme, []))
-            next(names for known, names in groups if known == scheme).append(name)
-        elif isinstance(layer, Linear):
-            ignored.append(name)
+    for target, scheme in _targets(model):
+        if scheme not in (known for known, _ in groups):
+            groups.append((scheme, []))
+        next(names for known, names in groups if known == scheme).append(target)
     formats = {scheme["format"] for scheme, _ in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -69,7 +104,7 @@ def config_of(model: Module) -> dict[str, Any]:
             f"group_{index}": {**scheme, "targets": names if len(groups) > 1 else ["Linear"]}
             for index, (scheme, names) in enumerate(groups)
         },
-        "ignore": ignored,
+        "ignore": [*_ignored(model)],
     }
 
 
@@ -98,6 +133,22 @@ def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
+def _expert_tensors(model: Module, experts: QuantizedExperts) -> Iterator[tuple[str, Tensor]]:
+    """Those of a linear layer for each expert and projection."""
+    stacks, biases = _projections(model, experts), {}
+    if experts.has_bias:
+        pair = halves_of(experts.gate_up_proj_bias, experts.options["interleaved"])
+        biases = dict(zip(stacks, (*pair, experts.down_proj_bias), strict=True))
+    for projection, stack in stacks.items():
+        for expert in range(stack.shape[0]):
+            tensors = _tensors(stack[expert].to("cpu"))
+            if biases:
+                tensors["bias"] = biases[projection][expert].cpu()
+            for key, tensor in tensors.items():
+                # save_pretrained takes views of one storage for tied weights.
+                yield f"{expert}.{projection}.{key}", tensor.detach().clone()
+
+
 def state_dict_of(model: Module) -> dict[str, Tensor]:
     state = model.state_dict()
     for name, layer in model.named_modules(remove_duplicate=False):
@@ -108,4 +159,8 @@ def state_dict_of(model: Module) -> dict[str, Tensor]:
             # What is packed anew must not fill the GPU.
             tensors = _tensors(layer.quantized_weight.to("cpu"))
             state.update({f"{name}.{key}": tensor.detach() for key, tensor in tensors.items()})
+        elif isinstance(layer, QuantizedExperts):
+            for own, _ in layer.named_parameters(name):
+                del state[own]
+            state.update({f"{name}.{key}": tensor for key, tensor in _expert_tensors(model, layer)})
     return state

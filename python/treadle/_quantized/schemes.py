@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from treadle._native import UnsupportedError
 from treadle._quantized.layouts import Config
+from treadle._quantized.weight import QuantizedWeight
 
 # For each quant_method, the tensors that only a quantised layer has. Activations keep 16 bits, so
 # their scales are read and dropped.
@@ -86,7 +87,7 @@ def _closeness(target: str, names: Sequence[str]) -> int:
     return 3 if target in names else int(target == "Linear")
 
 
-def of_layer(config: Config, names: Sequence[str]) -> dict[str, Any]:
+def _of_layer(config: Config, names: Sequence[str]) -> dict[str, Any]:
     """What `from_checkpoint` takes. `names` are the layer's, in the checkpoint and in the model."""
     if config["quant_method"] == "compressed-tensors":
         matches = [
@@ -103,3 +104,17 @@ def of_layer(config: Config, names: Sequence[str]) -> dict[str, Any]:
         if any(re.match(pattern.removeprefix("+:"), name) for name in names):
             return {**config, **settings}
     return dict(config)
+
+
+def read_layer(
+    config: Config, names: Sequence[str], tensors: Mapping[str, Any], shape: list[int]
+) -> QuantizedWeight:
+    """An error starts with the first of the layer's names."""
+    try:
+        settings = _of_layer(config, names)
+        weight = QuantizedWeight.from_checkpoint(config["quant_method"], tensors, **settings)
+        if list(weight.shape) != shape:
+            raise ValueError(f"the weight has shape {list(weight.shape)}; expected {shape}")
+    except (ValueError, TypeError, UnsupportedError) as error:
+        raise type(error)(f"{names[0]}: {error}") from None
+    return weight

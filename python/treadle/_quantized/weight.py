@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
+from numbers import Integral
 from typing import Any
 
 from treadle._arrays import Array, DType, loaded_torch
@@ -17,7 +18,8 @@ _FORMATS = {"torch.float8_e4m3fn": "fp8", "torch.int8": "int8", "torch.int32": "
 class QuantizedWeight:
     """A matrix `(codes - zero_point) * scale` of N outputs by K inputs, in torch tensors.
 
-    `treadle.quantize` and `from_checkpoint` make one, and `treadle.linear` takes it.
+    `treadle.quantize` and `from_checkpoint` make one, and `treadle.linear` takes it. A stack for
+    `treadle.experts` has a first axis of experts in its codes, scales and zero points.
 
     Attributes:
         codes: float8_e4m3fn or int8 [N, K]; or int32 [N, K / 8], whose nibbles, lowest first, each
@@ -51,9 +53,9 @@ class QuantizedWeight:
         return _FORMATS[str(self.codes.dtype)]
 
     @property
-    def shape(self) -> tuple[int, int]:
-        rows, width = self.codes.shape
-        return rows, 8 * width if self.format == "int4" else width
+    def shape(self) -> tuple[int, ...]:
+        *others, width = self.codes.shape
+        return *others, 8 * width if self.format == "int4" else width
 
     @property
     def device(self) -> Any:
@@ -62,7 +64,7 @@ class QuantizedWeight:
     @property
     def has_blocks(self) -> bool:
         """Whether 128 rows share their scales."""
-        return self.scale.shape[0] != self.codes.shape[0]
+        return self.scale.shape[-2] != self.codes.shape[-2]
 
     def to(self, device: Any) -> QuantizedWeight:
         """On that device, with the dtypes that it has."""
@@ -73,26 +75,48 @@ class QuantizedWeight:
         return QuantizedWeight(codes, scale, zero_point, self.group, order)
 
     def dequantize(self, dtype: DType | None = None) -> Array:
-        """The matrix, by default in float32."""
+        """The matrix or stack, by default in float32."""
         dtype = loaded_torch().float32 if dtype is None else dtype
+        if self.codes.ndim == 3:
+            stack = self.scale.new_empty(self.shape, dtype=dtype)
+            for expert in range(len(stack)):
+                stack[expert] = self[expert].dequantize(dtype)
+            return stack
         matrix = dequantize(
             self.codes, self.scale, self.zero_point, group=self.group, out_dtype=dtype
         )
         return matrix if self.order is None else matrix.index_select(1, self.order.argsort())
 
-    def __getitem__(self, rows: slice) -> QuantizedWeight:
-        """Some outputs, such as the query's of a joined projection."""
+    def __getitem__(self, index: int | slice | tuple[int | slice, slice]) -> QuantizedWeight:
+        """Of a matrix some outputs. Of a stack one expert or some, and then some of the outputs."""
+        if self.codes.ndim != 3:
+            return self._outputs(index)
+        if isinstance(index, tuple) and len(index) == 2:
+            return self._experts(index[0])._outputs(index[1])
+        return self._experts(index)
+
+    def _experts(self, experts: Any) -> QuantizedWeight:
+        if not isinstance(experts, (Integral, slice)) or isinstance(experts, bool):
+            raise TypeError(
+                f"QuantizedWeight: the index is {experts!r}; expected an expert or a slice of them"
+            )
+        zero_point = None if self.zero_point is None else self.zero_point[experts]
+        return replace(
+            self, codes=self.codes[experts], scale=self.scale[experts], zero_point=zero_point
+        )
+
+    def _outputs(self, rows: Any) -> QuantizedWeight:
         if not isinstance(rows, slice):
             raise TypeError(f"QuantizedWeight: the index is {rows!r}; expected a slice of rows")
 
         def of_rows(table: Array) -> Array:
             if self.has_blocks:
-                table = table.repeat_interleave(BLOCK, 0)[: self.shape[0]]
-            return table[rows]
+                table = table.repeat_interleave(BLOCK, -2)[..., : self.shape[-2], :]
+            return table[..., rows, :]
 
         zero_point = None if self.zero_point is None else of_rows(self.zero_point)
         return replace(
-            self, codes=self.codes[rows], scale=of_rows(self.scale), zero_point=zero_point
+            self, codes=self.codes[..., rows, :], scale=of_rows(self.scale), zero_point=zero_point
         )
 
     def __getstate__(self) -> dict[str, Any]:
