@@ -103,6 +103,8 @@ TRAFFIC = {
     Case("embedding", (3, 10, 16)): 2 * 2 * 48 + 8 * 3,
     # x and the result, half a byte for each weight, and each output's scale and zero point.
     Case("linear_quantized-int4", (2, 32, 24)): 2 * 2 * (32 + 24) + 32 * 24 // 2 + 3 * 24,
+    # Likewise for the three projections of two experts out of four.
+    Case("experts_quantized-int4", (1, 4, 2, 32, 16)): 2 * 2 * 32 + 2 * (3 * 256 + 3 * 64),
     # Seven keys and values of a byte each, though they take two pages; the query and the result.
     Case("paged_attention-fp8", (1, 4, 2, 16, 7, 4)): 2 * 7 * 32 + 2 * 2 * 64 + 4 * 3,
     # Three keys and values, in and out, and their slots.
@@ -337,8 +339,9 @@ def test_flex_attention_gets_the_same_masks_and_scores(op, monkeypatch):
     torch.testing.assert_close([out], work.expected())
 
 
-def test_an_fp8_cache_is_timed_beside_one_that_is_not(session):
-    row = session.measure(tiny("paged_attention-fp8"))
+@pytest.mark.parametrize("op", ["paged_attention-fp8", "experts_quantized-int4"])
+def test_what_is_quantised_is_timed_beside_what_is_not(session, op):
+    row = session.measure(tiny(op))
     assert row.errors == {} and results.UNQUANTISED in row.microseconds
 
 

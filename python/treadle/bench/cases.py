@@ -299,6 +299,13 @@ EXPERTS = Family(
     largest_tensor=lambda shape: 2 * shape[1] * shape[3] * shape[4],
     multiply_adds=lambda shape: shape[0] * math.prod(shape[2:]),
 )
+QUANTIZED_EXPERTS = replace(
+    EXPERTS,
+    quick=[(1, 32, 4, 1024, 384), (8, *_BLOCKS[0])],
+    sweep=_grid((1, 4, 16, 64, 2048), [(32, 4, 1024, 384), *_BLOCKS]),
+    between=_grid((3, 48), [(60, 4, 2048, 1408)]),
+)
+_FORMATS = ("int4", "int8", "fp8")
 # The layers of Qwen3.5: the heads of the delta rule, and the convolution before it.
 _DELTA_HEADS = ((16, 16, 128), (16, 32, 128))
 _CONVOLVED = ((6144, 4), (8192, 4))
@@ -389,7 +396,7 @@ OPERATORS = {
     "multi_tensor_adam": Operator(ADAM),
     "linear": Operator(LINEAR),
     "linear_backward": Operator(LINEAR_BACKWARD),
-    **{f"linear_quantized-{name}": Operator(QUANTIZED) for name in ("int4", "int8", "fp8")},
+    **{f"linear_quantized-{name}": Operator(QUANTIZED) for name in _FORMATS},
     "linear_fp8": Operator(LINEAR_FP8),
     "gemm": Operator(GEMM),
     "gemm_backward": Operator(GEMM),
@@ -401,6 +408,7 @@ OPERATORS = {
     "linear_log_probs": Operator(LOSS),
     **dict.fromkeys(("route", "route_backward"), Operator(ROUTE)),
     **dict.fromkeys(("experts", "experts_backward"), Operator(EXPERTS)),
+    **{f"experts_quantized-{name}": Operator(QUANTIZED_EXPERTS) for name in _FORMATS},
     "gated_delta_rule": Operator(_with_decoding(DELTA_RULE, _DELTA_HEADS)),
     "gated_delta_rule_backward": Operator(DELTA_RULE),
     "causal_conv1d": Operator(_with_decoding(CONVOLUTION, _CONVOLVED)),

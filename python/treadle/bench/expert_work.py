@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 import treadle
 from treadle.bench import formulas, peers
-from treadle.bench.cases import Shape
+from treadle.bench.cases import OPERATORS, QUANTIZED_EXPERTS, Shape
 from treadle.bench.memory import Memory
-from treadle.bench.work import Builder, Work, first_result, size_of
+from treadle.bench.results import UNQUANTISED
+from treadle.bench.work import Builder, Work, first_result, native_call, size_of
 
 # Up to this many tokens to an expert, reading the weights takes longer than the arithmetic does.
 _MEMORY_BOUND_TOKENS = 16
@@ -63,7 +66,30 @@ def _experts(op: str, memory: Memory, shape: Shape) -> Work:
     return work
 
 
+def _quantized_experts(op: str, memory: Memory, shape: Shape) -> Work:
+    """In groups of 128. The peers, and the other form, multiply the dequantised weights."""
+    name, _, format = op.partition("-")
+    work = _experts("experts", memory, shape)
+    x, weights, ids, *matrices = work.inputs
+    stacks = [treadle.quantize(each, format) for each in matrices]
+    inputs = x, weights, ids, *(each.dequantize(memory.dtype) for each in stacks)
+    stored = [part for each in stacks for part in (each.codes, each.scale, each.zero_point)]
+    out, absent = memory.empty(*x.shape), (None, None)  # The biases.
+    members = (x, weights, ids, *stored, *absent, out, None, *(each.group for each in stacks))
+    return replace(
+        work,
+        inputs=inputs,
+        ours=native_call(name, *members),
+        outputs=[out],
+        bytes_read=size_of(stored) // shape[1] * len(ids.unique()) + size_of(x),
+        other_forms={UNQUANTISED: lambda: treadle.experts(*inputs)},
+    )
+
+
 BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(("route", "route_backward"), _route),
     **dict.fromkeys(("experts", "experts_backward"), _experts),
+    **{
+        op: _quantized_experts for op, each in OPERATORS.items() if each.family is QUANTIZED_EXPERTS
+    },
 }
