@@ -39,6 +39,15 @@ def as_tuple(results):
     return tuple(r for r in results if r is not None) if isinstance(results, tuple) else (results,)
 
 
+def on_threads(count, function, *arguments):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_num_threads(before)
+
+
 def run_python(code, **options):
     """Runs the code in a fresh process, and returns what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code)]

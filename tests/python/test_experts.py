@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import on_threads
 from tiny_models import relative_error, skip_without_hopper
 
 import treadle
@@ -115,6 +116,21 @@ def test_a_real_block(tokens, is_crowded, is_transposed):
     if is_transposed:
         inputs[3:] = [each.mT.contiguous().mT for each in inputs[3:]]
     assert_as_near_as_pytorch(inputs)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [1056, 1070])
+def test_the_cpu_writes_large_gradients_with_the_same_bits_on_any_threads(width, dtype):
+    """From 16 MiB they go past the cache, if their rows are aligned. Most experts are idle."""
+    inputs = block("cpu", 300, count=20, width=width, inner=200, dtype=dtype)
+    inputs[2][:] = torch.tensor([3, 19])
+    inputs[2][:5, 1] = 7
+    with treadle.policy(per_op="experts=native"):
+        assert_as_near_as_pytorch(inputs)
+        results = [
+            on_threads(n, with_gradients, treadle.experts, inputs, inputs[0]) for n in (1, 2)
+        ]
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize("tokens", [3, 400])

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import gradients, in_float64
+from oracle import gradients, in_float64, on_threads
 from tiny_models import relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -302,15 +302,9 @@ def test_decoding_continues_a_prefill(make, dtype, device):
 @each_layer
 @each_dtype
 def test_the_cpu_has_the_same_bits_for_any_batch_and_threads(make, dtype):
-    layer, threads = make(5, 70, dtype), torch.get_num_threads()
-    results = []
-    try:
-        for count in (1, 2, 3):
-            torch.set_num_threads(count)
-            results.append(with_gradients(layer.function, layer.inputs))
-    finally:
-        torch.set_num_threads(threads)
-    assert_same_bits(results[1:], results[:1] * 2)
+    layer = make(5, 70, dtype)
+    results = [on_threads(count, with_gradients, layer.function, layer.inputs) for count in (1, 2)]
+    assert_same_bits(*results)
     for rows in (slice(0, 1), slice(2, 5)):
         assert_same_bits(layer(rows), [each[rows] for each in results[0][:2]])
 

@@ -47,9 +47,10 @@ class ConvolvedBand {
       Store(row, p.out.Row(sequence.batch, token, 0));
     }
     for (int64_t token = sequence.end - p.taps + 1; token < sequence.end;
-         ++token)
+         ++token) {
       Store(inputs_[token],
             RowOfNewState(p.state_out, p.taps, sequence, token));
+    }
   }
 
   [[gnu::flatten, gnu::noinline]] void Backward(
@@ -106,9 +107,10 @@ class ConvolvedBand {
 
   void LoadEarlierInputs(const SequenceSpan& sequence) {
     for (int64_t token = sequence.begin - p_.taps + 1; token < sequence.begin;
-         ++token)
+         ++token) {
       Load(RowOrState(p_.x, p_.state, p_.taps, sequence, token),
            inputs_[token]);
+    }
   }
 
   Pack InputAt(int64_t token, int tap, int64_t i) {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <cstring>
-#include <numeric>
 
 #include "backends/cpu/native/activation.h"
+#include "backends/cpu/native/experts_gradient.h"
+#include "backends/cpu/native/experts_product.h"
 #include "backends/cpu/native/product.h"
 #include "backends/cpu/product_vendor.h"
 #include "backends/cpu/slots.h"
@@ -18,6 +18,8 @@ TREADLE_BEGIN_KERNELS
 // Of what a task multiplies at once.
 constexpr int kMostSlots = 516;
 constexpr int64_t kMostOutputs = 1024;
+// Tasks share out the columns in these units. The last also takes the rest.
+constexpr int64_t kColumnUnit = 32;
 
 struct GatedPack {
   Pack active, slope, factor;
@@ -96,6 +98,17 @@ StridedRows Across(const StridedRows& x) {
   return {{x.data, x.dtype, x.stride}, x.step};
 }
 
+// The rows of a weight that give a task's results: one run of them, or one of
+// gates and one of ups.
+struct WeightRuns {
+  int64_t operator()(int64_t output) const {
+    return output < length ? firsts[0] + output : firsts[1] + output - length;
+  }
+
+  int64_t firsts[2];
+  int64_t length, outputs;
+};
+
 class ExpertSteps {
  public:
   ExpertSteps(const Context& context, const ExpertsBlock& p,
@@ -103,16 +116,20 @@ class ExpertSteps {
       : context_(context),
         dtype_(p.dtype),
         choices_(p.choices),
-        sorted_(memory.TakeLists(kMostSlots)) {
-    const int64_t widest = std::max(p.width, 2 * p.gate.inner);
+        sorted_(memory.TakeLists(kMostSlots)),
+        widest_(std::max(p.width, 2 * p.gate.inner)),
+        side_(std::min(widest_, kMostOutputs + 2 * kColumnUnit)) {
     const int64_t rows = std::min(p.choices.slots(), kMostSlots);
-    const int64_t side = std::min(widest, kMostOutputs);
-    floats_[kLeft] = std::max<int64_t>(rows, 1) * Padded(widest);
-    floats_[kRight] = rows * Padded(side);
-    floats_[kSums] = p.choices.slots() > kMostSlots ? side * Padded(side) : 0;
-    floats_[kOfProduct] =
-        FloatsToMultiply(std::max(rows, side), std::max(rows, widest));
-    for (int64_t& each : floats_) task_floats_ += each = RoundUp(each, 32);
+    result_floats_ = rows * PaddedStride(side_);
+    copy_floats_ = std::max<int64_t>(rows, 1) * PaddedStride(widest_);
+    const int64_t of_product = std::max(
+        copy_floats_ + FloatsToMultiply(std::max(rows, side_), widest_),
+        UnpackedProduct(Carver(nullptr), side_, widest_).floats());
+    task_floats_ = RoundUp(
+        std::max(
+            result_floats_ + of_product,
+            WeightGradient(Carver(nullptr), side_, choices_.slots()).floats()),
+        32);
     const double work = (p.choices.slots() + 4.0 * p.choices.experts) *
                         static_cast<double>(p.width * p.gate.inner) / 4;
     tasks_ = TaskCount(context, kMaxWorkers,
@@ -132,18 +149,19 @@ class ExpertSteps {
   treadle_status Run(const GroupedProduct& p) const {
     const int64_t tiles = *sorted_.tile_count, columns = p.columns();
     if (tiles == 0 || columns == 0) return TREADLE_OK;
-    // The number of threads plays no part, since it would change the bits.
-    constexpr int64_t kEnoughItems = 128, kLeastColumns = 96;
+    // Each part gathers the rows again. None is so narrow that it would take
+    // another kernel, so the bits do not depend on their number.
+    constexpr int64_t kItemsOfTask = 8, kLeastUnits = 3;
+    const int64_t units = std::max<int64_t>(columns / kColumnUnit, 1);
     const int64_t most = p.is_gated ? kMostOutputs / 2 : kMostOutputs;
     const int64_t parts =
-        std::max(CeilDiv(columns, most),
-                 std::min(kEnoughItems / tiles, columns / kLeastColumns));
-    const int64_t width = RoundUp(CeilDiv(columns, parts), 32);
-    const int64_t across = CeilDiv(columns, width);
-    return Share(tiles * across, [&](int64_t task, int64_t item) {
-      const int64_t first = item % across * width;
-      Multiply(p, sorted_.tiles[item / across], first,
-               std::min(width, columns - first), task);
+        std::max(CeilDiv(units, most / kColumnUnit),
+                 std::min(kItemsOfTask * tasks_ / tiles, units / kLeastUnits));
+    return Share(tiles * parts, [&](int64_t task, int64_t item) {
+      const Range own = cpu::Share(units, parts, item % parts);
+      const int64_t first = own.begin * kColumnUnit;
+      const int64_t end = own.end == units ? columns : own.end * kColumnUnit;
+      Multiply(p, sorted_.tiles[item / parts], first, end - first, task);
     });
   }
 
@@ -184,13 +202,28 @@ class ExpertSteps {
     const GroupedGradient p = given.out.step == 1 ? given : given.Transposed();
     const int64_t down = CeilDiv(p.out.outputs, kMostOutputs);
     const int64_t across = CeilDiv(p.out.inputs, kMostOutputs);
-    return Share(choices_.experts * down * across,
-                 [&](int64_t task, int64_t item) {
-                   MultiplyAcrossSlots(
-                       p, item / (down * across),
-                       cpu::Share(p.out.outputs, down, item / across % down),
-                       cpu::Share(p.out.inputs, across, item % across), task);
-                 });
+    if (down == 0 || across == 0) return TREADLE_OK;
+    // Blocks start on cache lines, as non-temporal stores must.
+    const int64_t height = CeilDiv(p.out.outputs, down);
+    const int64_t width = RoundUp(CeilDiv(p.out.inputs, across), kColumnUnit);
+    const Access access =
+        Output(choices_.experts * p.out.outputs * p.out.inputs, p.out);
+    const int64_t blocks = down * across;
+    return Share(choices_.experts * blocks, [&](int64_t task, int64_t item) {
+      const int64_t expert = item / blocks;
+      const int first = sorted_.starts[expert];
+      const int count = sorted_.starts[expert + 1] - first;
+      const int64_t row = item / across % down * height;
+      const int64_t column = item % across * width;
+      const ListedRows left =
+          Listed(p.left, first, count, p.out.outputs).Columns(row, height);
+      const ListedRows right =
+          Listed(p.right, first, count, p.out.inputs).Columns(column, width);
+      WeightGradient(Carver(Scratch(task)), side_, choices_.slots())
+          .Multiply(left, right,
+                    AnyRows(p.out.Of(expert).At(row, column), p.out.stride,
+                            right.width, access));
+    });
   }
 
   treadle_status Run(const BiasGradient& p) const {
@@ -208,19 +241,10 @@ class ExpertSteps {
   }
 
  private:
-  // The parts of a task's scratch.
-  enum Buffer { kLeft, kRight, kSums, kOfProduct, kBuffers };
-
-  // Rows that are a power of two apart would share a few sets of the cache.
-  static int64_t Padded(int64_t width) { return RoundUp(width, 64) + 32; }
-
-  float* Scratch(int64_t task, Buffer buffer) const {
-    return scratch_ + task * task_floats_ +
-           std::reduce(floats_, floats_ + buffer);
-  }
+  float* Scratch(int64_t task) const { return scratch_ + task * task_floats_; }
 
   float* ZeroedRow(int64_t task, int64_t width) const {
-    float* const sums = Scratch(task, kLeft);
+    float* const sums = Scratch(task);
     std::fill_n(sums, RoundUp(width, kPack), 0.0F);
     return sums;
   }
@@ -236,82 +260,57 @@ class ExpertSteps {
     return TREADLE_OK;
   }
 
-  StridedRows Gathered(const SlotRows& x, int first, int rows, Range columns,
-                       float* memory) const {
-    const int64_t width = columns.end - columns.begin;
-    const StridedRows to{{memory, dtype_, 1}, Padded(width)};
-    const int* const numbers = x.RowNumbers(sorted_) + first;
-    for (int i = 0; i < rows; ++i)
-      CopyRow(x.At(numbers[i], columns.begin), to.At(i), width);
-    return to;
+  ListedRows Listed(const SlotRows& x, int first, int count,
+                    int64_t width) const {
+    return {x, x.RowNumbers(sorted_) + first, count, width};
   }
 
   // For `width` columns from `first`. A gated product has them of both halves.
   void Multiply(const GroupedProduct& p, const SlotTile& tile, int64_t first,
                 int64_t width, int64_t task) const {
-    const StridedRows in = Gathered(p.in, tile.first, tile.rows,
-                                    {0, p.weight.inputs}, Scratch(task, kLeft));
-    const int runs = p.is_gated && !p.gate.is_interleaved ? 2 : 1;
     const int64_t outputs = p.is_gated ? 2 * width : width;
-    const int64_t length = outputs / runs;
-    const StridedRows results{{Scratch(task, kRight), dtype_, 1},
-                              Padded(outputs)};
+    const WeightRuns runs{
+        {p.gate.GateColumn(first), p.gate.UpColumn(first)},
+        p.is_gated && !p.gate.is_interleaved ? width : outputs,
+        outputs};
+    const ListedRows in = Listed(p.in, tile.first, tile.rows, p.weight.inputs);
     const StridedRows weight = p.weight.Of(tile.expert);
-    const int* const slots = sorted_.slots + tile.first;
-    for (int run = 0; run < runs; ++run) {
-      const int64_t column =
-          run == 0 ? p.gate.GateColumn(first) : p.gate.UpColumn(first);
-      GemmProblem product;
-      product.m = tile.rows;
-      product.n = length;
-      product.k = p.weight.inputs;
-      product.a = AsMatrices(in);
-      product.b = AsMatrices(Across({weight.At(column), weight.stride}));
-      product.out = AsMatrices({results.At(0, run * length), results.stride});
-      product.bias = p.bias.At(tile.expert, column);
-      MultiplyOnThisThread(context_, product, Scratch(task, kOfProduct));
-      for (int i = 0; p.out && i < tile.rows; ++i) {
-        CopyRow(results.At(i, run * length), p.out.At(slots[i], column),
-                length);
-      }
+    const Vector bias = p.bias.At(tile.expert);
+    const StridedRows results{{Scratch(task), dtype_, 1},
+                              PaddedStride(outputs)};
+    float* const memory = Scratch(task) + result_floats_;
+    // Dot products suit a few rows better, but sum in another order.
+    if (UnpackedProduct::Serves(p.in, p.weight) &&
+        (tile.rows > kMostDotRows || IsBatchInvariant(context_))) {
+      UnpackedProduct(Carver(memory), side_, widest_)
+          .Multiply(in, weight, bias, outputs, runs, results);
+    } else {
+      MultiplyAsUsual(in, weight, bias, runs, results, memory);
     }
+    const int* const slots = sorted_.slots + tile.first;
     ExpertGate part = p.gate;
     part.inner = width;
-    for (int i = 0; p.is_gated && i < tile.rows; ++i)
-      ActivateRow(part, results, i, p.hidden.At(slots[i], first));
+    for (int i = 0; i < tile.rows; ++i) {
+      for (int64_t j = 0; p.out && j < outputs; j += runs.length)
+        CopyRow(results.At(i, j), p.out.At(slots[i], runs(j)), runs.length);
+      if (p.is_gated)
+        ActivateRow(part, results, i, p.hidden.At(slots[i], first));
+    }
   }
 
-  // For one block of an expert's gradient.
-  void MultiplyAcrossSlots(const GroupedGradient& p, int64_t expert, Range rows,
-                           Range columns, int64_t task) const {
+  void MultiplyAsUsual(const ListedRows& in, const StridedRows& weight,
+                       const Vector& bias, const WeightRuns& runs,
+                       const StridedRows& out, float* memory) const {
     GemmProblem product;
-    product.m = rows.end - rows.begin;
-    product.n = columns.end - columns.begin;
-    const Matrices sums = AsMatrices(
-        {{Scratch(task, kSums), DataType::kFloat32, 1}, Padded(product.n)});
-    const Matrices out = AsMatrices(
-        {p.out.Of(expert).At(rows.begin, columns.begin), p.out.stride});
-    int first = sorted_.starts[expert];
-    const int end = sorted_.starts[expert + 1];
-    if (first == end) {
-      const Vector zeros{
-          std::memset(Scratch(task, kLeft), 0, product.n * SizeOf(dtype_)),
-          dtype_};
-      for (int64_t row = rows.begin; row < rows.end; ++row)
-        CopyRow(zeros, p.out.Of(expert).At(row, columns.begin), product.n);
-    }
-    while (first < end) {
-      const int count = std::min(kMostSlots, end - first);
-      product.k = count;
-      product.a = AsMatrices(
-          Across(Gathered(p.left, first, count, rows, Scratch(task, kLeft))));
-      product.b = AsMatrices(
-          Gathered(p.right, first, count, columns, Scratch(task, kRight)));
-      first += count;
-      product.out = first == end ? out : sums;
-      MultiplyOnThisThread(context_, product, Scratch(task, kOfProduct));
-      product.c = sums;
-      product.beta = 1;
+    product.m = in.count;
+    product.n = runs.length;
+    product.k = in.width;
+    product.a = AsMatrices(in.CopiedTo(memory));
+    for (int64_t j = 0; j < runs.outputs; j += runs.length) {
+      product.b = AsMatrices(Across({weight.At(runs(j)), weight.stride}));
+      product.out = AsMatrices({out.At(0, j), out.stride});
+      product.bias = StridedRows{bias}.At(0, runs(j));
+      MultiplyOnThisThread(context_, product, memory + copy_floats_);
     }
   }
 
@@ -319,7 +318,9 @@ class ExpertSteps {
   DataType dtype_;
   Choices choices_;
   SortedSlots sorted_;
-  int64_t floats_[kBuffers] = {};
+  int64_t widest_, side_;  // Of any matrix, and of a task's results.
+  // A product's scratch starts with its results, and then a copy of its rows.
+  int64_t result_floats_ = 0, copy_floats_ = 0;
   int64_t task_floats_ = 0, tasks_ = 1;
   float* scratch_ = nullptr;
 };
