@@ -7,7 +7,15 @@ import transformers
 from every_model import build as build_named
 from fp8_checks import allow_fp8
 from gloo_ranks import WORLD_SIZE, check_on_each_rank
-from tiny_models import LAYERS, assert_near, counted_calls, fuse_at_any_size, make_ids, make_model
+from tiny_models import (
+    LAYERS,
+    assert_near,
+    counted_calls,
+    fuse_at_any_size,
+    make_ids,
+    make_model,
+    row_of,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
@@ -83,27 +91,47 @@ def check_family(family, operator, per_step, mesh, batches, own_batches):
     assert counts[operator] == len(batches) * per_step
 
 
-def check_expert_parallelism(folder, ids):
-    """Each rank holds half of the experts. transformers has bound their stock forward by then."""
-    config = transformers.distributed.DistributedConfig
-    is_newer = hasattr(config, "ep_implementation")
-    options = {"ep_size": WORLD_SIZE} if is_newer else {"enable_expert_parallel": True}
-    stock, model = (
-        transformers.AutoModelForCausalLM.from_pretrained(
-            folder, distributed_config=config(tp_size=WORLD_SIZE, **options)
-        ).train()
-        for _ in range(2)
-    )
+def load_in_parallel(folder, **options):
+    config = transformers.distributed.DistributedConfig(tp_size=WORLD_SIZE, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+
+
+def check_parallel_experts(folder, ids, **options):
+    """Each rank holds half of their weights. transformers has bound their stock forward by then."""
+    stock, model = (load_in_parallel(folder, **options).train() for _ in range(2))
     with counted_calls() as counts:
         losses = [each(ids, labels=ids).loss for each in (treadle.patch(model), stock)]
         sum(losses).backward()
-    assert counts["experts_backward"] == len(model.model.layers)
+        # Without gradients, transformers may send the tokens in another way.
+        with torch.no_grad():
+            assert_near(model(ids).logits, stock(ids).logits)
+    assert counts["experts"] == 2 * counts["experts_backward"] == 2 * len(model.model.layers)
     assert_near(*losses)
     for pair in zip(model.parameters(), stock.parameters(), strict=True):
         grads = [p.grad.to_local() if isinstance(p.grad, DTensor) else p.grad for p in pair]
         torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-6)
     experts = model.model.layers[0].mlp.experts
-    assert WORLD_SIZE * len(experts.down_proj.to_local()) == len(experts.down_proj)
+    assert WORLD_SIZE * experts.down_proj.to_local().numel() == experts.down_proj.numel()
+    row = row_of(model, type(experts).__name__)
+    assert (row.operators, row.reason) == (("experts",), "")
+    with counted_calls() as counts:
+        assert_near(treadle.unpatch(model)(ids, labels=ids).loss, losses[1])
+    assert not counts
+
+
+def check_expert_parallelism(folder, ids):
+    is_newer = hasattr(transformers.distributed.DistributedConfig, "ep_implementation")
+    by_expert = {"ep_size": WORLD_SIZE} if is_newer else {"enable_expert_parallel": True}
+    check_parallel_experts(folder / "Qwen3Moe", ids, **by_expert)
+    check_parallel_experts(folder / "GptOss", ids, **by_expert)
+    if is_newer:
+        check_parallel_experts(folder / "GptOss", ids, **by_expert, ep_implementation="all_reduce")
+    styles = {"": "moe_tp_experts", ".gate_up_proj": "packed_colwise", ".down_proj": "rowwise"}
+    by_column = {f"model.layers.*.mlp.experts{name}": style for name, style in styles.items()}
+    check_parallel_experts(folder / "Qwen3Moe", ids, tp_plan=by_column)
+    refusal = pytest.raises(treadle.UnsupportedError, match="cannot be run in parallel")
+    with treadle.quantized_checkpoints(), refusal:
+        load_in_parallel(folder / "quantized", **by_expert)
 
 
 def check_on_rank(rank, folder):
@@ -142,11 +170,14 @@ def check_on_rank(rank, folder):
         check_lora(mesh, batches, own_batches)
     check_family("Qwen3Moe", "experts_backward", 2, mesh, batches, own_batches)
     check_family("Qwen3_5", "gated_delta_rule_backward", 1, mesh, batches, own_batches)
-    check_expert_parallelism(folder / "experts", batches[0])
+    check_expert_parallelism(folder, batches[0])
     with allow_fp8("cpu"):
         check_fp8(mesh, batches)
 
 
 def test_ddp_and_fsdp2(tmp_path):
-    build_named("Qwen3MoeForCausalLM").save_pretrained(tmp_path / "experts")
+    for family in ("Qwen3Moe", "GptOss"):
+        build_named(f"{family}ForCausalLM").save_pretrained(tmp_path / family)
+    quantized = treadle.quantize(build_named("Qwen3MoeForCausalLM"), "int8")
+    quantized.save_pretrained(tmp_path / "quantized")
     check_on_each_rank(check_on_rank, tmp_path)

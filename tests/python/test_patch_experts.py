@@ -158,6 +158,11 @@ def hooked_activation(model, _):
         block.act_fn.register_forward_hook(lambda _, inputs, out: 2 * out)
 
 
+def replaced_gate(model, _):
+    for block in blocks_of(model):
+        block._apply_gate = lambda gate_up: gate_up.chunk(2, -1)[0]
+
+
 def parametrized_weight(model, _):
     for block in blocks_of(model):
         torch.manual_seed(0)
@@ -172,6 +177,7 @@ def parametrized_weight(model, _):
         (eager_implementation, "eager, has its own gate"),
         (parametrized_weight, "its weights have a parametrization"),
         (hooked_activation, "its activation has a hook"),
+        (replaced_gate, "the instance has a gate of its own"),
     ],
 )
 def test_what_computes_something_else_stays_stock(change, reason, monkeypatch):

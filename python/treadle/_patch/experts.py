@@ -68,6 +68,8 @@ def _read_options(module: Any, known: Known, activations: dict[type, Any]) -> di
     """The options of `experts` that compute what the module does, or why there are none."""
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         return "it has no gate, or has a norm after each expert"
+    if EXPERT_GATE in module.__dict__:
+        return "the instance has a gate of its own"
     activation = activation_of(module, known, activations)
     options = clamp_options(module, known, activation) if "limit" in known.names else {}
     if activation is None or options is None or not known.holds(module):

@@ -21,6 +21,14 @@ def is_plain_linear(module: Module) -> bool:
     return stock_class(module.__class__) is Linear and "weight" in module._parameters
 
 
+def kept_in_f32(pretrained: Any) -> list[str]:
+    """Parts of the names of what transformers keeps in f32."""
+    return [
+        *(pretrained._keep_in_fp32_modules or ()),
+        *(pretrained._keep_in_fp32_modules_strict or ()),
+    ]
+
+
 def give_weight(layer: Module, weight: QuantizedWeight, compute_dtype: torch.dtype) -> None:
     set_class(layer, QuantizedLinear)
     layer.hold(weight, compute_dtype)

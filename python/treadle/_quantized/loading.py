@@ -19,7 +19,7 @@ from transformers.modeling_utils import load_state_dict
 
 from treadle._native import UnsupportedError
 from treadle._quantized import loading_experts, schemes
-from treadle._quantized.conversion import give_weight, is_plain_linear
+from treadle._quantized.conversion import give_weight, is_plain_linear, kept_in_f32
 from treadle._quantized.expert_names import Projection
 from treadle._quantized.layouts import Config
 from treadle._quantized.loading_experts import AwaitedExperts
@@ -42,6 +42,8 @@ class Awaited(NamedTuple):
 class Pending(NamedTuple):
     layers: list[Awaited]
     blocks: list[AwaitedExperts]
+    # Of plain parameters, by name.
+    dtypes: dict[str, torch.dtype]
 
 
 def refuse_quantized_tensors(unused_keys: Iterable[str]) -> None:
@@ -135,6 +137,16 @@ def _take_experts(
     return awaited
 
 
+def _wanted_dtypes(model: Any) -> dict[str, torch.dtype]:
+    """transformers 5.17 leaves a tensor that it renames, such as Mixtral's router, as stored."""
+    in_f32 = kept_in_f32(model)
+    return {
+        name: parameter.dtype
+        for name, parameter in model.named_parameters()
+        if not any(each in name for each in in_f32)
+    }
+
+
 def prepare(model: Any, files: Sequence[str], config: Config) -> Pending:
     method, names, headers = config["quant_method"], _Names(model), _read_headers(files)
     layers = _quantized_layers(headers, method)
@@ -157,7 +169,7 @@ def prepare(model: Any, files: Sequence[str], config: Config) -> Pending:
         awaited.append(Awaited(name, stored_name, tuple(tensors), weight.dtype))
     if not awaited and not blocks:
         raise ValueError(f"the config says {method}, but no linear layer has that layout's tensors")
-    return Pending(awaited, blocks)
+    return Pending(awaited, blocks, _wanted_dtypes(model) if blocks else {})
 
 
 def finish(model: Any, pending: Pending, config: Config) -> None:
@@ -171,5 +183,8 @@ def finish(model: Any, pending: Pending, config: Config) -> None:
         shape = [layer.out_features, layer.in_features]
         weight = schemes.read_layer(config, (stored_name, name), tensors, shape)
         give_weight(layer, weight, compute_dtype)
+    for name, parameter in model.named_parameters():
+        if pending.dtypes.get(name, parameter.dtype) != parameter.dtype:
+            parameter.data = parameter.data.to(pending.dtypes[name])
     for block in pending.blocks:
         loading_experts.finish(model, block, config)

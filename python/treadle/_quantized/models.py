@@ -15,7 +15,7 @@ from torch.nn import Module
 from treadle._native import UnsupportedError
 from treadle._patch.fp8_plan import CHOOSERS
 from treadle._patch.recognition import UnknownFormError
-from treadle._quantized.conversion import give_stacks, give_weight, is_plain_linear
+from treadle._quantized.conversion import give_stacks, give_weight, is_plain_linear, kept_in_f32
 from treadle._quantized.rounding import check_options, check_weight, round_weight, suits
 from treadle._quantized.routed import options_of, routed_experts, weights_of_experts
 
@@ -50,10 +50,7 @@ def _kept_exact(pretrained: Any) -> Iterator[Module]:
     head, body = pretrained.get_output_embeddings(), set(pretrained.base_model.modules())
     if isinstance(head, Module):
         yield from head.modules()
-    in_f32 = [
-        *(pretrained._keep_in_fp32_modules or ()),
-        *(pretrained._keep_in_fp32_modules_strict or ()),
-    ]
+    in_f32 = kept_in_f32(pretrained)
     for name, module in pretrained.named_modules():
         if module not in body or any(f".{each}." in f".{name}." for each in in_f32):
             yield module

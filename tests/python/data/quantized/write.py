@@ -2,6 +2,7 @@
 
 They come from gptqmodel 7.7.0, compressed-tensors 0.21.0 and, for FP8, transformers 5.27.1. Each
 `products.json` holds what that library reads back: each layer's weight times cos(0), cos(1), ...
+On two cores GPTQModel needs GPTQMODEL_CPU_WORKERS=2.
 
     python write.py [NAME ...]
 """
@@ -43,11 +44,29 @@ def dense_model(dtype):
     return model.to(dtype)
 
 
+def model_of_experts(dtype, inner=32):
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=VOCAB,
+        hidden_size=64,
+        moe_intermediate_size=inner,
+        num_experts=3,
+        num_experts_per_tok=2,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        head_dim=inner,
+        initializer_range=0.1,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    return transformers.Qwen3MoeForCausalLM(config).to(dtype)
+
+
 def layers_of(model):
     return {name: each for name, each in model.named_modules() if name.endswith("_proj")}
 
 
-def by_gptqmodel(folder, **settings):
+def by_gptqmodel(folder, make_model=dense_model, **settings):
     import gptqmodel
     from tokenizers import Tokenizer, models
 
@@ -57,7 +76,7 @@ def by_gptqmodel(folder, **settings):
     )
     is_awq = settings.get("format") == "gemm"
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as saved:
-        dense_model(torch.float16).save_pretrained(source)
+        make_model(torch.float16).save_pretrained(source)
         tokenizer.save_pretrained(source)
         config = gptqmodel.QuantizeConfig(device="cpu", offload_to_disk=False, **settings)
         model = gptqmodel.GPTQModel.load(source, config, dtype=torch.float16)
@@ -158,6 +177,15 @@ WRITERS = {
     "awq": partial(by_gptqmodel, group_size=32, sym=False, quant_method="awq", format="gemm"),
     "compressed-tensors": by_compressed_tensors,
     "fp8": by_transformers,
+    "experts-gptq": partial(by_gptqmodel, make_model=model_of_experts, group_size=32, sym=False),
+    "experts-awq": partial(
+        by_gptqmodel,
+        make_model=partial(model_of_experts, inner=64),  # Its search needs 64 outputs.
+        group_size=32,
+        sym=False,
+        quant_method="awq",
+        format="gemm",
+    ),
 }
 
 if __name__ == "__main__":
