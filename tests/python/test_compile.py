@@ -157,6 +157,8 @@ def test_opcheck_of_every_writing_form(device):
     x, half = torch.randn(2, 8, device=device), torch.randn(2, 4, device=device)
     adam_scalars = (1, 0.1, 0.9, 0.99, 1e-8, 0.0, False, False)
     inputs, choices = writing_inputs(device), treadle.route(half, 2)
+    stacks = x.new_ones(4, 16, 8), x.new_ones(4, 8, 8)
+    quantized_stacks = [treadle.quantize(each, "int4") for each in stacks]
     integers, float8 = (treadle.quantize(x.new_ones(4, 8), name) for name in ("int8", "fp8"))
     with Recorder() as recorder:
         writing_forms(*inputs)
@@ -167,7 +169,8 @@ def test_opcheck_of_every_writing_form(device):
                 function(*tensors, out=x.clone(), **entry.options)
         treadle.linear(x, x.new_ones(4, 8), out=half)
         treadle.linear(x, integers, out=half)
-        treadle.experts(x, *choices, x.new_ones(4, 16, 8), x.new_ones(4, 8, 8), out=x.clone())
+        treadle.experts(x, *choices, *stacks, out=x.clone())
+        treadle.experts(x, *choices, *quantized_stacks, out=x.clone())
         rows, gates = x.view(1, 2, 2, 4), half[None, :, :2]
         treadle.gated_delta_rule(rows, rows, rows, gates, gates, out=rows.clone())
         treadle.causal_conv1d(x[None], x.T, out=x[None].clone())

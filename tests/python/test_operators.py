@@ -26,8 +26,9 @@ def test_every_operator_with_a_backward_has_a_case():
     treadle.register_torch_ops()
     backwards = [name for name in torch.ops.treadle if name.endswith("_backward")]
     tested = {name.partition("-")[0] + "_backward" for name in CASES}
-    # These have their oracles in test_fp8_products.py and test_quantized_operators.py.
-    assert tested | {"fp8_projection_backward", "linear_quantized_backward"} == set(backwards)
+    # These have their oracles in test_fp8_products.py and test_quantized_{operators,experts}.py.
+    elsewhere = ("fp8_projection", "linear_quantized", "experts_quantized")
+    assert tested | {f"{name}_backward" for name in elsewhere} == set(backwards)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -51,6 +51,10 @@ _OWN_DTYPES = {
         op: {"weight": _INT8}
         for op in ("linear_quantized", "linear_quantized_backward", "dequantize")
     },
+    **{
+        op: {"gate_up": _INT8, "down": _INT8}
+        for op in ("experts_quantized", "experts_quantized_backward")
+    },
 }
 
 
@@ -80,6 +84,13 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
     tokens = (math.prod(shape[:-2]), math.prod(shape[-2:]))
     pages = _CONTEXT_LENGTH // _PAGE_SIZE
     paged = dict.fromkeys(("key_cache", "value_cache"), (pages, _PAGE_SIZE, *shape[-2:]))
+    experts = {
+        **dict.fromkeys(("weights", "ids"), (*rows, 1)),
+        "x": shape,
+        "gate_up": (_EXPERTS, 2 * features, width),
+        "down": (_EXPERTS, width, features),
+        "projected": (*rows, 2 * features),
+    }
     by_operator: dict[str, dict[str, Shape]] = {
         "rms_norm": norm,
         "add_rms_norm": norm,
@@ -150,12 +161,11 @@ def _shapes(op: str, shape: Shape, features: int) -> dict[str, Shape]:
         "paged_attention": {**paged, "block_table": (shape[0], pages), "lengths": shape[:1]},
         "embedding": {"ids": rows, "table": (features, width)},
         "route": dict.fromkeys(("weights", "ids"), (*rows, 1)),
-        "experts": {
-            **dict.fromkeys(("weights", "ids"), (*rows, 1)),
-            "x": shape,
-            "gate_up": (_EXPERTS, 2 * features, width),
-            "down": (_EXPERTS, width, features),
-            "projected": (*rows, 2 * features),
+        "experts": experts,
+        "experts_quantized": {
+            **experts,
+            "gate_up_scale": (_EXPERTS, 2 * features, 1),
+            "down_scale": (_EXPERTS, width, 1),
         },
         "gated_delta_rule": dict.fromkeys(("log_decay", "beta"), rows),
         "causal_conv1d": {"weight": (width, _TAPS)},
