@@ -17,9 +17,10 @@ from treadle._patch.recognition import EXPERT_GATE, is_from
 _PACKAGE = "transformers.distributed"
 
 
-def _places_in(wrapper: Any, module: Any) -> Iterator[tuple[Any, str]]:
+def _places_in(wrapper: Any, module: Module) -> Iterator[tuple[Any, str]]:
     # These send tokens to the rank of their expert. Older releases have none.
     dispatcher = getattr(sys.modules.get(f"{_PACKAGE}.expert_parallel"), "EPImplementation", ())
+    cls: Any = type(module)
     places: list[tuple[Any, str]] = []
     if is_from(wrapper, _PACKAGE):
         places = [(cell, "cell_contents") for cell in wrapper.__closure__ or ()]
@@ -29,7 +30,7 @@ def _places_in(wrapper: Any, module: Any) -> Iterator[tuple[Any, str]]:
         value = getattr(holder, name)
         if not isinstance(value, MethodType):
             yield from _places_in(value, module)
-        elif value.__self__ is module and value.__func__ is module.__class__.forward:
+        elif value.__self__ is module and value.__func__ is cls.forward:
             yield holder, name
 
 

@@ -50,7 +50,8 @@ TEST(SelftestTest, BoundsAreFarNarrowerThanSixteenBits) {
   for (const std::string& op : AllOperators()) {
     const Call call = Solved(SmallCase(op, kF32));
     // These chain three sums, and the terms of each mostly cancel.
-    const bool chains = op == "attention_backward" || op == "experts";
+    const bool chains = op == "attention_backward" || op == "experts" ||
+                        op.starts_with("experts_quantized");
     const double most = chains ? 0x1p-13 : 0x1p-14;
     for (const auto& array : call.arrays()) {
       double size = 0;
