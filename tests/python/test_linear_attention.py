@@ -280,6 +280,12 @@ def test_a_state_may_be_updated_in_place_in_a_larger_cache(make, length, dtype, 
     assert_same_bits(results, layer())
 
 
+def test_a_large_batch_decodes_as_in_place(device):
+    """The CPU writes new states of 16 MiB past its cache."""
+    layer = delta_rule(8, 1, heads=(16, 32)).to(device)
+    assert_same_bits(layer(), layer(state_out=layer.state))
+
+
 @each_layer
 def test_overwriting_a_state_that_the_backward_needs_is_an_error(make, device):
     layer = make(1, 3).to(device)

@@ -30,16 +30,24 @@ struct StateShape {
   int64_t rows, columns;
 };
 
+// These prefetch, since a step of decoding does little but move its states.
+inline AnyRows RowsOfState(const DeltaRuleInputs& p, const Heads& state,
+                           int64_t sequence, int64_t head, Access access = {}) {
+  return {state.Row(sequence, head, 0), state.head_stride, p.value_width,
+          access};
+}
+
 [[gnu::flatten, gnu::noinline]] inline void LoadState(const DeltaRuleInputs& p,
                                                       const Heads& from,
                                                       int64_t sequence,
                                                       int64_t head, float* to) {
   const StateShape shape(p);
   if (!from || shape.rows != p.key_width) std::fill_n(to, shape.floats(), 0.0F);
-  for (int64_t i = 0; from && i < p.key_width; ++i) {
-    const AnyRows row(from.Row(sequence, head, i));
-    ForPacks(p.value_width, [&](auto at) {
-      WritePack(to + at.index * shape.rows + i * kPack, row.Load(at));
+  if (!from) return;
+  const AnyRows rows = RowsOfState(p, from, sequence, head);
+  for (int64_t i = 0; i < p.key_width; ++i) {
+    ForPacks(p.value_width, [&, row = rows[i]](auto at) {
+      WritePack(to + at.index * shape.rows + i * kPack, row.Fetch(at));
     });
   }
 }
@@ -49,10 +57,13 @@ struct StateShape {
                                                        int64_t sequence,
                                                        int64_t head,
                                                        const Heads& to) {
+  if (!to) return;
   const StateShape shape(p);
-  for (int64_t i = 0; to && i < p.key_width; ++i) {
-    const AnyRows row(to.Row(sequence, head, i));
-    ForPacks(p.value_width, [&](auto at) {
+  const AnyRows rows = RowsOfState(
+      p, to, sequence, head,
+      Output(p.sequences.count * p.heads * shape.floats(), to, p.state));
+  for (int64_t i = 0; i < p.key_width; ++i) {
+    ForPacks(p.value_width, [&, row = rows[i]](auto at) {
       row.Store(at, ReadPack(from + at.index * shape.rows + i * kPack));
     });
   }
