@@ -12,7 +12,7 @@ set(words_of_rotary rotation)
 # These sources run another family's operators as steps.
 set(also_in_product common/composite/log_probs.cc common/composite/loss.cc
   common/composite/quantized_weight.cc cpu/native/quantized_weight.cc cpu/native/experts.cc
-  cuda/hopper/experts.cc cuda/hopper/experts_gradient.cu)
+  cpu/native/quantized_experts.cc cuda/hopper/experts.cc cuda/hopper/experts_gradient.cu)
 set(also_in_quantized_weight cpu/native/fp8_product.cc)
 set(also_in_gated common/composite/fused_product.cc ascend/aclnn/fused_product.cc
   cpu/fused_product.cc cuda/native/fused_product.cc)
