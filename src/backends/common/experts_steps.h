@@ -7,6 +7,7 @@
 #define TREADLE_BACKENDS_COMMON_EXPERTS_STEPS_H_
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
@@ -193,9 +194,8 @@ treadle_status ForEachStep(const ExpertsBackwardProblem& p,
 // kind of step, and Judge(), which answers with no workspace.
 template <typename Steps, typename Identity>
 struct ExpertsProvider : Identity {
-  template <typename Args>
-  static Answer Accepts(const Context& context, const Args& args) {
-    const auto p = Lower(args);
+  template <std::derived_from<ExpertsBlock> Problem>
+  static Answer Accepts(const Context& context, const Problem& p) {
     ExpertsMemory memory(p, nullptr);
     Answer answer = Steps(context, p, memory).Judge(p);
     ForEachStep(p, memory, [](const auto&) { return TREADLE_OK; });
@@ -203,9 +203,8 @@ struct ExpertsProvider : Identity {
     return answer;
   }
 
-  template <typename Args>
-  static treadle_status Run(const Context& context, const Args& args) {
-    const auto p = Lower(args);
+  template <std::derived_from<ExpertsBlock> Problem>
+  static treadle_status Run(const Context& context, const Problem& p) {
     ExpertsMemory memory(p, context.workspace);
     const Steps steps(context, p, memory);
     TREADLE_RETURN_IF_ERROR(steps.Sort());

@@ -380,7 +380,8 @@ Family QuantizedExpertsFamily(std::string_view op, void (*solve)(Call&)) {
       solve,
       "group32 zero_point,int8,int8 zero_point group64,fp8 block_scales "
       "group128 f32_scale,fp8,group24 mixed_formats,bias interleaved limit "
-      "alpha up_offset,gelu,exact,fewest_outputs,only_weights bias,absent int32,"
+      "alpha up_offset,gelu,exact,fewest_outputs,only_weights bias,absent "
+      "int32,"
       "all_absent,out_of_range,nan,fp8 nan_weight,exact",
       {{5, 2, 4, 64, 32}, {7, 3, 3, 13, 5}, {23, 2, 3, 160, 96}},
       {{0, 2, 3, 32, 32},

@@ -65,14 +65,25 @@ static int CheckDefaults(void) {
       kPlugin.abi_version != TREADLE_PLUGIN_ABI_VERSION) {
     return Fail("TREADLE_INIT misses a default");
   }
-  int wrong = 0;
+  const struct {
+    const char* type;
+    size_t offset, size;
+    const void* initial;
+  } members[] = {
 #define FUNCTION(name, result, parameters)
 #define VALUE(name, value)
-#define MEMBER(type, name, offset, size)                                      \
-  wrong |= (offset) == 0 &&                                                   \
-           !HasCppDefaults(#type, &(type)TREADLE_INIT(type), sizeof(type)) && \
-           Fail("TREADLE_INIT(" #type ") differs from the defaults of C++");
+#define MEMBER(type, name, offset, size) \
+  {#type, offset, sizeof(type), &(type)TREADLE_INIT(type)},
 #include "released.inc"
+  };
+  int wrong = 0;
+  for (size_t i = 0; i < sizeof(members) / sizeof(*members); ++i) {
+    if (members[i].offset == 0 &&
+        !HasCppDefaults(members[i].type, members[i].initial, members[i].size)) {
+      fprintf(stderr, "%s: ", members[i].type);
+      wrong = Fail("TREADLE_INIT differs from the defaults of C++");
+    }
+  }
   return wrong;
 }
 

@@ -160,9 +160,10 @@ class ConvolvedPack {
   TREADLE_DEVICE void StoreState(const Heads& x, int64_t sequence, int64_t row,
                                  const Floats& values) const {
     TREADLE_UNROLLED (j, kPack) {
-      if (x && Channel(j) < p_.channels)
+      if (x && Channel(j) < p_.channels) {
         StoreFloat(x, x.Offset(sequence, row, 0) + Channel(j) * x.step,
                    values[j]);
+      }
     }
   }
 

@@ -76,23 +76,26 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
             grad_x = own.LoadState(p.grad_state_out, sequence.index, row);
         }
         TREADLE_UNROLLED (held, kTaps) {
-          if (own.Uses(held))
+          if (own.Uses(held)) {
             AddProducts(own.weight(held), grad_sums.packs[kTaps - 1 - held],
                         grad_x);
+          }
         }
         own.Store(grad_x_rows, input >= 0 && input < count, grad_x);
-        if (A::kGeneral && is_first && input < 0 && input > -p.taps)
+        if (A::kGeneral && is_first && input < 0 && input > -p.taps) {
           own.StoreState(p.grad_state, sequence.index, input + p.taps - 1,
                          grad_x);
+        }
       }
     }
   });
   TREADLE_UNROLLED (j, kPack) {
     if (p.partials == nullptr || own.Channel(j) >= p.channels) continue;
     TREADLE_UNROLLED (held, kTaps) {
-      if (own.Uses(held))
+      if (own.Uses(held)) {
         p.Partial(own.warp(), own.TapOf(held), own.Channel(j)) =
             grad_weight[held][j];
+      }
     }
     p.Partial(own.warp(), p.taps, own.Channel(j)) = grad_bias[j];
   }

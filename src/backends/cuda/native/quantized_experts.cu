@@ -35,6 +35,7 @@ struct LoadedCodes {
                      ? static_cast<const uint32_t*>(w.scale.data)[at]
                      : static_cast<const uint16_t*>(w.scale.data)[at];
     if (kFormat == kE4M3 || !w.zero_point) return;
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a signed number.
     zero_point = static_cast<const int8_t*>(
         w.zero_point.data)[OffsetAt(w.zero_point, w.ScaleRowOf(row), group)];
   }
@@ -161,7 +162,7 @@ struct QuantizedExperts : NativeProvider {
     const QuantizedExpertsProblem p = Lower(a);
     if (!HasFewTokens(context, p))
       return QuantizedExpertsComposite::Accepts(context, a);
-    if (CanStream(p)) return Streaming::Accepts(context, a);
+    if (CanStream(p)) return Streaming::Accepts(context, p);
     const Answer steps = QuantizedExpertsComposite::Accepts(context, a);
     if (steps.fit == TREADLE_FIT_NO) return steps;
     return Slow(
@@ -174,7 +175,7 @@ struct QuantizedExperts : NativeProvider {
                             const ExpertsQuantizedArgs& a) {
     const QuantizedExpertsProblem p = Lower(a);
     return HasFewTokens(context, p) && CanStream(p)
-               ? Streaming::Run(context, a)
+               ? Streaming::Run(context, p)
                : QuantizedExpertsComposite::Run(context, a);
   }
 };
