@@ -1,5 +1,6 @@
 """Patched hybrids run their linear attentions on `causal_conv1d` and `gated_delta_rule`."""
 
+import contextlib
 import copy
 import pickle
 import sys
@@ -317,6 +318,17 @@ def test_positions_pack_only_where_they_do_for_the_attention(option):
     ids = inputs.pop("input_ids")
     more = {"use_cache": False, option: True if option == "use_cache" else torch.ones_like(ids)}
     assert_trains_alike(model, stock, ids, **inputs, **more)
+
+
+def test_offsets_that_the_trunk_does_not_trust_reach_the_stock_layer():
+    model, (inputs, _) = pair()[1], packed("cpu", has_offsets=True)
+    embedded = model.get_input_embeddings()(inputs["input_ids"])
+    treadle.reset_call_counts()
+    # Newer releases refuse them, unless flash-linear-attention is installed.
+    with contextlib.suppress(ValueError):
+        model(inputs_embeds=embedded, cu_seq_lens_q=inputs["cu_seq_lens_q"], use_cache=False)
+    called = str([key for key, count in treadle.call_counts().items() if count])
+    assert "rms_norm" in called and "gated_delta_rule" not in called
 
 
 def test_a_packed_batch_leaves_the_states_of_its_rows():

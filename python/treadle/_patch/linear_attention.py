@@ -221,8 +221,7 @@ def make_linear_attention_forward(stock: Any, known: Known) -> Callable[..., Ten
         is_continued = layer is not None and layer.has_previous_state[0]
         starts = None if is_continued else documents.starts_in(x)
         # What the stock code makes of marks that we have not followed is its own affair.
-        marks = (INDICES, OFFSETS) if is_continued else (INDICES,)
-        if starts is None and any(named.get(name) is not None for name in marks):
+        if starts is None and any(named.get(name) is not None for name in (INDICES, OFFSETS)):
             return stock.forward(self, *args, **kwargs)
         if mask is not None:
             x = (x * mask[:, :, None]).to(x.dtype)
