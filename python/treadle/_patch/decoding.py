@@ -95,11 +95,6 @@ class Step:
         if self._new is not None:
             raise NotServedError("one of its attentions is not Treadle's")
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return self.__torch_function__()
-
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Takes [B, heads, 1, D] and the options of `attention`, and returns [B, 1, heads, Dv]."""
         new, self._new = self._new, None
