@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from treadle._arrays import Array, DType, empty, empty_like
+from treadle._arrays import Array, DType, empty, empty_like, shape_of
 
 # A call's arguments, by the names of the members and of the extras.
 Arguments: TypeAlias = dict[str, Any]
@@ -67,6 +67,8 @@ class Record:
         kept_only_for: Of a backward. An input, and the only input whose gradient needs it.
         gradients: Of a backward. Replaces `run(*given)`, which takes a gradient or None for each
             result of the forward and returns this operator's results, as `gradients(run, *given)`.
+        handles_missing: Of a backward. Its `gradients` never passes on a None that `run` would
+            have to replace by zeros.
         schema_types: Where a released schema differs from the struct, a member's type there.
         to_members: Returns the arguments with those members as the struct takes them.
         suffix: Of its name in torch. A released schema cannot gain a result, so an operator that
@@ -84,6 +86,7 @@ class Record:
     renamed: Mapping[str, str] = field(default_factory=dict)
     kept_only_for: Mapping[str, str] = field(default_factory=dict)
     gradients: Callable[..., Sequence[Any]] | None = None
+    handles_missing: bool = False
     schema_types: Mapping[str, str] = field(default_factory=dict)
     to_members: Callable[[Arguments], Arguments] | None = None
     suffix: str = ""
@@ -104,6 +107,15 @@ def like(member: str, dtype: Extra | None = None, *, is_optional: bool = False) 
     """With the shape of that member, its order of axes in memory, and by default its dtype."""
     sources = (member,) if dtype is None else (member, dtype)
     return Result(empty_like, sources, dtype, is_optional)
+
+
+def empty_dense(x: Array) -> Array:
+    """Unlike `empty_like`, it is row-major whatever the order of x."""
+    return empty(x, shape_of(x))
+
+
+def dense_like(member: str) -> Result:
+    return Result(empty_dense, (member,))
 
 
 def shaped(allocate: Callable[..., Array], *members: str, dtype: Extra = OUT_DTYPE) -> Result:

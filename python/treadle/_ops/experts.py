@@ -10,7 +10,9 @@ from treadle._quantized.weight import QuantizedWeight
 from treadle._record import (
     Record,
     Result,
+    dense_like,
     dtype_if_needed,
+    empty_dense,
     empty_if_typed,
     like,
     needs_grad,
@@ -33,16 +35,12 @@ def _for_each_choice(dtype: str) -> Result:
     return Result(allocate, ("logits", "top_k"))
 
 
-def _empty_rows(x: Array) -> Array:
-    return empty(x, shape_of(x))
-
-
 def _empty_projected(x: Array, ids: Array, gate_up: Array) -> Array:
     return empty(x, (math.prod(shape_of(ids)), *shape_of(gate_up)[1:2]))
 
 
 def _rows_if(wanted: bool, x: Array) -> Array | None:
-    return _empty_rows(x) if wanted else None
+    return empty_dense(x) if wanted else None
 
 
 def _bias_gradient(weight: str) -> Result:
@@ -62,7 +60,7 @@ _ROUTE = define(
     )
 )
 _RESULTS = {
-    "out": Result(_empty_rows, ("x",)),
+    "out": dense_like("x"),
     "projected": Result(_empty_projected, ("x", "ids", "gate_up"), only_for_backward=True),
 }
 _INPUT_GRADIENTS = {

@@ -2,15 +2,11 @@
 
 from treadle._arrays import Array, empty, shape_of
 from treadle._ops.upstream import with_dense_rows
-from treadle._record import Record, Result, optional_gradient
+from treadle._record import Record, Result, dense_like, optional_gradient
 from treadle._routing import define
 
 MOST_WIDTH = 512
 MOST_TAPS = 8
-
-
-def _dense_like(member: str) -> Result:
-    return Result(lambda x: empty(x, shape_of(x)), (member,))
 
 
 def _sequence_count(x: Array, starts: Array | None) -> tuple[int, ...]:
@@ -35,14 +31,14 @@ _DELTA_RULE = define(
     Record(
         "gated_delta_rule",
         {
-            "out": _dense_like("value"),
+            "out": dense_like("value"),
             "state_out": Result(_empty_state, ("key", "value", "starts")),
         },
         Record(
             "gated_delta_rule_backward",
             {
                 **{
-                    f"grad_{name}": _dense_like(name)
+                    f"grad_{name}": dense_like(name)
                     for name in ("query", "key", "value", "log_decay", "beta")
                 },
                 "grad_state": optional_gradient("state"),
@@ -55,13 +51,13 @@ _CONVOLUTION = define(
     Record(
         "causal_conv1d",
         {
-            "out": _dense_like("x"),
+            "out": dense_like("x"),
             "state_out": Result(_empty_last_inputs, ("x", "weight", "starts")),
         },
         Record(
             "causal_conv1d_backward",
             {
-                "grad_x": _dense_like("x"),
+                "grad_x": dense_like("x"),
                 "grad_weight": optional_gradient("weight"),
                 "grad_bias": optional_gradient("bias"),
                 "grad_state": optional_gradient("state"),

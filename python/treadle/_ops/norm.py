@@ -66,6 +66,7 @@ _ADD_RMS_NORM = define(
             },
             renamed={"sum": "residual_out", "grad_sum": "grad_residual_out", "rstd": "rstd_out"},
             gradients=_gradients_of_addends,
+            handles_missing=True,
         ),
     )
 )

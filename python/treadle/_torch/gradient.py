@@ -57,7 +57,7 @@ class Gradient:
             else:
                 (saved if parameter.is_tensor else copied)[parameter.name] = place(name)
         # The gradient of an only result is never missing.
-        if len(given) == 1:
+        if len(given) == 1 or of_backward.handles_missing:
             self._filled.clear()
 
         self._name = record.name
