@@ -2,6 +2,7 @@
 #ifndef TREADLE_OPS_LINEAR_ATTENTION_H_
 #define TREADLE_OPS_LINEAR_ATTENTION_H_
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -14,6 +15,12 @@ namespace treadle {
 
 // The tokens of one sequence, in a row of the batch.
 struct SequenceSpan : Span {
+  // Of its parts of `most` tokens. One that is out of range has no tokens.
+  TREADLE_HOST_DEVICE SequenceSpan Part(int64_t part, int64_t most) const {
+    const int64_t first = part < 0 ? end : begin + part * most;
+    return {{first, std::min(end, first + most)}, index, batch};
+  }
+
   int64_t index = 0, batch = 0;
 };
 

@@ -69,9 +69,21 @@ void ParallelFor(const Context& context, int64_t items, int64_t tasks,
   RunTasks(context, tasks, run, &closure);
 }
 
-// Likewise, but cores get unequal shares of the memory's bandwidth. So the last
-// quarter of the items goes to whichever task is free, in shrinking ranges of
-// at least `grain`.
+// Calls body(task, item) for items that are uneven, so that each goes to
+// whichever of up to `tasks` tasks is free.
+template <typename Body>
+void ParallelItems(const Context& context, int64_t items, int64_t tasks,
+                   const Body& body) {
+  tasks = std::clamp<int64_t>(items, 1, tasks);
+  std::atomic<int64_t> next = 0;
+  ParallelFor(context, tasks, tasks, [&](int64_t task, Range /*share*/) {
+    for (int64_t item = next++; item < items; item = next++) body(task, item);
+  });
+}
+
+// As ParallelFor, but cores get unequal shares of the memory's bandwidth. So
+// the last quarter of the items goes to whichever task is free, in shrinking
+// ranges of at least `grain`.
 template <typename Body>
 void ParallelStream(const Context& context, int64_t items, int64_t tasks,
                     int64_t grain, const Body& body) {

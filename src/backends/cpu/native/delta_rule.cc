@@ -22,7 +22,7 @@ class DeltaRuleOfHead {
   void Run(const SequenceSpan& sequence, int64_t head) {
     LoadState(p_, p_.state, sequence.index, head, state_);
     for (int64_t i = 0; i * kDeltaBlock < sequence.size(); ++i) {
-      const SequenceSpan tokens = BlockOf(sequence, i);
+      const SequenceSpan tokens = sequence.Part(i, kDeltaBlock);
       block_.query.Load(p_, p_.query, tokens, head / p_.group());
       block_.key.Load(p_, p_.key, tokens, head / p_.group());
       block_.LoadValues(p_, tokens, head);

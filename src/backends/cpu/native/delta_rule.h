@@ -6,7 +6,6 @@
 #define TREADLE_BACKENDS_CPU_NATIVE_DELTA_RULE_H_
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 
@@ -67,13 +66,6 @@ inline AnyRows RowsOfState(const DeltaRuleInputs& p, const Heads& state,
       row.Store(at, ReadPack(from + at.index * shape.rows + i * kPack));
     });
   }
-}
-
-// Up to kDeltaBlock tokens of a sequence.
-inline SequenceSpan BlockOf(SequenceSpan sequence, int64_t index) {
-  sequence.begin += index * kDeltaBlock;
-  sequence.end = std::min(sequence.end, sequence.begin + kDeltaBlock);
-  return sequence;
 }
 
 inline Floats TakeBlockRows(Carver& memory, int64_t width) {
@@ -193,8 +185,7 @@ void AdvanceStrip(const DeltaBlock& block, int64_t column, float* strip,
   }
 }
 
-// Shares out `heads` of each sequence. Packed sequences differ in length, so a
-// task takes the next head when it is free. Work(p, memory) has Run(sequence,
+// Shares out the heads of each sequence. Work(p, memory) has Run(sequence,
 // head).
 template <typename Work>
 struct DeltaRuleProvider : Provider {
@@ -216,14 +207,13 @@ struct DeltaRuleProvider : Provider {
 
   static treadle_status Run(const Context& context, const Problem& p) {
     ClearOutsideSequences(p);
-    const int64_t tasks = Tasks(context, p), heads = Work::HeadCount(p);
-    std::atomic<int64_t> next = 0;
-    ParallelFor(context, tasks, tasks, [&](int64_t task, Range /*own*/) {
-      Carver memory(TaskFloats(context, task, FloatCount(p)));
-      Work work(p, memory);
-      for (int64_t i = next++; i < p.sequences.count * heads; i = next++)
-        work.Run(p.sequences[i / heads], i % heads);
-    });
+    const int64_t floats = FloatCount(p), heads = Work::HeadCount(p);
+    ParallelItems(context, p.sequences.count * heads, Tasks(context, p),
+                  [&](int64_t task, int64_t item) {
+                    Carver memory(TaskFloats(context, task, floats));
+                    Work(p, memory).Run(p.sequences[item / heads],
+                                        item % heads);
+                  });
     return TREADLE_OK;
   }
 };

@@ -56,14 +56,14 @@ class DeltaRuleGradientOfKeyHead {
                 gradients_[h]);
     }
     for (int64_t i = 0; i + 1 < blocks; ++i) {
-      block_.key.Load(p_, p_.key, BlockOf(sequence, i), key_head);
+      block_.key.Load(p_, p_.key, sequence.Part(i, kDeltaBlock), key_head);
       for (int64_t h = 0; h < group; ++h) {
-        block_.LoadValues(p_, BlockOf(sequence, i), first_head + h);
+        block_.LoadValues(p_, sequence.Part(i, kDeltaBlock), first_head + h);
         Advance(kept_[i * group + h], kept_[(i + 1) * group + h]);
       }
     }
     for (int64_t i = blocks - 1; i >= 0; --i) {
-      const SequenceSpan tokens = BlockOf(sequence, i);
+      const SequenceSpan tokens = sequence.Part(i, kDeltaBlock);
       block_.query.Load(p_, p_.query, tokens, key_head);
       block_.key.Load(p_, p_.key, tokens, key_head);
       std::fill(grad_query_[0], grad_query_[tokens.size()], 0.0F);

@@ -4,7 +4,6 @@
 #define TREADLE_BACKENDS_CPU_NATIVE_EXPERTS_H_
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 
 #include "backends/cpu/native/activation.h"
@@ -275,14 +274,9 @@ class ExpertSteps {
     return sums;
   }
 
-  // Items are uneven, so each goes to whichever task is free.
   template <typename Body>
   treadle_status Share(int64_t items, const Body& body) const {
-    const int64_t tasks = std::clamp<int64_t>(items, 1, tasks_);
-    std::atomic<int64_t> next = 0;
-    ParallelFor(context_, tasks, tasks, [&](int64_t task, Range /*share*/) {
-      for (int64_t item = next++; item < items; item = next++) body(task, item);
-    });
+    ParallelItems(context_, items, tasks_, body);
     return TREADLE_OK;
   }
 

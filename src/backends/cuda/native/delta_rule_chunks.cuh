@@ -1,8 +1,8 @@
 // The gated delta rule on tensor cores, in chunks of 64 tokens. Rows are
 // tokens, Q and K are normalised and scaled, and S is the state before the
-// chunk. With c the running sum of log_decay, c' its last value and G[i][j] =
-// exp(c[i] - c[j]):
+// chunk. With c the running sum of log_decay, c' its last value:
 //
+//   G   = exp(c[i] - c[j]) in row i and column j
 //   T   = inverse of I + beta * G * K K^T, taken below the diagonal
 //   P   = G * Q K^T, on and below the diagonal
 //   U   = T (beta * (V - exp(c) * K S))                the tokens' updates

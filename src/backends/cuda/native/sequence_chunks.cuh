@@ -3,7 +3,6 @@
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -42,13 +41,9 @@ struct SequenceChunks {
     return all[low];
   }
 
-  // It has no tokens if the index is out of range.
-  static TREADLE_DEVICE SequenceSpan Chunk(SequenceSpan sequence,
+  static TREADLE_DEVICE SequenceSpan Chunk(const SequenceSpan& sequence,
                                            int64_t index) {
-    sequence.begin =
-        index < 0 ? sequence.end : sequence.begin + index * kTokens;
-    sequence.end = std::min(sequence.end, sequence.begin + kTokens);
-    return sequence;
+    return sequence.Part(index, kTokens);
   }
 
   TREADLE_DEVICE SequenceSpan ChunkAt(int64_t slot) const {
