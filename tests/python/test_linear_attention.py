@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import gradients, in_float64, on_threads
-from tiny_models import relative_error
+from tiny_models import relative_error, skip_without_hopper
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treadle
@@ -167,6 +167,23 @@ def test_keys_that_are_nearly_equal(spread, dtype, device):
     expected = with_gradients(layer.formula, in_float64(layer.inputs))
     # Some gradients are small differences of large terms here.
     assert_near(results, expected, 4 * layer.tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["hopper", "native"])
+@pytest.mark.parametrize("heads", [(2, 2), (4, 12)], ids=["few_heads", "many_heads"])
+def test_long_packed_sequences_repeat_their_bits(provider, heads):
+    """With many heads a block takes a whole head, and there are more blocks than fit at once."""
+    if provider == "hopper":
+        skip_without_hopper("gated_delta_rule")
+    layer = delta_rule(1, 1000, BF16, states=6, heads=heads).to("cuda")
+    starts = offsets("cuda", 3, 450, 450, 514, 515, 900, 990)
+    function = partial(layer.function, starts=starts, provider=provider)
+    results = with_gradients(function, layer.inputs)
+    exact = [each.double() for each in layer.inputs]
+    assert_near(results, with_gradients(layer.formula, exact, starts=starts), layer.tolerance)
+    for _ in range(5):
+        assert_same_bits(with_gradients(function, layer.inputs), results)
 
 
 def along_one_axis(device, values, beta, width, dtype):

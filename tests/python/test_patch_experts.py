@@ -8,6 +8,7 @@ import torch
 from every_model import build
 from tiny_models import (
     assert_near,
+    assert_same_gradients,
     assert_trains_alike,
     counted_calls,
     make_ids,
@@ -139,6 +140,16 @@ def test_a_pickled_model_keeps_them():
     with counted_calls() as counts:
         model(make_ids())
     assert counts["experts"] == len(blocks_of(model))
+
+
+def test_a_recomputation_takes_the_path_of_its_forward(monkeypatch):
+    (stock, model), ids = pair(), make_ids()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    losses = [each(ids, labels=ids, use_cache=False).loss for each in (model, stock)]
+    # As when a `policy` block has ended, or does not reach autograd's thread.
+    monkeypatch.setattr("treadle._patch.experts.most_tuned_tokens", lambda *_: 0)
+    sum(losses).backward()
+    assert_same_gradients(model, stock)
 
 
 def doubled_implementation(model, monkeypatch):

@@ -52,8 +52,10 @@ def ours_by_name(request):
     if "device" not in request.fixturenames or request.getfixturevalue("device") == "cpu":
         yield
         return
-    with treadle.policy(per_op=dict.fromkeys((*WITH_BACKWARDS, "experts"), "native")):
-        yield
+    # Reentrant checkpointing recomputes on a thread that no `policy` block reaches.
+    treadle.set_policy(per_op=dict.fromkeys((*WITH_BACKWARDS, "experts"), "native"))
+    yield
+    treadle.set_policy()
 
 
 def pair(family="Qwen3_5", device="cpu", **settings):
@@ -78,7 +80,7 @@ def new_cache(model):
 
 
 def slow_providers(monkeypatch, *, but_steps=False):
-    """As a GPU's answer."""
+    """As a GPU's answer for unusual heads."""
 
     def why_slow(*arguments):
         return "" if but_steps and arguments[-1] else "it is slow"
@@ -145,6 +147,27 @@ def test_16_bits_are_as_near_as_the_stock_layer(device, family, weights):
     for ours, theirs, expected in zip(*both, results(exact, torch.float32, False), strict=True):
         assert ours.dtype == theirs.dtype
         assert relative_error(ours, expected) < max(2 * relative_error(theirs, expected), 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3Next"])
+def test_a_gpu_runs_ours_by_default_on_the_usual_heads(family, captures):
+    stock, model = pair(
+        family, "cuda", linear_key_head_dim=128, linear_value_head_dim=128, num_experts=0
+    )
+    stock, model, ids = stock.bfloat16().float(), model.bfloat16(), make_ids("cuda", length=150)
+    with counted_calls() as counts:
+        losses = [each(ids, labels=ids, use_cache=False).loss for each in (model, stock)]
+        sum(losses).backward()
+    assert {counts[name] for name in WITH_BACKWARDS} == {1}
+    for ours, theirs in zip(
+        *(mixers_of(each)[0].parameters() for each in (model, stock)), strict=True
+    ):
+        assert relative_error(ours.grad, theirs.grad) < 0.1
+    result = model.eval().generate(ids, **WITH_LOGITS, min_new_tokens=8)
+    assert len(captures) == 1 and not reason_of(model)
+    expected = stock(result.sequences, use_cache=False).logits[:, -9:-1]
+    assert relative_error(torch.stack(result.logits, 1), expected) < 0.05
 
 
 @pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3Next"])
@@ -476,14 +499,14 @@ def test_other_hybrids_get_no_graphs(device, captures):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3_5Moe", "Qwen3Next"])
-def test_batch_invariance(family, dtype):
-    model = pair(family)[1].to(dtype).eval()
-    ids = make_ids(batch=3, length=70)
+def test_batch_invariance(device, family, dtype):
+    model = pair(family, device)[1].to(dtype).eval()
+    ids = make_ids(device, batch=3, length=70)
     options = {**WITH_LOGITS, "min_new_tokens": 8, "attention_mask": left_padded(ids, (0, 5, 67))}
     with treadle.policy(batch_invariant=True):
         result = model.generate(ids, **options)
         documents = [row[start:] for row, start in zip(result.sequences, (0, 5, 67), strict=True)]
-        positions = torch.cat([torch.arange(len(each)) for each in documents])[None]
+        positions = torch.cat([torch.arange(len(each)) for each in documents])[None].to(device)
         logits = model(torch.cat(documents)[None], position_ids=positions, use_cache=False).logits
         assert "batch_invariant" not in [row.name for row in treadle.report(model).rows]
     trained = torch.stack([each[-9:-1] for each in logits[0].split([*map(len, documents)])])

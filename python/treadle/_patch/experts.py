@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle._ops.experts import MOST_EXPERTS, experts
-from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD
+from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, as_in_forward
 from treadle._patch.forms import ExpertGate
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.mlps import (
@@ -186,7 +186,8 @@ def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | No
         if not are_usual or weights.shape != ids.shape or autocast_dtype(x) not in (None, x.dtype):
             return None
         most = _most_tokens(block)
-        if most < torch.inf and ids.numel() > most * len(block["down"]):
+        is_faster = most == torch.inf or ids.numel() <= most * len(block["down"])
+        if not as_in_forward((module, "experts"), is_faster):
             return None
         return experts(x.contiguous(), weights, ids, **block)
 

@@ -122,6 +122,9 @@ void AddConvolutionFamilies(std::vector<Family>& families) {
         Chosen({7, 300, 40, 4}, kF16, "margins silu bias in_place"),
         Chosen({9, 200, 264, 4}, kBF16, "no_new_state packed silu bias"),
         Chosen({2, 67, 72, 3}, kF16, "no_new_state nan silu state"),
+        Chosen({70, 70, 2056, 4}, kBF16, "silu state"),
+        Chosen({3, 1, 24, 3}, kF32, "bias state"),
+        Chosen({2, 1, 9, 7}, kF16, "any_dtypes silu state bias"),
         Chosen({40, 1, 2056, 4}, kBF16, "silu in_place"),
         Chosen({400, 5, 8, 8}, kF32, "packed state bias")}});
 }

@@ -338,6 +338,10 @@ void AddDeltaRuleFamilies(std::vector<Family>& families) {
         Chosen({2, 64, 1, 1, 128, 128}, kBF16, "fewest_outputs",
                Layout::kReversed),
         Chosen({5, 70, 1, 1, 128, 128}, kBF16, "bad_offsets state"),
+        // More chunks than a ring has stages; more heads than half of a GPU.
+        Chosen({1, 460, 1, 1, 128, 128}, kBF16, "normalize_qk state"),
+        Chosen({17, 9, 2, 2, 128, 128}, kBF16, "normalize_qk state"),
+        Chosen({6, 3, 1, 2, 128, 64}, kBF16, "packed state"),
         Chosen({1, 100, 1, 1, 96, 192}, kBF16, "normalize_qk state"),
         Chosen({1, 100, 1, 1, 64, 64}, kBF16, "normalize_qk state"),
         Chosen({1, 66, 1, 1, 128, 128}, kF32, "normalize_qk state"),

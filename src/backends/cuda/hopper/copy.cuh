@@ -32,14 +32,36 @@ TREADLE_DEVICE void PrefetchMaps(const Maps&... maps) {
 template <typename Tile>
 TREADLE_DEVICE void StartLoad(Tile& tile, const HeadMap& map, HeadPlace place,
                               int token, Barrier& barrier,
-                              Reuse reuse = Reuse::kLikely) {
+                              Reuse reuse = Reuse::kLikely, int panel = 0) {
   barrier.ArriveExpecting(sizeof(Tile));
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::"
-      "bytes.L2::cache_hint [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;" ::"r"(
+      "bytes.L2::cache_hint [%0], [%1, {0, %2, %7, %3, %4}], [%5], %6;" ::"r"(
           tile.Address()),
       "l"(&map.map), "r"(TokenCoordinate(place, token)), "r"(place.end_unit),
-      "r"(kTokenAxis), "r"(barrier.address()), "l"(static_cast<uint64_t>(reuse))
+      "r"(kTokenAxis), "r"(barrier.address()),
+      "l"(static_cast<uint64_t>(reuse)), "r"(panel)
+      : "memory");
+}
+
+// The same for an object that is aligned to 16 bytes.
+template <typename T>
+TREADLE_DEVICE void StartLoad(T& to, const T& from, Barrier& barrier) {
+  barrier.ArriveExpecting(sizeof(T));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1], %2, [%3];" ::"r"(SharedAddress(&to)),
+      "l"(&from), "n"(sizeof(T)), "r"(barrier.address())
+      : "memory");
+}
+
+TREADLE_DEVICE void StartStore(uint32_t from, const HeadMap& map,
+                               HeadPlace place, int token, int panel) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%0, {0, %1, %2, %3, %4}], [%5], %6;" ::"l"(&map.map),
+      "r"(TokenCoordinate(place, token)), "r"(panel), "r"(place.end_unit),
+      "r"(kTokenAxis), "r"(from), "l"(static_cast<uint64_t>(Reuse::kLikely))
       : "memory");
 }
 
@@ -147,15 +169,8 @@ TREADLE_DEVICE void StoreRows(const Sums<kColumns>& sums,
     Fragments<kAtOnce> narrow;
     narrow.template Narrow<kDtype>(scaled);
     StoreThrough(narrow, staging, [&](int panel) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_"
-          "hint "
-          "[%0, {0, %1, %2, %3, %4}], [%5], %6;" ::"l"(&map.map),
-          "r"(TokenCoordinate(place, token)),
-          "r"(part * kAtOnce / kPanelColumns + panel), "r"(place.end_unit),
-          "r"(kTokenAxis), "r"(staging.Address(0, panel * kPanelColumns)),
-          "l"(static_cast<uint64_t>(Reuse::kLikely))
-          : "memory");
+      StartStore(staging.Address(0, panel * kPanelColumns), map, place, token,
+                 part * kAtOnce / kPanelColumns + panel);
     });
     staged(part * kAtOnce);
   }

@@ -102,6 +102,10 @@ class QuantizedBlock {
   static constexpr int kSlices = SlicesInLine(kFormat);
   static constexpr int kStepSlices = kStepDepth / kSliceDepth;
   static constexpr int kLineSteps = kSlices / kStepSlices;
+  // Of one product. A whole step halves the waits, where registers allow it.
+  static constexpr int kSlicesAtOnce =
+      kRows == 32 || kRows == 128 ? kStepSlices : 1;
+  using Weights = Fragments<kSlicesAtOnce * kSliceDepth>;
 
   // The tensor cores read kRows rows of a stage. The sums of those beyond the
   // tile's are ignored.
@@ -236,18 +240,18 @@ class QuantizedBlock {
     }
   }
 
-  static TREADLE_DEVICE void Dequantize(const Slice& slice,
-                                        Fragments<kSliceDepth>& weights) {
-    TREADLE_UNROLLED (i, weights.kCount) {
-      weights.words[i] =
+  static TREADLE_DEVICE void Dequantize(const Slice& slice, int place,
+                                        Weights& weights) {
+    constexpr int kWords = Weights::kCount / kSlicesAtOnce;
+    TREADLE_UNROLLED (i, kWords) {
+      weights.words[place * kWords + i] =
           DequantizePair(slice.eighths[i % 2][i / 2], slice.groups[i % 2]);
     }
-    weights.Pin();
   }
 
   TREADLE_DEVICE void Compute() {
     Sums<kRows> sums = {};
-    Fragments<kSliceDepth> weights[kStepSlices];
+    Weights weights[2];
     Cursor input, weight;
     int last_input = 0;
     sums.Pin();
@@ -258,13 +262,18 @@ class QuantizedBlock {
       TREADLE_UNROLLED (step, kLineSteps) {
         const auto x = RowsOf(
             *reinterpret_cast<const InputTile*>(InputStage(input.stage)));
-        m_.inputs.full[input.stage].Wait(input.phase);
-        TREADLE_UNROLLED (i, kStepSlices) {
-          Dequantize(slice, weights[i]);
-          const int next = step * kStepSlices + i + 1;
-          if (next < kSlices) slice = ReadSlice(weight.stage, next);
-          StartProduct<kDtype, kSliceDepth>(sums, weights[i],
-                                            x.From(i * kSliceDepth), true);
+        TREADLE_UNROLLED (i, kStepSlices / kSlicesAtOnce) {
+          const int first = step * kStepSlices + i * kSlicesAtOnce;
+          Weights& own = weights[first / kSlicesAtOnce % 2];
+          TREADLE_UNROLLED (place, kSlicesAtOnce) {
+            Dequantize(slice, place, own);
+            const int next = first + place + 1;
+            if (place == kSlicesAtOnce - 1) own.Pin();
+            if (next < kSlices) slice = ReadSlice(weight.stage, next);
+          }
+          if (i == 0) m_.inputs.full[input.stage].Wait(input.phase);
+          StartProduct<kDtype, kSlicesAtOnce * kSliceDepth>(
+              sums, own, x.From(i * kSliceDepth), true);
           // Anywhere later, ptxas would serialise the products.
           WaitForProducts<1>();
           if (i == 0 && (step > 0 || line > first_line_))

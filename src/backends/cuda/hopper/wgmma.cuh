@@ -79,12 +79,19 @@ TREADLE_DEVICE int FirstRowOfLane() { return Lane() / 4; }
 TREADLE_DEVICE int FirstColumnOfLane() { return Lane() % 4 * 2; }
 
 // Four matrices of 8 by 8. Lanes 8 i to 8 i + 7 point to the rows of the i-th.
+template <bool kTransposed = false>
 TREADLE_DEVICE void StoreMatrices(uint32_t row, uint4 words) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-          row),
-      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
-      : "memory");
+#define TREADLE_STORE(option)                                         \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" option                 \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),      \
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) \
+               : "memory")
+  if constexpr (kTransposed) {
+    TREADLE_STORE(".trans");
+  } else {
+    TREADLE_STORE("");
+  }
+#undef TREADLE_STORE
 }
 
 // The same layout in 16 bits, two to a word. It can be a product's left side.
@@ -318,6 +325,14 @@ TREADLE_DEVICE void MultiplyStep(float* sums, const Fragments<kInner>& left,
 #undef TREADLE_SUMS_N16
 #undef TREADLE_SUMS_N8
 
+// What `steps` starts is one product to WaitForProducts().
+template <typename Steps>
+TREADLE_DEVICE void StartProducts(Steps steps) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  steps();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 // Starts sums = left * right over kInner indices, or sums += if `adds`. The
 // sums and the left side's registers must be left alone until it has ended.
 template <DataType kDtype, int kInner, int kColumns, typename Left,
@@ -325,15 +340,15 @@ template <DataType kDtype, int kInner, int kColumns, typename Left,
 TREADLE_DEVICE void StartProduct(Sums<kColumns>& sums, const Left& left,
                                  Right right, bool adds = false) {
   constexpr int kAtOnce = kColumns == 192 ? 64 : kColumns;
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  TREADLE_UNROLLED (step, kInner / kInnerStep) {
-    TREADLE_UNROLLED (part, kColumns / kAtOnce) {
-      MultiplyStep<kDtype, kAtOnce>(sums.values + part * kAtOnce / 2, left,
-                                    right, step * kInnerStep, part * kAtOnce,
-                                    adds || step > 0);
+  StartProducts([&] {
+    TREADLE_UNROLLED (step, kInner / kInnerStep) {
+      TREADLE_UNROLLED (part, kColumns / kAtOnce) {
+        MultiplyStep<kDtype, kAtOnce>(sums.values + part * kAtOnce / 2, left,
+                                      right, step * kInnerStep, part * kAtOnce,
+                                      adds || step > 0);
+      }
     }
-  }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  });
 }
 
 // Waits for all products but the latest kPending. Name the registers of those

@@ -14,7 +14,8 @@ namespace treadle::cuda {
 
 inline constexpr int kBand = kWarp * kPack;
 inline constexpr int kBandWarps = 4;  // Of a block, which share the weights.
-using TokenRuns = SequenceChunks<32>;
+// The tokens of a run. Short ones spread a small call over the GPU.
+inline constexpr int kLongRun = 32, kShortRun = 8;
 
 // A kernel holds this many taps, of which the call uses the last.
 template <typename A>
@@ -34,16 +35,17 @@ inline Profile BandProfile(const ConvolutionInputs& p,
 }
 
 inline Answer BandAnswer(const Profile& profile, size_t workspace_size = 0) {
-  if (profile.packed()) return Untimed(workspace_size);
+  if (profile.packed()) return Tuned(workspace_size);
   return Slow(
       "it is tuned for aligned rows, up to 4 taps, and no gradient of a state",
       workspace_size);
 }
 
 // The blocks that share each band's runs, of about `blocks` in all.
-inline int64_t BlocksOfBand(const ConvolutionInputs& p, int64_t blocks) {
+template <int kRun>
+int64_t BlocksOfBand(const ConvolutionInputs& p, int64_t blocks) {
   return std::min(
-      CeilDiv(TokenRuns{p.sequences}.slots(), kBandWarps),
+      CeilDiv(SequenceChunks<kRun>{p.sequences}.slots(), kBandWarps),
       CeilDiv(blocks, std::max<int64_t>(CeilDiv(p.channels, kBand), 1)));
 }
 
@@ -126,14 +128,14 @@ class ConvolvedPack {
 
   // Calls body(sequence, run, is_first) for this warp's runs. A sequence with
   // no tokens has one too.
-  template <typename Body>
+  template <int kRun, typename Body>
   TREADLE_DEVICE void ForRuns(Body body) const {
-    const TokenRuns runs{p_.sequences};
+    const SequenceChunks<kRun> runs{p_.sequences};
     for (int64_t slot = warp(); slot < runs.slots();
          slot += int64_t{gridDim.x / bands_} * kBandWarps) {
       const SequenceSpan sequence = runs.SequenceOf(slot);
       const int64_t index = slot - runs.FirstSlot(sequence);
-      const SequenceSpan run = TokenRuns::Chunk(sequence, index);
+      const SequenceSpan run = runs.Chunk(sequence, index);
       if (index == 0 || run.size() > 0) body(sequence, run, index == 0);
     }
   }
@@ -152,34 +154,38 @@ class ConvolvedPack {
                                   int64_t row) const {
     const Vector from = GeneralAccess::At(x, x.Offset(sequence, row, 0));
     const Index width = WidthIf(x.data != nullptr);
+    const Index pack = PackOfState();
     return GeneralAccess::Widen(
-        A::kGeneral ? GeneralAccess::Load(from, pack_, width)
-                    : LoadNeighbours<GeneralAccess>(from, pack_, width),
+        A::kGeneral ? GeneralAccess::Load(from, pack, width)
+                    : LoadNeighbours<GeneralAccess>(from, pack, width),
         from);
   }
   TREADLE_DEVICE void StoreState(const Heads& x, int64_t sequence, int64_t row,
                                  const Floats& values) const {
+    const Index pack = PackOfState();
     TREADLE_UNROLLED (j, kPack) {
-      if (x && Channel(j) < p_.channels) {
-        StoreFloat(x, x.Offset(sequence, row, 0) + Channel(j) * x.step,
-                   values[j]);
-      }
+      const int64_t channel = A::Column(pack, j);
+      if (x && channel < p_.channels)
+        StoreFloat(x, x.Offset(sequence, row, 0) + channel * x.step, values[j]);
     }
   }
 
   // The taps - 1 inputs before a token.
   TREADLE_DEVICE Recent InputsBefore(const SequenceSpan& sequence,
                                      int64_t token) const {
+    RowCursor<A> rows(p_.x, sequence.batch, token - kTaps + 1);
+    const auto place = [&](int i) {
+      return token - sequence.begin - kTaps + 1 + i;
+    };
+    typename A::Raw loaded[kTaps - 1];
+    TREADLE_UNROLLED (i, kTaps - 1)
+      loaded[i] = Load(rows, Uses(i) && place(i) >= 0);
     Recent recent;
     TREADLE_UNROLLED (i, kTaps - 1) {
-      const int64_t earlier = token - kTaps + 1 + i;
-      if (!Uses(i)) continue;
       recent.packs[i + 1] =
-          earlier >= sequence.begin
-              ? A::Read(RowCursor<A>(p_.x, sequence.batch, earlier).Next(),
-                        pack_, WidthIf(true))
-              : LoadState(p_.state, sequence.index,
-                          earlier - sequence.begin + p_.taps - 1);
+          Uses(i) && place(i) < 0 && p_.state
+              ? LoadState(p_.state, sequence.index, place(i) + p_.taps - 1)
+              : A::Widen(loaded[i], p_.x);
     }
     return recent;
   }
@@ -194,6 +200,12 @@ class ConvolvedPack {
   }
 
  private:
+  // Keeps the compiler from holding a state's offsets from run to run.
+  TREADLE_DEVICE Index PackOfState() const {
+    int zero = 0;
+    asm volatile("" : "+r"(zero));
+    return pack_ + zero;
+  }
   TREADLE_DEVICE Index WidthIf(bool exists) const {
     return exists ? static_cast<Index>(p_.channels) : 0;
   }

@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
   WaitAndLaunchNext(overlap);
   const ConvolvedPack<A> own(p);
   Floats grad_weight[kTaps] = {}, grad_bias = {};
-  own.ForRuns([&](const SequenceSpan& sequence, const SequenceSpan& run,
-                  bool is_first) {
+  own.template ForRuns<kLongRun>([&](const SequenceSpan& sequence,
+                                     const SequenceSpan& run, bool is_first) {
     auto inputs = own.InputsBefore(sequence, run.begin);
     RecentPacks<kTaps> grad_sums;
     // Tokens count from the run's first. Its last inputs are read by the next
@@ -122,7 +122,7 @@ __global__ void AddTapPartialsKernel(const __grid_constant__ GradientParams p,
 
 struct ConvolutionGradient : NativeProvider {
   static int64_t Blocks(const ConvolutionBackwardProblem& p) {
-    return BlocksOfBand(p, 4 * InfoOf(p.device.index).sm_count);
+    return BlocksOfBand<kLongRun>(p, 4 * InfoOf(p.device.index).sm_count);
   }
   // The states' gradients are rare, and would double the loop's instructions.
   static Profile ProfileOf(const ConvolutionBackwardProblem& p) {

@@ -9,8 +9,8 @@ namespace treadle::cuda {
 namespace {
 
 // f16 would overflow where a state or its gradient is rounded.
-bool SuitsChunks(const DeltaRuleInputs& p,
-                 std::initializer_list<const Heads*> others) {
+bool AllSuitChunks(const DeltaRuleInputs& p,
+                   std::initializer_list<const Heads*> others) {
   const Profile profile = Profile(kHeadWidth)
                               .AddHeads({&p.query, &p.key, &p.value})
                               .AddHeads(others);
@@ -19,53 +19,50 @@ bool SuitsChunks(const DeltaRuleInputs& p,
 }
 
 struct DeltaRule : NativeProvider {
-  static constexpr const char* kNoChunks =
-      "tensor cores need aligned bf16 heads of 128";
-
   // Only the recurrent kernel gives a prefill the bits of decoding.
   static bool PrefersRecurrent(const Context& context,
                                const DeltaRuleProblem& p) {
-    constexpr int kFewTokens = 8;
-    return IsBatchInvariant(context) ||
-           p.sequences.tokens() <= kFewTokens * p.sequences.count;
-  }
-  static bool IsChunked(const Context& context, const DeltaRuleProblem& p) {
-    return !PrefersRecurrent(context, p) && SuitsChunks(p, {&p.out});
-  }
-  static bool IsChunked(const DeltaRuleBackwardProblem& p) {
-    return SuitsChunks(
-        p, {&p.grad_out, &p.grad_query, &p.grad_key, &p.grad_value});
+    return IsBatchInvariant(context) || HasFewTokens(p);
   }
 
   static Answer Accepts(const Context& context, const DeltaRuleProblem& p) {
-    if (IsChunked(context, p)) return Untimed(ChunkMemory::SizeFor(p));
-    return PrefersRecurrent(context, p) ? Untimed() : Slow(kNoChunks);
+    if (PrefersRecurrent(context, p)) return Tuned();
+    return SuitsChunks(p) ? Tuned(ChunkMemory::SizeFor(p)) : Slow(kNoChunks);
   }
   static Answer Accepts(const Context& /*context*/,
                         const DeltaRuleBackwardProblem& p) {
-    if (IsChunked(p)) return Untimed(ChunkMemory::SizeFor(p));
+    if (SuitsChunks(p)) return Tuned(ChunkMemory::SizeFor(p));
     return Slow(kNoChunks, RecurrentWorkspaceSize(p));
   }
 
-  static treadle_status Run(const Context& context, const DeltaRuleProblem& p) {
+  template <typename Problem>
+  static treadle_status RunByToken(const Context& context, const Problem& p) {
     TREADLE_RETURN_IF_ERROR(ClearOutsideSequences(context, p));
-    if (!IsChunked(context, p)) return RunRecurrent(context, p);
-    const ChunkMemory memory(p, context.workspace);
-    TREADLE_RETURN_IF_ERROR(PrepareChunks(context, {p, memory}));
-    return ScanChunks(context, {p, memory});
+    return RunRecurrent(context, p);
   }
-
+  static treadle_status Run(const Context& context, const DeltaRuleProblem& p) {
+    return PrefersRecurrent(context, p) || !SuitsChunks(p)
+               ? RunByToken(context, p)
+               : RunInChunks(context, p, {ScanChunks});
+  }
   static treadle_status Run(const Context& context,
                             const DeltaRuleBackwardProblem& p) {
-    TREADLE_RETURN_IF_ERROR(ClearOutsideSequences(context, p));
-    if (!IsChunked(p)) return RunRecurrent(context, p);
-    const ChunkMemory memory(p, context.workspace);
-    TREADLE_RETURN_IF_ERROR(PrepareChunks(context, {p, memory}));
-    TREADLE_RETURN_IF_ERROR(ScanChunksBothWays(context, {p, memory}));
-    return DifferentiateChunks(context, {p, memory});
+    return SuitsChunks(p)
+               ? RunInChunks(context, p, {ScanChunks, DifferentiateChunks})
+               : RunByToken(context, p);
   }
 };
 const Registration<DeltaRule, DeltaRuleOps> kDeltaRule;
 
 }  // namespace
+
+bool SuitsChunks(const DeltaRuleProblem& p) {
+  return AllSuitChunks(p, {&p.out});
+}
+
+bool SuitsChunks(const DeltaRuleBackwardProblem& p) {
+  return AllSuitChunks(
+      p, {&p.grad_out, &p.grad_query, &p.grad_key, &p.grad_value});
+}
+
 }  // namespace treadle::cuda

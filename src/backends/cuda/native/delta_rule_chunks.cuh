@@ -17,7 +17,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
+#include "backends/cuda/native/reduce.cuh"
 #include "backends/cuda/native/sequence_chunks.cuh"
 #include "backends/cuda/native/warp_matrix.cuh"
 
@@ -39,8 +41,11 @@ struct alignas(16) Triangle {
   static constexpr int kBlocks = kChunkBlocks * (kChunkBlocks + 1) / 2;
 
   // It is named by its earlier and its later block of tokens.
+  static constexpr TREADLE_DEVICE int NumberOf(int earlier, int later) {
+    return later * (later + 1) / 2 + earlier;
+  }
   TREADLE_DEVICE uint32_t* Block(int earlier, int later) {
-    return words[later * (later + 1) / 2 + earlier];
+    return words[NumberOf(earlier, later)];
   }
 
   TREADLE_DEVICE void Store(int earlier, int later, uint4 block) {
@@ -52,11 +57,14 @@ struct alignas(16) Triangle {
   }
 
   // These read shared memory, as their namesakes of SharedTile do.
+  TREADLE_DEVICE uint4 Left(int earlier, int later) {
+    return LoadMatrices<false>(OwnRow(earlier, later));
+  }
   TREADLE_DEVICE uint4 Right(int earlier, int later) {
     return LoadMatrices<true>(OwnRow(earlier, later));
   }
   TREADLE_DEVICE uint4 RightTransposed(int earlier, int later) {
-    return Crossed(LoadMatrices<false>(OwnRow(earlier, later)));
+    return Crossed(Left(earlier, later));
   }
   TREADLE_DEVICE uint4 LeftTransposed(int earlier, int later) {
     return Crossed(Right(earlier, later));
@@ -117,15 +125,43 @@ struct Chunked : Problem {
   ChunkMemory memory;
 };
 
-// A block of each kernel has kCopiers threads.
+inline constexpr const char* kNoChunks =
+    "tensor cores need aligned bf16 heads of 128";
+bool SuitsChunks(const DeltaRuleProblem& p);
+bool SuitsChunks(const DeltaRuleBackwardProblem& p);
+
+// Whether they are faster one by one.
+inline bool HasFewTokens(const DeltaRuleProblem& p) {
+  return p.sequences.tokens() <= 8 * p.sequences.count;
+}
+
+// A block of each of these kernels has kCopiers threads.
 treadle_status PrepareChunks(const Context& context,
                              const Chunked<DeltaRuleInputs>& p);
 treadle_status ScanChunks(const Context& context,
                           const Chunked<DeltaRuleProblem>& p);
-treadle_status ScanChunksBothWays(const Context& context,
-                                  const Chunked<DeltaRuleBackwardProblem>& p);
+treadle_status ScanChunks(const Context& context,
+                          const Chunked<DeltaRuleBackwardProblem>& p);
 treadle_status DifferentiateChunks(const Context& context,
                                    const Chunked<DeltaRuleBackwardProblem>& p);
+
+template <typename Problem>
+struct ChunkKernel {
+  using Launcher = treadle_status (*)(const Context&, const Chunked<Problem>&);
+};
+
+// Prepares the chunks, and then launches each of `kernels`.
+template <typename Problem>
+treadle_status RunInChunks(
+    const Context& context, const Problem& p,
+    std::initializer_list<typename ChunkKernel<Problem>::Launcher> kernels) {
+  const ChunkMemory memory(p, context.workspace);
+  TREADLE_RETURN_IF_ERROR(ClearOutsideSequences(context, p));
+  TREADLE_RETURN_IF_ERROR(PrepareChunks(context, {p, memory}));
+  for (const auto launch : kernels)
+    TREADLE_RETURN_IF_ERROR(launch(context, {p, memory}));
+  return TREADLE_OK;
+}
 
 // One head's rows for a chunk.
 TREADLE_DEVICE ResultRows RowsOf(const Heads& x, const SequenceSpan& chunk,
@@ -159,21 +195,33 @@ TREADLE_DEVICE void AwaitBlockCopies() {
   __syncthreads();
 }
 
-// sums[j] += a * b, for blocks.
-template <int kColumns>
-TREADLE_DEVICE void AddBlockProduct(uint4 a, uint4 b, WarpRows<kColumns>& sums,
-                                    int j) {
-  TREADLE_UNROLLED (half, 2) {
-    MultiplyAdd16<kBF16>(
-        {a.x, a.z}, {a.y, a.w}, half == 0 ? uint2{b.x, b.y} : uint2{b.z, b.w},
-        *reinterpret_cast<float (*)[4]>(sums.Quad(0, 2 * j + half)));
-  }
-}
-
 // The thread's entry (r, c) of a left operand, where c counts within the block.
 TREADLE_DEVICE float EntryOf(uint4 block, int r, int c) {
   const uint32_t words[] = {block.x, block.y, block.z, block.w};
   return WidenHalf(words[c / 2 * 2 + r], c % 2 == 1, kBF16);
+}
+
+// A number for each of a thread's two rows.
+struct OfRows {
+  TREADLE_DEVICE float& operator[](int r) { return values[r]; }
+  TREADLE_DEVICE float Total(int r) const {
+    return ReduceLanes<Sum>(values[r], 4);
+  }
+
+  float values[2] = {};
+};
+
+// Over the warp's lanes before this one, or with kLater after it.
+template <bool kLater>
+TREADLE_DEVICE float SumOfLanes(float x) {
+  const auto from = [](float own, int distance) {
+    const int lane = threadIdx.x % kWarp + (kLater ? distance : -distance);
+    const float other = __shfl_sync(kAllLanes, own, lane);
+    return lane >= 0 && lane < kWarp ? other : 0;
+  };
+  x = from(x, 1);
+  TREADLE_UNROLLED (level, 5) x += from(x, 1 << level);
+  return x;
 }
 
 TREADLE_DEVICE Floats WidenPack(uint4 pack) {

@@ -4,8 +4,9 @@
 //
 //   dP = G * dO U^T, and dA = -beta * G * dW U^T below the diagonal
 //   dQ = exp(c) * dO S^T + dP K
-//   dK = exp(c' - c) * U dS'^T - beta * exp(c) * dW S^T + dP^T Q + (dA + dA^T)
-//   K dV = beta * dW
+//   dK = exp(c' - c) * U dS'^T - beta * exp(c) * dW S^T
+//        + dP^T Q + (dA + dA^T) K
+//   dV = beta * dW
 //
 // Each of those terms carries the decay from one place to a later one. Its
 // product with the query or key is its share of each log_decay between them.
@@ -41,16 +42,6 @@ struct GradientMemory {
   ChunkGates gates;
 };
 static_assert(sizeof(GradientMemory) <= 99 * 1024);
-
-// A number for each of a thread's two rows.
-struct OfRows {
-  TREADLE_DEVICE float& operator[](int r) { return values[r]; }
-  TREADLE_DEVICE float Total(int r) const {
-    return ReduceLanes<Sum>(values[r], 4);
-  }
-
-  float values[2] = {};
-};
 
 class ChunkGradients {
  public:
@@ -238,12 +229,10 @@ class ChunkGradients {
     TREADLE_UNROLLED (k, kHeadBlocks) {
       const uint4 keys = shared_.key.RightTransposed(earlier, k);
       const uint4 updates = shared_.updates.RightTransposed(earlier, k);
-      AddBlockProduct(shared_.query.Left(0, k, warp_), keys, scores, 0);
-      AddBlockProduct(shared_.key.Left(0, k, warp_), keys, system, 0);
-      AddBlockProduct(shared_.upstream.Left(0, k, warp_), updates, grad_scores,
-                      0);
-      AddBlockProduct(shared_.grad_terms.Left(0, k, warp_), updates,
-                      grad_system, 0);
+      scores.AddBlock(shared_.query.Left(0, k, warp_), keys);
+      system.AddBlock(shared_.key.Left(0, k, warp_), keys);
+      grad_scores.AddBlock(shared_.upstream.Left(0, k, warp_), updates);
+      grad_system.AddBlock(shared_.grad_terms.Left(0, k, warp_), updates);
     }
     TREADLE_UNROLLED (c, OneBlock::kOwnColumns) {
       const int j = earlier * kBlockSide + OneBlock::ColumnOf(c);
@@ -277,8 +266,8 @@ class ChunkGradients {
     shared_.pairs.grad_system.Store(earlier, warp_, of_keys);
     TREADLE_UNROLLED (j, kHeadBlocks) {
       const uint4 keys = shared_.key.Right(earlier, j);
-      AddBlockProduct(of_queries, keys, grad_query_, j);
-      AddBlockProduct(of_keys, keys, grad_key_, j);
+      grad_query_.AddBlock(of_queries, keys, j);
+      grad_key_.AddBlock(of_keys, keys, j);
     }
   }
 

@@ -3,7 +3,10 @@
 
 #include "backends/common/delta_rule_walk.h"
 #include "backends/cuda/native/delta_rule_recurrent.cuh"
+#include "backends/cuda/native/loaded_float.cuh"
+#include "backends/cuda/native/profile.cuh"
 #include "backends/cuda/native/reduce.cuh"
+#include "backends/cuda/native/shared_tile.cuh"
 
 namespace treadle::cuda {
 namespace {
@@ -25,19 +28,68 @@ struct alignas(16) StagedTokens {
 template <int kRows>
 TREADLE_DEVICE void StageNormalized(const DeltaRuleProblem& p, const Heads& x,
                                     int64_t offset, float (&to)[kRows]) {
-  constexpr int kPacks = CeilDiv(kRows, kWarp * kPack);
-  Floats own[kPacks];
-  float squares = 0;
-  TREADLE_UNROLLED (i, kPacks) {
-    own[i] = GeneralAccess::Read<int>(GeneralAccess::At(x, offset),
-                                      i * kWarp + threadIdx.x, p.key_width);
-    squares += SumOfSquares(own[i]);
+  constexpr int kCount = kRows / kWarp;
+  LoadedFloat loaded[kCount];
+  TREADLE_UNROLLED (i, kCount) {
+    const int row = i * kWarp + threadIdx.x;
+    loaded[i] = StartLoad(x, offset + row * x.step, row < p.key_width);
   }
+  float squares = 0;
+  TREADLE_UNROLLED (i, kCount)
+    squares = fmaf(loaded[i].Of(x), loaded[i].Of(x), squares);
   const float factor =
       p.normalizes ? rsqrtf(Sum::OverWarp(squares) + p.kNormEps) : 1;
-  TREADLE_UNROLLED (i, kRows / kWarp)
-    to[i * kWarp + threadIdx.x] = factor * own[i / kPack][i % kPack];
+  TREADLE_UNROLLED (i, kCount)
+    to[i * kWarp + threadIdx.x] = factor * loaded[i].Of(x);
 }
+
+// A warp's own columns are a quarter of a line, so aligned states move in whole
+// lines through shared memory.
+class StagedSlab {
+ public:
+  static constexpr int kRows = 128;
+
+  static bool Serves(const DeltaRuleProblem& p) {
+    return p.key_width == kRows && p.value_width % kSlab == 0 &&
+           Profile(p.value_width).AddHeads({&p.state, &p.state_out}).packed();
+  }
+
+  // It is zeros if there is no state.
+  TREADLE_DEVICE void StartLoading(const Heads& x, int64_t offset) {
+    ForQuads(x, offset, [&](float4& own, const float4* stored) {
+      StartCopy<16>(SharedAddress(&own), stored, x.data != nullptr);
+    });
+  }
+  TREADLE_DEVICE void Store(const Heads& x, int64_t offset) {
+    ForQuads(x, offset, [](float4& own, float4* stored) { *stored = own; });
+  }
+
+  // For a row of the thread's ColumnQuarter.
+  TREADLE_DEVICE float& Own(int row) {
+    return At(row, threadIdx.x / 8, threadIdx.y * 8 + threadIdx.x % 8);
+  }
+
+ private:
+  // The row's `quarter` permutes it, so that a warp's four lie in other banks.
+  TREADLE_DEVICE float& At(int row, int quarter, int column) {
+    return entries_[row][column ^ quarter * 8];
+  }
+
+  template <typename Visit>
+  TREADLE_DEVICE void ForQuads(const Heads& x, int64_t offset, Visit visit) {
+    const int row = threadIdx.y * 4 + threadIdx.x / 8;
+    const int column = threadIdx.x % 8 * 4;
+    float* stored =
+        static_cast<float*>(x.data) + offset + row * x.head_stride + column;
+    TREADLE_UNROLLED (i, kRows / 16) {
+      visit(reinterpret_cast<float4&>(At(16 * i + row, threadIdx.y, column)),
+            reinterpret_cast<float4*>(stored));
+      stored += 16 * x.head_stride;
+    }
+  }
+
+  alignas(16) float entries_[kRows][kSlab];
+};
 
 template <int kRows>
 class ColumnQuarter {
@@ -80,11 +132,12 @@ class ColumnQuarter {
   float entries_[kRows / 4];
 };
 
-template <int kRows>
-__global__ void __launch_bounds__(kSlabWarps* kWarp)
+template <int kRows, bool kIsStaged = false>
+__global__ void __launch_bounds__(kSlabWarps* kWarp, kIsStaged ? 6 : 1)
     RecurrentKernel(const __grid_constant__ DeltaRuleProblem p,
                     Overlap overlap) {
   __shared__ StagedTokens<kRows> staged;
+  [[maybe_unused]] __shared__ StagedSlab slab;
   const auto slabs = static_cast<unsigned>(CeilDiv(p.value_width, kSlab));
   const auto heads = static_cast<unsigned>(p.heads);
   const int first_column = blockIdx.x % slabs * kSlab;
@@ -95,17 +148,26 @@ __global__ void __launch_bounds__(kSlabWarps* kWarp)
   const bool has_column = column < p.value_width;
   WaitAndLaunchNext(overlap);
   const SequenceSpan sequence = p.sequences[blockIdx.x / slabs / heads];
-  const auto entry_of = [&](const Heads& x, int row) {
-    return static_cast<float*>(x.data) + x.Offset(sequence.index, head, row) +
-           column * x.step;
+  const auto slab_in = [&](const Heads& x) {
+    return x.Offset(sequence.index, head, 0) + first_column * x.step;
+  };
+  const auto column_in = [&](const Heads& x) {
+    return static_cast<float*>(x.data) + slab_in(x) + own * x.step;
   };
 
   ColumnQuarter<kRows> state;
-  state.ForEach([&](float& entry, int row) {
-    entry = p.state && has_column && row < p.key_width ? *entry_of(p.state, row)
-                                                       : 0;
-  });
-  for (int64_t first = sequence.begin; first < sequence.end;
+  if constexpr (kIsStaged) {
+    slab.StartLoading(p.state, slab_in(p.state));
+  } else {
+    const float* const from = column_in(p.state);
+    const int rows = p.state && has_column ? p.key_width : 0;
+    state.ForEach([&](float& entry, int row) {
+      entry = row < rows ? from[row * p.state.head_stride] : 0;
+    });
+  }
+  // An empty sequence has one turn, which only takes the state.
+  for (int64_t first = sequence.begin;
+       first < sequence.end || first == sequence.begin;
        first += kStagedTokens) {
     const auto count = static_cast<int>(
         std::min<int64_t>(sequence.end - first, kStagedTokens));
@@ -122,18 +184,22 @@ __global__ void __launch_bounds__(kSlabWarps* kWarp)
         continue;
       }
       const int loaded = first_column + threadIdx.x;
-      const float log_decay = LoadFloat(p.log_decay, at(p.log_decay, t, head));
-      const float beta = LoadFloat(p.beta, at(p.beta, t, head));
-      staged.value[t][threadIdx.x] =
-          loaded < p.value_width
-              ? LoadFloat(p.value, at(p.value, t, head) + loaded * p.value.step)
-              : 0;
+      const LoadedFloat log_decay =
+          StartLoad(p.log_decay, at(p.log_decay, t, head));
+      const LoadedFloat beta = StartLoad(p.beta, at(p.beta, t, head));
+      const LoadedFloat value =
+          StartLoad(p.value, at(p.value, t, head) + loaded * p.value.step,
+                    loaded < p.value_width);
+      staged.value[t][threadIdx.x] = value.Of(p.value);
       if (threadIdx.x == 0) {
-        staged.decay[t] = expf(log_decay);
-        staged.beta[t] = beta;
+        staged.decay[t] = expf(log_decay.Of(p.log_decay));
+        staged.beta[t] = beta.Of(p.beta);
       }
     }
+    WaitForCopies();
     __syncthreads();
+    if (kIsStaged && first == sequence.begin)
+      state.ForEach([&](float& entry, int row) { entry = slab.Own(row); });
     // One copy of the loop's body gives a token the same bits at any place.
 #pragma unroll 1
     for (int t = 0; t < count; ++t) {
@@ -147,10 +213,18 @@ __global__ void __launch_bounds__(kSlabWarps* kWarp)
     }
     __syncthreads();
   }
-  state.ForEach([&](float& entry, int row) {
-    if (p.state_out && has_column && row < p.key_width)
-      *entry_of(p.state_out, row) = entry;
-  });
+  if (!p.state_out) return;
+  if constexpr (kIsStaged) {
+    state.ForEach([&](float entry, int row) { slab.Own(row) = entry; });
+    __syncthreads();
+    slab.Store(p.state_out, slab_in(p.state_out));
+  } else {
+    float* const to = column_in(p.state_out);
+    state.ForEach([&](float entry, int row) {
+      if (has_column && row < p.key_width)
+        to[row * p.state_out.head_stride] = entry;
+    });
+  }
 }
 
 struct BlockWalker {
@@ -195,7 +269,8 @@ int64_t WalkBlocks(const DeltaRuleBackwardProblem& p) {
 }  // namespace
 
 treadle_status RunRecurrent(const Context& context, const DeltaRuleProblem& p) {
-  return Launch(p.key_width <= 128
+  return Launch(StagedSlab::Serves(p) ? RecurrentKernel<StagedSlab::kRows, true>
+                : p.key_width <= 128
                     ? RecurrentKernel<128>
                     : RecurrentKernel<DeltaRuleInputs::kMostWidth>,
                 {p.sequences.count * p.heads * CeilDiv(p.value_width, kSlab),

@@ -76,10 +76,9 @@ TREADLE_DEVICE void Mix(const TokenOperand& x, Triangle& weights,
   TREADLE_UNROLLED (k, kChunkBlocks) {
     TREADLE_UNROLLED (j, kChunkBlocks) {
       if (kBackwards ? j > k : j < k) continue;
-      AddBlockProduct(
+      sums.AddBlock(
           x.blocks[k],
-          kBackwards ? weights.RightTransposed(j, k) : weights.Right(k, j),
-          sums, j);
+          kBackwards ? weights.RightTransposed(j, k) : weights.Right(k, j), j);
     }
   }
 }
@@ -174,18 +173,12 @@ class Scan {
   }
 
   TREADLE_DEVICE void Store(const StateOperand& state, uint16_t* to) const {
-    // Neighbours swap pairs, so that four lanes fill a sector of 32 bytes.
-    const bool odd = threadIdx.x % 2 == 1;
     TREADLE_UNROLLED (r, 2) {
-      uint16_t* const row = to + OwnColumn(r) * kHeadWidth +
-                            StateRows::ColumnOf(0) + (odd ? 6 : 0);
+      uint16_t* const row = to + OwnColumn(r) * kHeadWidth + FirstOfFour();
       TREADLE_UNROLLED (j, kHeadBlocks) {
         const uint4 block = state.blocks[j];
-        const uint32_t low = r == 0 ? block.x : block.y;
-        const uint32_t high = r == 0 ? block.z : block.w;
-        const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-        *reinterpret_cast<uint2*>(row + j * kBlockSide) = {odd ? other : low,
-                                                           odd ? high : other};
+        *reinterpret_cast<uint2*>(row + j * kBlockSide) = FourNeighbours(
+            r == 0 ? block.x : block.y, r == 0 ? block.z : block.w);
       }
     }
   }
@@ -325,8 +318,13 @@ __global__ void __launch_bounds__(kCopiers, 2) ScanBothWaysKernel(
 }
 
 Grid ScanGrid(const DeltaRuleInputs& p, int directions) {
-  return {directions * p.sequences.count * p.heads * kBlocksOfHead, kCopiers,
-          sizeof(ScanMemory)};
+  const DeviceInfo& info = InfoOf(p.device.index);
+  const int64_t blocks =
+      directions * p.sequences.count * p.heads * kBlocksOfHead;
+  // Blocks that start early would otherwise pair up on the first free
+  // multiprocessors, and take twice as long.
+  return {blocks, kCopiers,
+          blocks <= info.sm_count ? info.shared_bytes : sizeof(ScanMemory)};
 }
 
 }  // namespace
@@ -336,8 +334,8 @@ treadle_status ScanChunks(const Context& context,
   return Launch(ScanKernel, ScanGrid(p, 1), context, p.device, p);
 }
 
-treadle_status ScanChunksBothWays(const Context& context,
-                                  const Chunked<DeltaRuleBackwardProblem>& p) {
+treadle_status ScanChunks(const Context& context,
+                          const Chunked<DeltaRuleBackwardProblem>& p) {
   return Launch(ScanBothWaysKernel, ScanGrid(p, 2), context, p.device, p);
 }
 

@@ -3,19 +3,12 @@
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_SEQUENCE_CHUNKS_CUH_
 
-#include <cstddef>
 #include <cstdint>
 
 #include "backends/cuda/native/outside_sequences.cuh"
 #include "ops/linear_attention.h"
 
 namespace treadle::cuda {
-
-// For the calls that the kernels are meant for. Until they have been timed,
-// this answer keeps a patched model on its own code.
-constexpr Answer Untimed(size_t workspace_size = 0) {
-  return Slow("these kernels have not yet run on a GPU", workspace_size);
-}
 
 // Each chunk has a slot, and a sequence has at least one. A packed sequence's
 // first slot follows from its offset alone, which leaves some slots empty.

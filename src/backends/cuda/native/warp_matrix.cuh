@@ -17,6 +17,17 @@ struct ResultRows {
   int rows, width;
 };
 
+// A lane has a pair in each half of a block's row. Neighbours swap one, so that
+// each has four columns from FirstOfFour(), and four lanes fill a sector.
+TREADLE_DEVICE uint2 FourNeighbours(uint32_t low, uint32_t high) {
+  const bool odd = threadIdx.x % 2 == 1;
+  const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+  return {odd ? other : low, odd ? high : other};
+}
+TREADLE_DEVICE int FirstOfFour() {
+  return threadIdx.x % 4 * 2 + (threadIdx.x % 2 == 1 ? 6 : 0);
+}
+
 // A thread holds every eighth row, and two of every eight columns.
 template <DataType kDtype, int kRows, int kColumns>
 class WarpMatrix {
@@ -48,6 +59,13 @@ class WarpMatrix {
       TREADLE_UNROLLED (r, kOwnRows) visit((*this)(r, c), r, c);
   }
 
+  // Adds the product of two blocks to the block in column j and row i.
+  TREADLE_DEVICE void AddBlock(uint4 a, uint4 b, int j = 0, int i = 0) {
+    const uint2 upper{a.x, a.z}, lower{a.y, a.w};
+    MultiplyAdd16<kDtype>(upper, lower, {b.x, b.y}, entries_[i][2 * j]);
+    MultiplyAdd16<kDtype>(upper, lower, {b.z, b.w}, entries_[i][2 * j + 1]);
+  }
+
   // Adds the product of two operands with `kInner` columns and rows. left(i, k)
   // and right(k, j) give their blocks.
   template <int kInner, typename Left, typename Right>
@@ -57,12 +75,7 @@ class WarpMatrix {
       TREADLE_UNROLLED (i, kRowBlocks) a[i] = left(i, k);
       TREADLE_UNROLLED (j, kColumnBlocks) {
         const uint4 b = right(k, j);
-        TREADLE_UNROLLED (i, kRowBlocks) {
-          const uint2 upper{a[i].x, a[i].z}, lower{a[i].y, a[i].w};
-          MultiplyAdd16<kDtype>(upper, lower, {b.x, b.y}, entries_[i][2 * j]);
-          MultiplyAdd16<kDtype>(upper, lower, {b.z, b.w},
-                                entries_[i][2 * j + 1]);
-        }
+        TREADLE_UNROLLED (i, kRowBlocks) AddBlock(a[i], b, j, i);
       }
     }
   }
@@ -99,9 +112,7 @@ class WarpMatrix {
   // Rounds and stores each entry times gain_of(r).
   template <typename GainOf>
   TREADLE_DEVICE void Store(const ResultRows& to, GainOf gain_of) {
-    // Neighbours swap pairs, so that four lanes fill a sector of 32 bytes.
-    const bool odd = threadIdx.x % 2 == 1;
-    const int column = ColumnOf(0) + (odd ? 6 : 0);
+    const int column = FirstOfFour();
     TREADLE_UNROLLED (r, kOwnRows) {
       uint16_t* const row = to.first + RowOf(r) * to.stride + column;
       const float gain = gain_of(r);
@@ -110,12 +121,9 @@ class WarpMatrix {
                           kDtype);
       };
       TREADLE_UNROLLED (j, kColumnBlocks) {
-        const uint32_t low = pair(4 * j), high = pair(4 * j + 2);
-        const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-        if (RowOf(r) < to.rows && column + j * kBlockSide < to.width) {
-          *reinterpret_cast<uint2*>(row + j * kBlockSide) = {
-              odd ? other : low, odd ? high : other};
-        }
+        const uint2 four = FourNeighbours(pair(4 * j), pair(4 * j + 2));
+        if (RowOf(r) < to.rows && column + j * kBlockSide < to.width)
+          *reinterpret_cast<uint2*>(row + j * kBlockSide) = four;
       }
     }
   }
