@@ -150,8 +150,10 @@ def test_16_bits_are_as_near_as_the_stock_layer(device, family, weights):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3Next"])
-def test_a_gpu_runs_ours_by_default_on_the_usual_heads(family, captures):
+def test_a_gpu_runs_ours_by_default_on_the_usual_heads(device, family, captures):
+    treadle.set_policy()
     stock, model = pair(
         family, "cuda", linear_key_head_dim=128, linear_value_head_dim=128, num_experts=0
     )

@@ -34,6 +34,14 @@ def _route(op: str, memory: Memory, shape: Shape) -> Work:
     return work
 
 
+def _peer_waits_for_device(memory: Memory) -> bool:
+    """Where `grouped_mm` has no kernel, it reads the offsets on the host and cannot be captured."""
+    return memory.device.type == "cuda" and (
+        memory.dtype != torch.bfloat16
+        or torch.cuda.get_device_capability(memory.device)[0] not in (9, 10)
+    )
+
+
 def _experts(op: str, memory: Memory, shape: Shape) -> Work:
     tokens, count, top_k, width, inner = shape
     scores, ids = torch.rand(tokens, count, device=memory.device).topk(top_k)
@@ -43,6 +51,7 @@ def _experts(op: str, memory: Memory, shape: Shape) -> Work:
     matrices = memory.random(count, 2 * inner, width), memory.random(count, width, inner)
     read = size_of(matrices) // count * len(ids.unique())
     is_memory_bound = tokens * top_k <= _MEMORY_BOUND_TOKENS * count
+    waits = _peer_waits_for_device(memory)
     work = Work(
         formulas.experts,
         (x, weights, ids, *matrices),
@@ -53,7 +62,8 @@ def _experts(op: str, memory: Memory, shape: Shape) -> Work:
         precision=_ROUNDINGS * torch.finfo(memory.dtype).eps,
         has_limit=is_memory_bound,
         always_cold=True,
-        takes_turns=not is_memory_bound,
+        takes_turns=not (is_memory_bound or waits),
+        by_wall_clock=waits,
         peers={
             "eager": formulas.grouped_experts,
             "compile": lambda *inputs: peers.compiled(formulas.grouped_experts)(*inputs),

@@ -602,7 +602,7 @@ def experts(
 def grouped_experts(
     x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
-    """`experts` with no options, on PyTorch's grouped product. The host does not wait."""
+    """`experts` with no options, on PyTorch's grouped product."""
     sorted_ids, order = ids.flatten().sort()
     ends = torch.searchsorted(sorted_ids, torch.arange(len(down), device=x.device), right=True)
     both = F.grouped_mm(x[order // ids.shape[1]], gate_up.mT, offs=ends.int())
