@@ -21,6 +21,11 @@ struct alignas(16) SlotTile {
   int expert, first, rows;
 };
 
+// An expert's part of the sorted list.
+struct alignas(16) ExpertSlots {
+  int first, end, expert;
+};
+
 // The first step fills these lists. Slots with no expert are left out.
 struct SortedSlots {
   Choices choices;
@@ -30,6 +35,7 @@ struct SortedSlots {
   int* starts = nullptr;  // Of each expert's part of them, and then the end.
   int* tile_count = nullptr;
   SlotTile* tiles = nullptr;
+  ExpertSlots* by_size = nullptr;  // Optional. From the most slots on.
 };
 
 // A matrix with a row for each slot, or else for each token.

@@ -12,6 +12,11 @@ class ExpertSteps : public cuda::ExpertSteps {
   ExpertSteps(const Context& context, const ExpertsBlock& p,
               ExpertsMemory& memory)
       : cuda::ExpertSteps(context, p, memory, kBlockRows) {}
+  ExpertSteps(const Context& context, const ExpertsBackwardProblem& p,
+              ExpertsMemory& memory)
+      : cuda::ExpertSteps(context, p, memory, kBlockRows) {
+    sorted_.by_size = memory.Take<ExpertSlots>(p.choices.experts);
+  }
 
   Answer Judge(const ExpertsProblem& p) const;
   static Answer Judge(const ExpertsBackwardProblem& p);

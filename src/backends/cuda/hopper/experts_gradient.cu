@@ -1,22 +1,15 @@
 // The gradients of the experts' weights. An item is 128 by 256 of one expert's,
 // and its inner axis is that expert's slots. Both factors are gathered, and
-// rows of zeros fill the last step.
+// rows of zeros fill the last step. Blocks take the items in turn, and get
+// about as many steps each since the experts come in order of size.
 #include "backends/cuda/hopper/gathered_product.cuh"
 
 namespace treadle::cuda::hopper {
 namespace {
 
-// A part of the sorted slots.
-struct SlotRange {
-  int first = 0, end = 0;
-};
-
 struct GradientParams : StepParams<GroupedGradient> {
   TREADLE_DEVICE bool Has(unsigned index) const {
     return index < sorted.choices.experts * down * across;
-  }
-  TREADLE_DEVICE int ExpertOf(unsigned index) const {
-    return static_cast<int>(index / (down * across));
   }
   // Of the item's first element.
   TREADLE_DEVICE TilePlace PlaceOf(unsigned index) const {
@@ -24,9 +17,9 @@ struct GradientParams : StepParams<GroupedGradient> {
         PlaceInBands(index % (down * across), static_cast<int>(down), across);
     return {tile.row * kBlockRows, tile.column * kTileColumns};
   }
-  TREADLE_DEVICE SlotRange SlotsOf(unsigned index) const {
+  TREADLE_DEVICE ExpertSlots SlotsOf(unsigned index) const {
     if (!Has(index)) return {};
-    return {sorted.starts[ExpertOf(index)], sorted.starts[ExpertOf(index) + 1]};
+    return sorted.by_size[index / (down * across)];
   }
 
   unsigned down, across;
@@ -45,6 +38,7 @@ class GradientEpilogue : HeldTile<kDtype> {
 
   TREADLE_DEVICE unsigned Begin(int index) {
     const unsigned slots = Uniform(coming_.end - coming_.first);
+    expert_ = coming_.expert;
     coming_ = p_.SlotsOf(index + gridDim.x);
     index_ = index;
     // An expert with no slots takes one step of zeros.
@@ -67,14 +61,14 @@ class GradientEpilogue : HeldTile<kDtype> {
       held_.rows[i] = row < static_cast<int>(p_.out.outputs) ? row : -1;
     }
     held_.column = place.column + Lane() % 4 * kUnitElements;
-    held_.expert = p_.ExpertOf(index_);
+    held_.expert = expert_;
   }
 
  private:
   const GradientParams& p_;
   const int row_;
-  int index_ = 0;
-  SlotRange coming_;
+  int index_ = 0, expert_ = 0;
+  ExpertSlots coming_;
   GatheredPlaces held_;
 };
 
@@ -95,12 +89,11 @@ struct GradientWork {
     return {p.left.RowNumbers(p.sorted)[at], p.right.RowNumbers(p.sorted)[at]};
   }
 
-  // Starts a warp's rows of one step. Their numbers are in the lanes from
-  // `first_lane`.
+  // Starts a warp's rows of one step. Their numbers are in the first lanes.
   template <typename Tile>
   static TREADLE_DEVICE void Gather(Tile& tile, const StridedRows& x,
                                     int column, int columns, int number,
-                                    int first_lane, int warp) {
+                                    int warp) {
     constexpr int kUnits = Tile::kColumns / kUnitElements;  // Of a row.
     constexpr int kAtOnce = kWarp / kUnits;
     const int unit = Lane() % kUnits;
@@ -111,11 +104,11 @@ struct GradientWork {
     // Within eight rows, a unit's place differs only in these bits.
     uint32_t first = panel + SwizzledOffset(Lane() / kUnits, unit);
     // Or the compiler would keep every address, and run out of registers.
-    asm volatile("" : "+r"(first), "+r"(first_lane));
-    first_lane += Lane() / kUnits;
+    asm volatile("" : "+r"(first));
     TREADLE_UNROLLED (i, kOwnSlots / kAtOnce) {
       const int own = i * kAtOnce;
-      const int row = __shfl_sync(kAllLanes, number, first_lane + own);
+      const int row = __shfl_sync(kAllLanes, number,
+                                  own + (kAtOnce > 1 ? Lane() / kUnits : 0));
       StartCopy<kUnitBytes>((first ^ own % 8 * kUnitBytes) + own * kRowBytes,
                             units[row], column < columns && row >= 0);
     }
@@ -123,31 +116,32 @@ struct GradientWork {
 
   // The rows' numbers are read two steps before they are needed.
   static TREADLE_DEVICE void Load(const Params& p, Memory& m, int warp) {
-    SlotRange slots = p.SlotsOf(blockIdx.x);
-    SlotRange next_slots = p.SlotsOf(blockIdx.x + gridDim.x);
+    ExpertSlots slots = p.SlotsOf(blockIdx.x);
+    ExpertSlots next_slots = p.SlotsOf(blockIdx.x + gridDim.x);
     int2 numbers = NumbersAt(p, slots.first, slots.end, warp);
     uint32_t use = 0;
     for (int index = blockIdx.x; p.Has(index); index += gridDim.x) {
-      const SlotRange later_slots = p.SlotsOf(index + 2 * gridDim.x);
+      const ExpertSlots later_slots = p.SlotsOf(index + 2 * gridDim.x);
       const auto [row, column] = p.PlaceOf(index);
       do {
         const int later = slots.first + 2 * kStepDepth;
-        const SlotRange coming =
-            later < slots.end ? SlotRange{later, slots.end} : next_slots;
+        const ExpertSlots coming =
+            later < slots.end ? ExpertSlots{later, slots.end} : next_slots;
         const int2 next_numbers = NumbersAt(p, coming.first, coming.end, warp);
-        int first_lane = 0;
+        int steps = 2;
 #pragma unroll 1
         do {
           auto& stage = m.stages[m.ring.Stage(use)];
           m.ring.WaitUntilEmpty(use);
           Gather(stage.left, p.left, row, static_cast<int>(p.out.outputs),
-                 numbers.x, first_lane, warp);
+                 numbers.x, warp);
           Gather(stage.right, p.right, column, static_cast<int>(p.out.inputs),
-                 numbers.y, first_lane, warp);
+                 numbers.y, warp);
           m.ring.Full(use++).ArriveAfterCopies();
           slots.first += kStepDepth;
-          first_lane += kOwnSlots;
-        } while (first_lane < kWarp && slots.first < slots.end);
+          numbers = {__shfl_down_sync(kAllLanes, numbers.x, kOwnSlots),
+                     __shfl_down_sync(kAllLanes, numbers.y, kOwnSlots)};
+        } while (--steps > 0 && slots.first < slots.end);
         numbers = next_numbers;
       } while (slots.first < slots.end);
       slots = next_slots;

@@ -32,7 +32,7 @@ class RowUnits {
         stride_(static_cast<int>(2 * x.stride)) {}
 
   TREADLE_DEVICE char* operator[](int row) const {
-    return first_ + int64_t{row} * stride_;
+    return Advanced(first_, row, stride_);
   }
 
  private:

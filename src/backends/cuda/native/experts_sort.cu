@@ -126,6 +126,12 @@ __global__ void __launch_bounds__(kSortThreads)
   __syncthreads();
   for (int e = threadIdx.x; lists_tiles && e < experts; e += kSortThreads) {
     p.starts[e] = places[e];
+    if (p.by_size != nullptr) {
+      int rank = 0;
+      for (int other = 0; other < experts; ++other)
+        rank += totals[other] + (other < e ? 1 : 0) > totals[e] ? 1 : 0;
+      p.by_size[rank] = {places[e], places[e] + totals[e], e};
+    }
     SlotTile* tile = p.tiles + first_tiles[e];
     for (int row = 0; row < totals[e]; row += p.tile_rows)
       *tile++ = {e, places[e] + row, min(p.tile_rows, totals[e] - row)};

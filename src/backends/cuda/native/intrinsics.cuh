@@ -28,6 +28,15 @@ TREADLE_DEVICE int Uniform(int value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// In one instruction, where the compiler would multiply in 64 bits.
+template <typename Byte>
+TREADLE_DEVICE Byte* Advanced(Byte* from, int count, int stride) {
+  static_assert(sizeof(Byte) == 1);
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(from) : "r"(count), "r"(stride));
+  __builtin_assume(__isGlobal(from));
+  return from;
+}
+
 // A kernel may prefetch before it waits for earlier kernels: L2 is coherent, so
 // a later load still sees what they write.
 TREADLE_DEVICE void PrefetchToL2(const void* address) {

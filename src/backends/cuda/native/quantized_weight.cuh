@@ -169,14 +169,6 @@ struct LoadedGroup {
   int zero_point;
 };
 
-// In one instruction, where the compiler would multiply in 64 bits.
-TREADLE_DEVICE const int8_t* Advanced(const int8_t* from, int count,
-                                      int stride) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(from) : "r"(count), "r"(stride));
-  __builtin_assume(__isGlobal(from));
-  return from;
-}
-
 // The groups that hold one slice of each column. Beyond the weight, they are
 // those of its last slice and column.
 class SliceGroups {
