@@ -356,6 +356,16 @@ def test_graphs_can_be_turned_off(device, captures):
         treadle.patch(model, graphs=1)
 
 
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma2"])
+def test_one_cache_serves_plain_and_padded_batches_up_to_its_last_token(device, captures, family):
+    (stock, model), ids = pair(family, device), make_ids(device, length=23)
+    for padding in ((0, 0), (0, 3), (0, 0), (2, 7)):
+        options = {"attention_mask": left_padded(ids, padding), "max_new_tokens": 10}
+        assert_generates_alike(model, stock, ids, min_new_tokens=10, **options)
+    (decoder,) = graphs.DECODERS[model].idle
+    assert (decoder.capacity, len(captures)) == (32, 3)
+
+
 def test_what_is_kept_is_bounded(device, captures, monkeypatch):
     model = pair("Qwen3", device)[1]
     for batch in range(1, 7):

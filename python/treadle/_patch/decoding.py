@@ -24,15 +24,15 @@ class NotServedError(Exception):
 class Heads:
     """A layer's keys or values, as [B, capacity, heads, D]."""
 
-    def __init__(self, like: Tensor, capacity: int) -> None:
-        """`like` is [B, heads, any, D]."""
+    def __init__(self, like: Tensor, capacity: int, allows_padding: bool) -> None:
+        """`like` is [B, heads, any, D]. Only a padded row's last page may pass its end."""
         batch, heads, _, width = like.shape
-        tokens = like.new_empty(batch * capacity + _PAGE, heads, width)
-        self.rows = tokens[:-_PAGE].view(batch, capacity, heads, width)
+        tokens = like.new_empty(batch * capacity + (_PAGE if allows_padding else 0), heads, width)
+        self.rows = tokens[: batch * capacity].view(batch, capacity, heads, width)
         self.by_head = self.rows.transpose(1, 2)
         # A page begins at every token, so a row's pages can begin where its padding ends.
         strides = (tokens.stride(0), *tokens.stride())
-        self.pages = tokens.as_strided((batch * capacity, _PAGE, heads, width), strides)
+        self.pages = tokens.as_strided((len(tokens) - _PAGE + 1, _PAGE, heads, width), strides)
 
 
 class _Places(NamedTuple):

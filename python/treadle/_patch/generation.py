@@ -163,6 +163,8 @@ class _Generation:
         padding = _padding_of(mask, decoder.batch, self._length + 1)
         if self._length == decoder.capacity:
             self._reserve(decoder.size_of_heads / decoder.capacity, kept=self._length)
+        if padding.any():
+            decoder.allow_padding(kept=self._length)
         if self._with_states and self._length == self._prompt_length:
             self._load_states()
 

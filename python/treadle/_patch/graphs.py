@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from treadle._patch.decoding import STEP, Heads, NotServedError, Step
 from treadle._patch.states import size_of
 
-_CAPACITY_MULTIPLE = 32
+_CAPACITY_MULTIPLE = 32  # Whole pages.
 # Of one model, and of one cache.
 _MOST_KEPT = 4
 # What a model's caches may keep between calls, of the device's memory.
@@ -137,7 +137,7 @@ class Decoder:
     """The keys and values of a batch, for each layer."""
 
     def __init__(self, batch: int) -> None:
-        self.batch, self.capacity = batch, 0
+        self.batch, self.capacity, self._allows_padding = batch, 0, False
         self.layers: dict[int, tuple[Heads, Heads]] = {}
         # A hybrid's layers of transformers' own class, whose states a step updates in place.
         self.states: dict[int, Any] = {}
@@ -153,10 +153,17 @@ class Decoder:
 
     def reserve(self, tokens: int, kept: int) -> None:
         """Makes room for this many tokens a row, and keeps the first `kept`."""
-        if tokens <= self.capacity:
-            return
+        if tokens > self.capacity:
+            self.capacity = -(-tokens // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
+            self._reallocate(kept)
+
+    def allow_padding(self, kept: int) -> None:
+        if not self._allows_padding:
+            self._allows_padding = True
+            self._reallocate(kept)
+
+    def _reallocate(self, kept: int) -> None:
         self._graphs.clear()
-        self.capacity = -(-tokens // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
         for index in list(self.layers):
             old = self.layers.pop(index)
             if kept:
@@ -165,7 +172,8 @@ class Decoder:
     def store(self, index: int, key: Tensor, value: Tensor) -> None:
         """A layer's first tokens, as [B, heads, S, D]."""
         if index not in self.layers:
-            self.layers[index] = Heads(key, self.capacity), Heads(value, self.capacity)
+            layout = self.capacity, self._allows_padding
+            self.layers[index] = Heads(key, *layout), Heads(value, *layout)
         for heads, given in zip(self.layers[index], (key, value), strict=True):
             heads.by_head[:, :, : given.shape[2]] = given
 
