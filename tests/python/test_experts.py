@@ -64,6 +64,23 @@ def test_nan_and_minus_infinity_repeat_no_expert(device, has_bias, options):
     assert torch.equal(weights[::3], expected[0][::3]) and torch.equal(ids[::3], expected[1][::3])
 
 
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_extreme_logits_have_the_gradients_of_the_reference(score, renormalize):
+    """Every fourth token has one, and its neighbours in a pack stay finite."""
+    logits, upstream = torch.randn(70, 37), torch.randn(70, 3)
+    logits[::4, 5] = torch.tensor([math.nan, math.inf, -math.inf, 200, -200, 30]).repeat(3)
+    logits.requires_grad_()
+
+    def gradient(provider):
+        options = {"score": score, "renormalize": renormalize, "provider": provider}
+        return torch.autograd.grad(treadle.route(logits, 3, **options)[0], logits, upstream)[0]
+
+    result = gradient("native")
+    torch.testing.assert_close(result, gradient("reference"), equal_nan=True)
+    assert result[0].isnan().any() and result[1::4].isfinite().all()
+
+
 def test_the_bias_keeps_its_precision(device):
     logits, bias = torch.zeros(1, 2, dtype=BF16), torch.tensor([8, 8.01])
     weights, ids = treadle.route(logits.to(device), 1, score="sigmoid", bias=bias.to(device))

@@ -1,4 +1,4 @@
-// route and its gradient.
+// The forward of route.
 #include <cmath>
 #include <cstdint>
 
@@ -60,7 +60,7 @@ struct Routing : Provider {
 
 TREADLE_END_KERNELS
 
-const IsaRegistration<Routing, RouteOps> kRouting;
+const IsaRegistration<Routing, OpList<RouteArgs>> kRouting;
 
 }  // namespace
 }  // namespace treadle::cpu::TREADLE_ISA
