@@ -195,9 +195,10 @@ class ChunkPreparer {
             shared_.key_norm[j];
         shares(r, c) = with_keys_[n](r, c) * gain *
                        (shared_.key_norm[i] * shared_.beta[i]);
-        if (n > 0 || i >= j)
+        if (n > 0 || i >= j) {
           score = with_queries_[n](r, c) * gain *
                   (shared_.query_norm[i] * p_.scale);
+        }
       });
       to.Store(warp_, warp_ + n,
                scores.Block(0, 0, [](float score, int, int) { return score; }));
