@@ -10,6 +10,7 @@ from tiny_models import (
     assert_near,
     assert_same_gradients,
     assert_trains_alike,
+    assert_two_tokens_have_the_bits_of_a_batch,
     counted_calls,
     make_ids,
     relative_error,
@@ -102,11 +103,7 @@ def test_a_router_returns_what_the_stock_one_does(device, family, settings, dtyp
 @pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral"])
 def test_batch_invariance(device, family):
     model = treadle.patch(build(f"{family}ForCausalLM").to(device, torch.bfloat16))
-    ids = make_ids(device, batch=9, length=40)
-    with treadle.policy(batch_invariant=True):
-        whole = model(ids).logits
-        with torch.no_grad():
-            assert torch.equal(model(ids[3:4, :2]).logits, whole[3:4, :2])
+    assert_two_tokens_have_the_bits_of_a_batch(model, device)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

@@ -21,7 +21,13 @@ from test_quantized_models import (  # noqa: F401, a fixture
     quantized_layers,
     without_libraries,
 )
-from tiny_models import assert_near, assert_trains_alike, counted_calls, make_ids
+from tiny_models import (
+    assert_near,
+    assert_trains_alike,
+    assert_two_tokens_have_the_bits_of_a_batch,
+    counted_calls,
+    make_ids,
+)
 from transformers.integrations import moe
 
 import treadle
@@ -101,11 +107,7 @@ def test_strict_accepts_them_and_the_model_compiles_whole(device):
 
 def test_batch_invariance(device):
     model = treadle.patch(treadle.quantize(make().to(device, torch.bfloat16), "int4", group=32))
-    ids = make_ids(device, batch=9, length=40)
-    with treadle.policy(batch_invariant=True):
-        whole = model(ids).logits
-        with torch.no_grad():
-            assert torch.equal(model(ids[3:4, :2]).logits, whole[3:4, :2])
+    assert_two_tokens_have_the_bits_of_a_batch(model, device)
 
 
 @pytest.mark.parametrize("is_adapted_first", [False, True])

@@ -159,6 +159,14 @@ def fuse_at_any_size(monkeypatch):
     monkeypatch.setattr("treadle._patch.halves._product_can_add", lambda _: True)
 
 
+def assert_two_tokens_have_the_bits_of_a_batch(model, device):
+    ids = make_ids(device, batch=9, length=40)
+    with treadle.policy(batch_invariant=True):
+        whole = model(ids).logits
+        with torch.no_grad():
+            assert torch.equal(model(ids[3:4, :2]).logits, whole[3:4, :2])
+
+
 def skip_without_hopper(op="linear"):
     if "hopper" not in treadle.providers(op, "cuda"):
         pytest.skip("needs a Hopper GPU")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,22 +53,29 @@ def _scheme(weight: QuantizedWeight) -> dict[str, Any]:
     return {"format": "float-quantized" if is_float else "pack-quantized", "weights": weights}
 
 
-def _projections(model: Module, experts: QuantizedExperts) -> dict[str, QuantizedWeight]:
+def _names_in(model: Module) -> Sequence[str]:
+    """Of the experts' projections. Finding them walks the whole model, so do it once."""
+    has_experts = any(isinstance(each, QuantizedExperts) for each in model.modules())
+    return projection_names(model) if has_experts else ()
+
+
+def _projections(experts: QuantizedExperts, names: Sequence[str]) -> dict[str, QuantizedWeight]:
     """The stacks of gate, up and down, by the names that they are saved under."""
     stacks = (
         *halves(experts.stack("gate_up"), experts.options["interleaved"]),
         experts.stack("down"),
     )
-    return dict(zip(projection_names(model), stacks, strict=True))
+    return dict(zip(names, stacks, strict=True))
 
 
 def _targets(model: Module) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each quantised layer's name, or a pattern for a projection of all experts, and its scheme."""
+    names = _names_in(model)
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedLinear):
             yield name, _scheme(layer.quantized_weight)
         elif isinstance(layer, QuantizedExperts):
-            for projection, stack in _projections(model, layer).items():
+            for projection, stack in _projections(layer, names).items():
                 yield rf"re:{re.escape(name)}\.\d+\.{projection}$", _scheme(stack[0])
 
 
@@ -133,9 +140,11 @@ def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def _expert_tensors(model: Module, experts: QuantizedExperts) -> Iterator[tuple[str, Tensor]]:
+def _expert_tensors(
+    experts: QuantizedExperts, names: Sequence[str]
+) -> Iterator[tuple[str, Tensor]]:
     """Those of a linear layer for each expert and projection."""
-    stacks, biases = _projections(model, experts), {}
+    stacks, biases = _projections(experts, names), {}
     if experts.has_bias:
         pair = halves_of(experts.gate_up_proj_bias, experts.options["interleaved"])
         biases = dict(zip(stacks, (*pair, experts.down_proj_bias), strict=True))
@@ -150,7 +159,7 @@ def _expert_tensors(model: Module, experts: QuantizedExperts) -> Iterator[tuple[
 
 
 def state_dict_of(model: Module) -> dict[str, Tensor]:
-    state = model.state_dict()
+    state, names = model.state_dict(), _names_in(model)
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, QuantizedLinear):
             for own, _ in layer.named_parameters(name):
@@ -162,5 +171,5 @@ def state_dict_of(model: Module) -> dict[str, Tensor]:
         elif isinstance(layer, QuantizedExperts):
             for own, _ in layer.named_parameters(name):
                 del state[own]
-            state.update({f"{name}.{key}": tensor for key, tensor in _expert_tensors(model, layer)})
+            state.update({f"{name}.{key}": tensor for key, tensor in _expert_tensors(layer, names)})
     return state
