@@ -36,6 +36,7 @@ inline constexpr int kAclPlainFormat = 2;
 inline constexpr int kAclUndefinedType = -1;
 inline constexpr int kAclFloat32 = 0;
 inline constexpr int kAclFloat16 = 1;
+inline constexpr int kAclInt8 = 2;
 inline constexpr int kAclInt32 = 3;
 inline constexpr int kAclInt64 = 9;
 inline constexpr int kAclBool = 12;

@@ -25,6 +25,7 @@ struct Object {
   bool whole_storage = false;
   double number = 0;
   Shape integers;
+  std::vector<Handle> members;
   Work work;
   std::vector<Handle> arguments;
   bool repeatable = false;
@@ -164,6 +165,13 @@ Shape Plan::Integers(Handle array) {
   return object != nullptr ? object->integers : Shape{};
 }
 
+std::vector<Handle> Plan::Members(Handle list) {
+  const Object* object = Find(list, "list");
+  Require(object != nullptr, "a live list");
+  arguments_.push_back(list);
+  return object != nullptr ? object->members : std::vector<Handle>{nullptr};
+}
+
 int Plan::Finish(std::function<void()> compute) {
   for (const View& output : work_.outputs) {
     for (const auto* views : {&work_.inputs, &work_.outputs}) {
@@ -279,6 +287,21 @@ STAND_IN_API Handle aclCreateIntArray(const int64_t* values, uint64_t count) {
   Object array;
   array.integers.assign(values, values + count);
   return Create("array", std::move(array));
+}
+
+STAND_IN_API Handle aclCreateTensorList(const Handle* tensors, uint64_t count) {
+  const auto lock = Lock();
+  Object list;
+  list.members.assign(tensors, tensors + count);
+  return Create("list", std::move(list));
+}
+
+STAND_IN_API int aclDestroyTensorList(Handle list) {
+  const auto lock = Lock();
+  if (const Object* object = Find(list, "list")) {
+    for (const Handle member : object->members) Destroy(member, "tensor");
+  }
+  return Destroy(list, "list");
 }
 
 STAND_IN_API int aclDestroyTensor(Handle tensor) {

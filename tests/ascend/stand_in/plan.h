@@ -14,7 +14,8 @@
 
 namespace treadle::stand_in {
 
-// Of a tensor, a scalar, an array or an executor. None is given out twice.
+// Of a tensor, a scalar, an array, a list or an executor. None is given out
+// twice.
 using Handle = const void*;
 
 // What a stream is to run.
@@ -44,6 +45,8 @@ class Plan {
   View StridedOut(Handle tensor);
   double Number(Handle scalar);
   Shape Integers(Handle array);
+  // The tensors of a list, to be passed to In or Out.
+  std::vector<Handle> Members(Handle list);
 
   void Require(bool condition, const char* expectation);
   int Finish(std::function<void()> compute);

@@ -51,6 +51,8 @@ double Read(const View& view, int64_t offset) {
       return FromHalf(At<uint16_t>(view, offset));
     case kBF16:
       return std::bit_cast<float>(uint32_t{At<uint16_t>(view, offset)} << 16);
+    case kI8:
+      return At<int8_t>(view, offset);
     case kI32:
       return At<int32_t>(view, offset);
     case kI64:
@@ -71,6 +73,9 @@ void Write(const View& view, int64_t offset, double value) {
       break;
     case kBF16:
       At<uint16_t>(view, offset) = ToBFloat(single);
+      break;
+    case kI8:
+      At<int8_t>(view, offset) = static_cast<int8_t>(value);
       break;
     case kI32:
       At<int32_t>(view, offset) = static_cast<int32_t>(value);
@@ -106,7 +111,7 @@ int64_t BytesOf(int type) {
   if (type == kF32 || type == kI32) return 4;
   if (type == kF16 || type == kBF16) return 2;
   if (type == kI64) return 8;
-  return type == kBool ? 1 : 0;
+  return type == kBool || type == kI8 ? 1 : 0;
 }
 
 int64_t CountOf(const Shape& shape) {

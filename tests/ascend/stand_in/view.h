@@ -8,7 +8,15 @@
 
 namespace treadle::stand_in {
 
-enum Type { kF32 = 0, kF16 = 1, kI32 = 3, kI64 = 9, kBool = 12, kBF16 = 27 };
+enum Type {
+  kF32 = 0,
+  kF16 = 1,
+  kI8 = 2,
+  kI32 = 3,
+  kI64 = 9,
+  kBool = 12,
+  kBF16 = 27
+};
 
 using Shape = std::vector<int64_t>;
 using Values = std::vector<double>;

@@ -14,6 +14,7 @@ namespace treadle::ascend {
 struct AclTensor;
 struct AclScalar;
 struct AclIntArray;
+struct AclTensorList;
 struct AclExecutor;
 
 #define TREADLE_NNOPBASE_FUNCTIONS(X)                                       \
@@ -22,6 +23,8 @@ struct AclExecutor;
                const int64_t*, uint64_t, void*))                            \
   X(aclCreateScalar, AclScalar*(void*, int))                                \
   X(aclCreateIntArray, AclIntArray*(const int64_t*, uint64_t))              \
+  X(aclCreateTensorList, AclTensorList*(const AclTensor* const*, uint64_t)) \
+  X(aclDestroyTensorList, int(const AclTensorList*))                        \
   X(aclDestroyTensor, int(const AclTensor*))                                \
   X(aclDestroyScalar, int(const AclScalar*))                                \
   X(aclDestroyIntArray, int(const AclIntArray*))                            \
@@ -81,6 +84,7 @@ namespace aclnn {
 using T = const AclTensor*;
 using S = const AclScalar*;
 using Ints = const AclIntArray*;
+using List = const AclTensorList*;
 
 #define TREADLE_ACLNN_OPERATOR(name, ...) \
   inline constinit const AclnnOperator<__VA_ARGS__> k##name("aclnn" #name)
@@ -115,7 +119,6 @@ TREADLE_ACLNN_OPERATOR(Softmax, T, int64_t, T);
 TREADLE_ACLNN_OPERATOR(SoftmaxBackward, T, T, int64_t, T);
 TREADLE_ACLNN_OPERATOR(SwiGlu, T, int64_t, T);
 TREADLE_ACLNN_OPERATOR(SwiGluGrad, T, T, int64_t, T);
-#undef TREADLE_ACLNN_OPERATOR
 
 }  // namespace aclnn
 }  // namespace treadle::ascend

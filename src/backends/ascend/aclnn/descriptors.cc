@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -20,6 +21,8 @@ int AclTypeOf(DataType dtype) {
       return kAclFloat16;
     case DataType::kBFloat16:
       return kAclBFloat16;
+    case DataType::kInt8:
+      return kAclInt8;
     case DataType::kInt32:
       return kAclInt32;
     case DataType::kInt64:
@@ -51,6 +54,7 @@ Descriptors::~Descriptors() {
   for (aclnn::T tensor : tensors_) Nnopbase().aclDestroyTensor(tensor);
   for (aclnn::S scalar : scalars_) Nnopbase().aclDestroyScalar(scalar);
   for (aclnn::Ints array : arrays_) Nnopbase().aclDestroyIntArray(array);
+  for (aclnn::List list : lists_) Nnopbase().aclDestroyTensorList(list);
 }
 
 aclnn::T Descriptors::OfTensor(const treadle_tensor& tensor) {
@@ -79,6 +83,17 @@ aclnn::T Descriptors::OfTensor(const StoredView& stored) {
   return tensors_.emplace_back(Nnopbase().aclCreateTensor(
       shape, rank, AclTypeOf(TypeOf(tensor)), strides, offset, kAclPlainFormat,
       whole ? shape : &storage_size, whole ? rank : 1, storage.data));
+}
+
+aclnn::T Descriptors::OfTensor(const std::optional<Tensor>& tensor) {
+  return tensor ? OfTensor(*tensor) : nullptr;
+}
+
+aclnn::List Descriptors::OfList(const treadle_tensor& tensor) {
+  const aclnn::T member = OfTensor(tensor);
+  // Destroying a list destroys its tensors.
+  tensors_.pop_back();
+  return lists_.emplace_back(Nnopbase().aclCreateTensorList(&member, 1));
 }
 
 aclnn::S Descriptors::OfScalar(Scalar value) {

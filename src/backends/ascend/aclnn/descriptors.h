@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 #include <variant>
 #include <vector>
@@ -58,6 +59,8 @@ class Descriptors {
       return OfScalar(arg);
     } else if constexpr (std::is_same_v<Param, aclnn::Ints>) {
       return OfIntegers(arg);
+    } else if constexpr (std::is_same_v<Param, aclnn::List>) {
+      return OfList(arg);
     } else {
       return static_cast<Param>(arg);
     }
@@ -66,12 +69,16 @@ class Descriptors {
  private:
   aclnn::T OfTensor(const treadle_tensor& tensor);
   aclnn::T OfTensor(const StoredView& stored);
+  aclnn::T OfTensor(const std::optional<Tensor>& tensor);
+  // A list of this one tensor.
+  aclnn::List OfList(const treadle_tensor& tensor);
   aclnn::S OfScalar(Scalar value);
   aclnn::Ints OfIntegers(const std::vector<int64_t>& values);
 
   std::vector<aclnn::T> tensors_;
   std::vector<aclnn::S> scalars_;
   std::vector<aclnn::Ints> arrays_;
+  std::vector<aclnn::List> lists_;
 };
 
 }  // namespace treadle::ascend
