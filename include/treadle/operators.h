@@ -30,6 +30,9 @@ typedef struct treadle_field {
   TREADLE_FLAG(is_written_in_part);
   // It came after the operator's first release.
   TREADLE_FLAG(is_appended);
+  // It repeats another member in the host's memory, whatever the call's device,
+  // and is not read after the call has returned.
+  TREADLE_FLAG(is_host_copy);
 } treadle_field;
 
 typedef struct treadle_operator treadle_operator;

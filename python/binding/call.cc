@@ -212,7 +212,7 @@ void Call::ForEachTensor(bool only_written, Visit visit) const {
     const bool overwrites =
         argument.is_written && (fresh_members_ >> i & 1) == 0;
     if (field->type == TREADLE_FIELD_TENSOR && values_[i] != Py_None &&
-        (overwrites || !only_written)) {
+        field->is_host_copy == 0 && (overwrites || !only_written)) {
       visit(values_[i]);
     }
   }

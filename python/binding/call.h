@@ -62,7 +62,8 @@ class Call {
   bool IsTorch(PyObject* object) const {
     return object != Py_None && torch_ != nullptr && torch_->Owns(object);
   }
-  // Leaves out the results that were allocated here, if `only_written`.
+  // Leaves out host copies, and if `only_written` the results that were
+  // allocated here.
   template <typename Visit>
   void ForEachTensor(bool only_written, Visit visit) const;
 

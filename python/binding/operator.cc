@@ -132,11 +132,13 @@ PyObject* Defaults(PyObject* self, void* /*closure*/) {
   });
 }
 
-PyObject* Appended(PyObject* self, void* /*closure*/) {
+// The names of the members that have the flag.
+template <int64_t treadle_field::* kFlag>
+PyObject* MembersThat(PyObject* self, void* /*closure*/) {
   return Guarded([&] {
     nb::list names;
     for (const auto& [argument, field] : SignatureOf(self).members()) {
-      if (field->is_appended != 0) names.append(argument.name);
+      if (field->*kFlag != 0) names.append(argument.name);
     }
     return nb::tuple(names);
   });
@@ -152,7 +154,10 @@ void BindOperator(nb::module_& module) {
   static PyGetSetDef properties[] = {
       {"members", Members, nullptr, nullptr, nullptr},
       {"defaults", Defaults, nullptr, nullptr, nullptr},
-      {"appended", Appended, nullptr, nullptr, nullptr},
+      {"appended", MembersThat<&treadle_field::is_appended>, nullptr, nullptr,
+       nullptr},
+      {"host_copies", MembersThat<&treadle_field::is_host_copy>, nullptr,
+       nullptr, nullptr},
       {}};
   static PyMethodDef methods[] = {
       {"run", Run, METH_O, nullptr}, {"check", CheckOnly, METH_O, nullptr}, {}};

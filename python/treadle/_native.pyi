@@ -37,6 +37,9 @@ class Operator:
     @property
     def appended(self) -> tuple[str, ...]:
         """The members that came after the operator's first release."""
+    @property
+    def host_copies(self) -> tuple[str, ...]:
+        """The members that repeat another on the CPU, whatever the call's device."""
 
 class Outline:
     def __init__(self, shape: tuple[int, ...], dtype: int, device_type: int, /) -> None: ...

@@ -100,6 +100,7 @@ class Checker {
                 int most);
   bool CheckTensor(Argument& argument);
   bool CheckHeader(const Argument& argument);
+  bool CheckHostCopy(const Argument& copy, const Argument& original);
   bool CheckLikes(std::span<const Argument> arguments);
   bool CheckPair(const Argument& output, const Argument& other, bool may_be);
   bool CheckLists(const void* args, std::span<const Argument> members);

@@ -57,6 +57,12 @@ inline bool Checker::CheckHeader(const Argument& argument) {
         "device",
         argument.Name().c_str(), t.device_type, t.device_index);
   }
+  if (argument.field->info.is_host_copy != 0) {
+    return t.device_type == TREADLE_DEVICE_CPU ||
+           Fail("%s is on device %s:%d, expected the cpu",
+                argument.Name().c_str(),
+                treadle_device_type_name(t.device_type), t.device_index);
+  }
   if (device_owner_ == nullptr) {
     device_owner_ = argument.field->info.name;
     device_ = DeviceOf(t);
@@ -137,6 +143,26 @@ inline bool Checker::CheckTensor(Argument& argument) {
              argument.Name().c_str());
 }
 
+// A device's values cannot be compared without waiting for it.
+bool Checker::CheckHostCopy(const Argument& copy, const Argument& original) {
+  if (original.tensor == nullptr) {
+    return Fail("%s is given without %s, expected both", copy.Name().c_str(),
+                original.Name().c_str());
+  }
+  if (original.tensor->device_type != TREADLE_DEVICE_CPU) return true;
+  for (int64_t i = 0; i < ElementCount(*copy.tensor); ++i) {
+    const auto value_in = [i](const treadle_tensor& t) {
+      return static_cast<const int32_t*>(t.data)[OffsetOf(t, i)];
+    };
+    if (value_in(*copy.tensor) != value_in(*original.tensor)) {
+      return Fail("%s holds %d at index %" PRId64 ", expected %d as %s does",
+                  copy.Name().c_str(), value_in(*copy.tensor), i,
+                  value_in(*original.tensor), original.Name().c_str());
+    }
+  }
+  return true;
+}
+
 inline bool Checker::CheckLikes(std::span<const Argument> arguments) {
   for (const Argument& argument : arguments) {
     if (argument.tensor == nullptr || argument.field->like_index < 0) continue;
@@ -146,6 +172,9 @@ inline bool Checker::CheckLikes(std::span<const Argument> arguments) {
                   argument.Name().c_str(), ShapeText(*argument.tensor).c_str(),
                   ShapeText(*like.tensor).c_str(), like.Name().c_str());
     }
+    if (argument.field->info.is_host_copy != 0 &&
+        !CheckHostCopy(argument, like))
+      return false;
   }
   return true;
 }

@@ -61,6 +61,12 @@ struct Field {
     f.info.is_written_in_part = 1;
     return f;
   }
+  // It is an optional copy, on the CPU, of that int32 member.
+  constexpr Field HostCopyOf(std::string_view name) const {
+    Field f = Optional().Of(DataType::kInt32).Like(name);
+    f.info.is_host_copy = 1;
+    return f;
+  }
   // This list may hold null entries.
   constexpr Field WithHoles() const {
     Field f = *this;

@@ -27,7 +27,9 @@ bool CheckAttention(Checker& c, const DecodeAttentionArgs& a) {
          c.Shape("key_cache", a.key_cache,
                  {batch, kv_heads, capacity, head_size}) &&
          c.Shape("lengths", a.lengths, {batch}) && c.Finite("scale", a.scale) &&
-         c.IndicesBelow("lengths", *a.lengths, capacity);
+         c.IndicesBelow("lengths", *a.lengths, capacity) &&
+         (a.host_lengths == nullptr ||
+          c.IndicesBelow("host_lengths", *a.host_lengths, capacity));
 }
 
 bool CheckEmbedding(Checker& c, const EmbeddingArgs& a) {
@@ -52,7 +54,8 @@ TREADLE_OPERATOR(decode_attention, 8, CheckAttention, INPUT(query), INPUT(key),
                  INPUT(value).Like("key"), OUTPUT(key_cache).InPart(),
                  OUTPUT(value_cache).InPart().Like("key_cache"),
                  INPUT(lengths).Of(DataType::kInt32),
-                 OUTPUT(out).Like("query").MayBe("query"), REAL(scale));
+                 OUTPUT(out).Like("query").MayBe("query"), REAL(scale),
+                 INPUT(host_lengths).HostCopyOf("lengths"));
 
 TREADLE_OPERATOR(embedding, 3, CheckEmbedding, INPUT(ids).Of(kIndices),
                  INPUT(table), OUTPUT(out));

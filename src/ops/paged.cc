@@ -90,6 +90,10 @@ bool CheckPagedAttention(Checker& c, const PagedAttentionArgs& a) {
          CheckScoring(c, a) &&
          CheckOffsets(c, "query_starts", a.query_starts, a.query->shape[0]) &&
          c.IndicesBelow("lengths", *a.lengths, capacity + 1) &&
+         CheckOffsets(c, "host_query_starts", a.host_query_starts,
+                      a.query->shape[0]) &&
+         (a.host_lengths == nullptr ||
+          c.IndicesBelow("host_lengths", *a.host_lengths, capacity + 1)) &&
          (a.query->device_type != TREADLE_DEVICE_CPU ||
           CheckPages(c, Lower(a)));
 }
@@ -113,6 +117,7 @@ TREADLE_OPERATOR(paged_attention, 14, CheckPagedAttention, INPUT(query),
                  INPUT(key_scale).Optional().Of(DataType::kFloat32),
                  INPUT(value_scale).Optional().Of(DataType::kFloat32),
                  OUTPUT(out), INTEGER(window), REAL(scale), REAL(softcap),
-                 INTEGER(max_query));
+                 INTEGER(max_query), INPUT(host_lengths).HostCopyOf("lengths"),
+                 INPUT(host_query_starts).HostCopyOf("query_starts"));
 
 }  // namespace treadle

@@ -75,6 +75,17 @@ Array& Call::Add(std::string_view field, const View& view, Fill fill) {
   return array;
 }
 
+void Call::CopyToHost(std::string_view field) {
+  copied_to_host_.emplace_back(field);
+}
+
+Array* Call::OriginalOf(std::string_view host_field) const {
+  for (const std::string& field : copied_to_host_) {
+    if ("host_" + field == host_field) return Find(field);
+  }
+  return nullptr;
+}
+
 void Call::Set(std::string_view field, double value) {
   scalars_.emplace_back(field, value);
 }

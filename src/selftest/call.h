@@ -94,6 +94,9 @@ class Call {
                 int64_t skip = 0);
   // Adding to a field again makes a list.
   Array& Add(std::string_view field, const View& view, Fill fill = nullptr);
+  // Gives the operator's member host_<field> the values of that int32 vector.
+  // Only Ascend gets it, so that the other devices are shown to need none.
+  void CopyToHost(std::string_view field);
   // A scalar that is not set is 0.
   void Set(std::string_view field, double value);
 
@@ -106,6 +109,8 @@ class Call {
   std::vector<Array*> List(std::string_view field) const;
   Array* Find(std::string_view field) const;
   Array& operator[](std::string_view field) const { return *Find(field); }
+  // The array that such a member repeats, or null.
+  Array* OriginalOf(std::string_view host_field) const;
   double Scalar(std::string_view field) const;
   bool Flag(std::string_view field) const { return Scalar(field) != 0; }
   // Records an output's right values, if the call has that output.
@@ -128,6 +133,7 @@ class Call {
   std::string op_;
   std::vector<std::unique_ptr<Array>> arrays_;
   std::vector<std::pair<std::string, double>> scalars_;
+  std::vector<std::string> copied_to_host_;
   std::vector<size_t> starts_ = {kGuardBytes};  // The last is the image's size.
   std::vector<std::byte> image_;
 };

@@ -119,8 +119,22 @@ Execution::Execution(const Call& call, Device device)
   }
 }
 
+const Tensor* Execution::HostCopyFor(std::string_view host_field) {
+  const Array* original = call_.OriginalOf(host_field);
+  if (original == nullptr || device_.type != DeviceType::kAscend)
+    return nullptr;
+  HostCopy& copy = host_copies_.emplace_back();
+  copy.values.assign(original->values.begin(), original->values.end());
+  copy.tensor = Tensor(copy.values.data(), kI32, {original->count()});
+  return &copy.tensor;
+}
+
 void Execution::BindField(const treadle_field& field) {
   uint64_t& member = args_[field.offset / sizeof(uint64_t)];
+  if (field.is_host_copy != 0) {
+    member = reinterpret_cast<uintptr_t>(HostCopyFor(field.name));
+    return;
+  }
   if (field.type == TREADLE_FIELD_REAL) {
     member = std::bit_cast<uint64_t>(call_.Scalar(field.name));
     return;

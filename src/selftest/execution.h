@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -61,6 +62,12 @@ class Execution {
   std::string FindFault() const;
 
  private:
+  struct HostCopy {
+    std::vector<int32_t> values;
+    Tensor tensor;
+  };
+
+  const Tensor* HostCopyFor(std::string_view host_field);
   void BindField(const treadle_field& field);
   Status Launch(const Context& context,
                 const std::function<void()>& just_before);
@@ -75,6 +82,7 @@ class Execution {
   DeviceMemory memory_;
   std::vector<Tensor> tensors_;  // One for each of the call's arrays.
   std::vector<std::vector<const treadle_tensor*>> lists_;
+  std::list<HostCopy> host_copies_;
   std::vector<uint64_t> args_;
   std::vector<std::byte> image_;
 };

@@ -36,6 +36,10 @@ typedef struct treadle_attention_args {
   // Bounds on a packed sequence's length, or 0. They only guide the kernels.
   TREADLE_INTEGER(max_query, 0);
   TREADLE_INTEGER(max_key, 0);
+  // Optional, on the CPU: the same values as query_starts and key_starts.
+  // Ascend needs a copy of each of those that is given.
+  TREADLE_TENSOR(host_query_starts);
+  TREADLE_TENSOR(host_key_starts);
 } treadle_attention_args;
 TREADLE_DECLARE(Attention, attention);
 
@@ -62,6 +66,8 @@ typedef struct treadle_attention_backward_args {
   TREADLE_REAL(softcap, 0.0);
   TREADLE_INTEGER(max_query, 0);
   TREADLE_INTEGER(max_key, 0);
+  TREADLE_TENSOR(host_query_starts);
+  TREADLE_TENSOR(host_key_starts);
 } treadle_attention_backward_args;
 TREADLE_DECLARE(AttentionBackward, attention_backward);
 

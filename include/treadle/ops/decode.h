@@ -20,6 +20,8 @@ typedef struct treadle_decode_attention_args {
   TREADLE_TENSOR(lengths);  // int32 [B]. Not changed.
   TREADLE_TENSOR(out);
   TREADLE_REAL(scale, 0.0);  // 0 means 1 / sqrt(D).
+  // Optional, on the CPU: the same values as lengths. Ascend needs it.
+  TREADLE_TENSOR(host_lengths);
 } treadle_decode_attention_args;
 TREADLE_DECLARE(DecodeAttention, decode_attention);
 

@@ -44,6 +44,10 @@ typedef struct treadle_paged_attention_args {
   TREADLE_REAL(scale, 0.0);
   TREADLE_REAL(softcap, 0.0);
   TREADLE_INTEGER(max_query, 0);
+  // Optional, on the CPU: the same values as lengths and query_starts. Ascend
+  // needs a copy of each of those that is given.
+  TREADLE_TENSOR(host_lengths);
+  TREADLE_TENSOR(host_query_starts);
 } treadle_paged_attention_args;
 TREADLE_DECLARE(PagedAttention, paged_attention);
 

@@ -41,6 +41,10 @@ _PAGED_ATTENTION = define(
 )
 
 
+def given(**members: Array | None) -> dict[str, Array]:
+    return {name: array for name, array in members.items() if array is not None}
+
+
 def _refuse_zeros(op: str, **options: float | None) -> None:
     """To the struct, 0 means that the option is not given."""
     for name, value in options.items():
@@ -67,6 +71,8 @@ def attention(
     out: Array | None = None,
     lse_out: Array | None = None,
     provider: str | None = None,
+    host_query_starts: Array | None = None,
+    host_key_starts: Array | None = None,
 ) -> Array:
     """Returns `softmax(mask(cap(scale * query . key))) value`, as a dense [B, S, heads, Dv].
 
@@ -86,6 +92,7 @@ def attention(
         max_query, max_key: Bounds on a packed sequence's length. A wrong one costs only time.
         lse_out: f32, shaped as `out` without its last axis. Takes the logarithm of the
             denominator, which has no gradient.
+        host_query_starts, host_key_starts: The same offsets on the CPU. An NPU needs them.
     """
     if scale == 0 or window == 0 or softcap == 0:
         _refuse_zeros("attention", scale=scale, window=window, softcap=softcap)
@@ -106,6 +113,7 @@ def attention(
         max_query=0 if max_query is None else max_query,
         max_key=0 if max_key is None else max_key,
         provider=provider,
+        **given(host_query_starts=host_query_starts, host_key_starts=host_key_starts),
     )[0]
 
 
@@ -157,6 +165,8 @@ def paged_attention(
     value_scale: Array | None = None,
     out: Array | None = None,
     provider: str | None = None,
+    host_lengths: Array | None = None,
+    host_query_starts: Array | None = None,
 ) -> Array:
     """Causal `attention` of each sequence's new tokens, which `write_cache` has already stored.
 
@@ -166,6 +176,7 @@ def paged_attention(
         query: [T, heads, D]: one token a sequence, unless `query_starts` is given.
         block_table: int32 [B, the most pages of a sequence].
         lengths: int32 [B]: each sequence's keys, the new ones included.
+        host_lengths, host_query_starts: The same values on the CPU. An NPU needs them.
     """
     if scale == 0 or window == 0 or softcap == 0:
         _refuse_zeros("paged_attention", scale=scale, window=window, softcap=softcap)
@@ -185,4 +196,5 @@ def paged_attention(
         softcap=0.0 if softcap is None else softcap,
         max_query=0 if max_query is None else max_query,
         provider=provider,
+        **given(host_lengths=host_lengths, host_query_starts=host_query_starts),
     )[0]

@@ -1,6 +1,7 @@
 """Attention for one new token, over a cache. It has no gradient."""
 
 from treadle._arrays import Array
+from treadle._ops.attention import given
 from treadle._record import Record, like
 from treadle._routing import define
 
@@ -18,6 +19,7 @@ def decode_attention(
     scale: float | None = None,
     out: Array | None = None,
     provider: str | None = None,
+    host_lengths: Array | None = None,
 ) -> Array:
     """Writes one token's key and value into the caches, and attends to them and those before.
 
@@ -27,6 +29,7 @@ def decode_attention(
         key_cache, value_cache: [B, kv_heads, capacity, D].
         lengths: int32 [B], the tokens already cached. It is not changed.
         scale: By default 1 / sqrt(D).
+        host_lengths: The same lengths on the CPU. An NPU needs them.
     """
     if scale == 0:
         raise ValueError("decode_attention: scale is 0; expected another number, or None")
@@ -40,4 +43,5 @@ def decode_attention(
         out=out,
         scale=scale or 0.0,
         provider=provider,
+        **given(host_lengths=host_lengths),
     )[0]

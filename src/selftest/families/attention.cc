@@ -219,6 +219,8 @@ Tokens DescribePacked(Builder& b, std::string_view side, const Shape& lengths,
   if (has_starts) {
     AddIntegers(b, std::string(side) + "_starts", {std::ssize(packing.starts)},
                 kI32, packing.starts);
+    if (!b.Has("out_of_range"))
+      b.call().CopyToHost(std::string(side) + "_starts");
   }
   return tokens;
 }

@@ -48,6 +48,7 @@ void DescribeAttention(Builder& b) {
         }
         return i == 0 ? static_cast<double>(first) : fill(i);
       });
+  if (!spoiled) b.call().CopyToHost("lengths");
   // The caches hold NaN from each sequence's length on.
   for (const char* field : {"key_cache", "value_cache"}) {
     const View cache =

@@ -157,6 +157,7 @@ void DescribePages(Builder& b, const Requests& r) {
   }
   AddIntegers(b, "block_table", {s[0], columns}, kI32, table);
   AddIntegers(b, "lengths", {s[0]}, kI32, lengths);
+  if (!b.Has("out_of_range")) b.call().CopyToHost("lengths");
   AddCache(b, "key", {pages, page_size, s[3], s[5]}, is_used);
   AddCache(b, "value", {pages, page_size, s[3], s[6]}, is_used);
 }
@@ -171,6 +172,7 @@ void DescribePagedAttention(Builder& b) {
   if (b.Has("bad_starts")) SpoilOffsets(b, packing.starts);
   if (s[1] > 1 || b.Has("idle") || b.Has("margins") || b.Has("bad_starts"))
     AddIntegers(b, "query_starts", {s[0] + 1}, kI32, packing.starts);
+  if (!b.Has("bad_starts")) b.call().CopyToHost("query_starts");
   SetHint(b, "max_query", requests.queries);
   const std::vector<View> views = PlaceProjections(
       b, {{packing.tokens, heads, s[5]}, {packing.tokens, s[3], s[5]}}, false);

@@ -25,7 +25,8 @@ TEST(SelftestTest, CasesUseEveryMemberOfEveryOperator) {
     for (size_t i = 0; const treadle_field* field = treadle_operator_field(
                            treadle_operator_find(c.op.c_str()), i);
          ++i) {
-      if (call.Find(field->name) != nullptr || call.Flag(field->name)) {
+      if (call.Find(field->name) != nullptr || call.Flag(field->name) ||
+          call.OriginalOf(field->name) != nullptr) {
         unused.erase(c.op + "." + field->name);
       }
     }

@@ -38,7 +38,7 @@ Operands OperandsOf(const SequenceCall& call) {
                field->is_optional == 0) {
       tensor = Read<const treadle_tensor* const*>(call.args, *field)[0];
     }
-    if (tensor == nullptr) continue;
+    if (tensor == nullptr || field->is_host_copy != 0) continue;
     operands.device = DeviceOf(*tensor);
     if (field->is_written == 0) operands.inputs.push_back(tensor);
   }
