@@ -1,27 +1,40 @@
 #include "backends/ascend/aclnn/arithmetic.h"
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 namespace treadle::ascend {
 
 Tensor Times(Sequence& s, const Tensor& a, const Tensor& b) {
-  const Tensor product = s.TemporaryLike(a, TypeOf(a));
-  s.Call(aclnn::kMul, a, b, product);
-  return product;
+  return Apply(s, aclnn::kMul, a, b);
 }
 
 Tensor Plus(Sequence& s, const Tensor& a, const Tensor& b, float factor) {
-  const Tensor sum = s.TemporaryLike(a, TypeOf(a));
-  s.Call(aclnn::kAdd, a, b, factor, sum);
-  return sum;
+  return Apply(s, aclnn::kAdd, a, b, factor);
 }
 
 Tensor Scaled(Sequence& s, const Tensor& a, float factor) {
-  if (factor == 1) return a;
-  const Tensor product = s.TemporaryLike(a, TypeOf(a));
-  s.Call(aclnn::kMuls, a, factor, product);
-  return product;
+  return factor == 1 ? a : Apply(s, aclnn::kMuls, a, factor);
+}
+
+RowMaxima MaximaOf(Sequence& s, const Tensor& matrix) {
+  if (matrix.shape[1] > std::numeric_limits<int32_t>::max()) {
+    s.Refuse("CANN's index of a maximum is int32, and a row is longer");
+  }
+  const RowMaxima maxima{s.Temporary({matrix.shape[0], 1}, TypeOf(matrix)),
+                         s.Temporary({matrix.shape[0], 1}, DataType::kInt64)};
+  s.Call(aclnn::kMaxDim, matrix, 1, /*keep the axis*/ true, maxima.values,
+         maxima.columns);
+  return maxima;
+}
+
+ClampedIndices ClampIndices(Sequence& s, const treadle_tensor& indices,
+                            int64_t count) {
+  const Tensor given =
+      Reshape(s.Input(indices, DataType::kInt64), {ElementCount(indices)});
+  const Tensor inside = Apply(s, aclnn::kClamp, given, int64_t{0}, count - 1);
+  return {inside, Compare(s, aclnn::kNeTensor, given, inside)};
 }
 
 void DeliverSum(Sequence& s, const treadle_tensor& output,

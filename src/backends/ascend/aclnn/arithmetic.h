@@ -3,6 +3,9 @@
 #ifndef TREADLE_BACKENDS_ASCEND_ACLNN_ARITHMETIC_H_
 #define TREADLE_BACKENDS_ASCEND_ACLNN_ARITHMETIC_H_
 
+#include <cstdint>
+
+#include "backends/ascend/aclnn/general.h"
 #include "backends/ascend/aclnn/sequence.h"
 
 namespace treadle::ascend {
@@ -15,6 +18,43 @@ Tensor Plus(Sequence& s, const Tensor& a, const Tensor& b, float factor = 1);
 
 // factor * a, which is a itself for a factor of 1.
 Tensor Scaled(Sequence& s, const Tensor& a, float factor);
+
+// op(a, operands...), as a temporary like a.
+template <typename Operator, typename... Operands>
+Tensor Apply(Sequence& s, const Operator& op, const Tensor& a,
+             const Operands&... operands) {
+  const Tensor result = s.TemporaryLike(a, TypeOf(a));
+  s.Call(op, a, operands..., result);
+  return result;
+}
+
+// A comparison of a with a tensor or a number, as a mask of a's shape.
+template <typename Operator, typename Operand>
+Tensor Compare(Sequence& s, const Operator& op, const Tensor& a,
+               const Operand& b) {
+  const Tensor mask = s.TemporaryLike(a, kMask);
+  s.Call(op, a, b, mask);
+  return mask;
+}
+
+// Of each row of a matrix. Both are [rows, 1].
+struct RowMaxima {
+  Tensor values;
+  Tensor columns;  // int64. The first of equals.
+};
+
+// CANN does not say what this finds in a row with a NaN.
+RowMaxima MaximaOf(Sequence& s, const Tensor& matrix);
+
+// CANN does not check indices. Both are vectors.
+struct ClampedIndices {
+  Tensor inside;   // int64.
+  Tensor outside;  // A mask of those that were changed.
+};
+
+// `indices` may have any layout, and `count` is above 0.
+ClampedIndices ClampIndices(Sequence& s, const treadle_tensor& indices,
+                            int64_t count);
 
 // Delivers factor * (the sum of `values` over the axes along which `output`
 // broadcasts to them), formed in f32. Both may have any layout, or be empty.
