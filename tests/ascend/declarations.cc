@@ -56,6 +56,7 @@ static_assert(kAclUndefinedType == ACL_DT_UNDEFINED);
 static_assert(kAclFloat32 == ACL_FLOAT);
 static_assert(kAclFloat16 == ACL_FLOAT16);
 static_assert(kAclInt8 == ACL_INT8);
+static_assert(kAclInt16 == ACL_INT16);
 static_assert(kAclInt32 == ACL_INT32);
 static_assert(kAclInt64 == ACL_INT64);
 static_assert(kAclBool == ACL_BOOL);

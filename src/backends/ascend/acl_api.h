@@ -38,6 +38,7 @@ inline constexpr int kAclFloat32 = 0;
 inline constexpr int kAclFloat16 = 1;
 inline constexpr int kAclInt8 = 2;
 inline constexpr int kAclInt32 = 3;
+inline constexpr int kAclInt16 = 6;
 inline constexpr int kAclInt64 = 9;
 inline constexpr int kAclBool = 12;
 inline constexpr int kAclBFloat16 = 27;

@@ -53,6 +53,8 @@ double Read(const View& view, int64_t offset) {
       return std::bit_cast<float>(uint32_t{At<uint16_t>(view, offset)} << 16);
     case kI8:
       return At<int8_t>(view, offset);
+    case kI16:
+      return At<int16_t>(view, offset);
     case kI32:
       return At<int32_t>(view, offset);
     case kI64:
@@ -76,6 +78,9 @@ void Write(const View& view, int64_t offset, double value) {
       break;
     case kI8:
       At<int8_t>(view, offset) = static_cast<int8_t>(value);
+      break;
+    case kI16:
+      At<int16_t>(view, offset) = static_cast<int16_t>(value);
       break;
     case kI32:
       At<int32_t>(view, offset) = static_cast<int32_t>(value);
@@ -109,7 +114,7 @@ void ForEach(const Shape& shape, const Shape& strides, Visit visit) {
 
 int64_t BytesOf(int type) {
   if (type == kF32 || type == kI32) return 4;
-  if (type == kF16 || type == kBF16) return 2;
+  if (type == kF16 || type == kBF16 || type == kI16) return 2;
   if (type == kI64) return 8;
   return type == kBool || type == kI8 ? 1 : 0;
 }

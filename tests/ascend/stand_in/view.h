@@ -13,6 +13,7 @@ enum Type {
   kF16 = 1,
   kI8 = 2,
   kI32 = 3,
+  kI16 = 6,
   kI64 = 9,
   kBool = 12,
   kBF16 = 27

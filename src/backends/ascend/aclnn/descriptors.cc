@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -23,6 +24,8 @@ int AclTypeOf(DataType dtype) {
       return kAclBFloat16;
     case DataType::kInt8:
       return kAclInt8;
+    case DataType::kInt16:
+      return kAclInt16;
     case DataType::kInt32:
       return kAclInt32;
     case DataType::kInt64:
@@ -89,8 +92,19 @@ aclnn::T Descriptors::OfTensor(const std::optional<Tensor>& tensor) {
   return tensor ? OfTensor(*tensor) : nullptr;
 }
 
-aclnn::List Descriptors::OfList(const treadle_tensor& tensor) {
-  const aclnn::T member = OfTensor(tensor);
+aclnn::T Descriptors::OfTensor(const TransposeOf& transpose) {
+  const Tensor& dense = transpose.dense;
+  const Tensor view =
+      Tensor(dense.data, TypeOf(dense), std::span(dense.shape, dense.rank))
+          .Transpose(dense.rank - 2, dense.rank - 1);
+  const int64_t count = ElementCount(dense);
+  return tensors_.emplace_back(Nnopbase().aclCreateTensor(
+      view.shape, view.rank, AclTypeOf(TypeOf(view)), view.strides, 0,
+      kAclPlainFormat, &count, 1, view.data));
+}
+
+aclnn::List Descriptors::OfList(aclnn::T member) {
+  if (member == nullptr) return nullptr;
   // Destroying a list destroys its tensors.
   tensors_.pop_back();
   return lists_.emplace_back(Nnopbase().aclCreateTensorList(&member, 1));

@@ -41,6 +41,12 @@ struct StoredView {
   Storage storage;
 };
 
+// A dense tensor with its last two axes swapped. CANN tells a transpose by its
+// strides, even those of an axis of one element.
+struct TransposeOf {
+  Tensor dense;
+};
+
 // Owns what it converts, which must last until the call has been launched.
 class Descriptors {
  public:
@@ -60,7 +66,7 @@ class Descriptors {
     } else if constexpr (std::is_same_v<Param, aclnn::Ints>) {
       return OfIntegers(arg);
     } else if constexpr (std::is_same_v<Param, aclnn::List>) {
-      return OfList(arg);
+      return OfList(OfTensor(arg));
     } else {
       return static_cast<Param>(arg);
     }
@@ -70,8 +76,9 @@ class Descriptors {
   aclnn::T OfTensor(const treadle_tensor& tensor);
   aclnn::T OfTensor(const StoredView& stored);
   aclnn::T OfTensor(const std::optional<Tensor>& tensor);
-  // A list of this one tensor.
-  aclnn::List OfList(const treadle_tensor& tensor);
+  aclnn::T OfTensor(const TransposeOf& transpose);
+  // A list of the tensor that was last converted, or null for null.
+  aclnn::List OfList(aclnn::T member);
   aclnn::S OfScalar(Scalar value);
   aclnn::Ints OfIntegers(const std::vector<int64_t>& values);
 

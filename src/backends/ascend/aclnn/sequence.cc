@@ -172,8 +172,7 @@ void Sequence::Copy(const treadle_tensor& to, const treadle_tensor& from) {
     Call(aclnn::kFlip, dense, axes, result);
     return result;
   };
-  const size_t used_before = used_;
-  const size_t temporaries_before = temporaries_.size();
+  const Scope scope(*this);
   const Forwards source(from), target(to);
   Tensor values = source.view;
   if (!source.reversed.empty()) {
@@ -185,8 +184,6 @@ void Sequence::Copy(const treadle_tensor& to, const treadle_tensor& from) {
     values = flipped(whole, target.reversed);
   }
   Call(aclnn::kInplaceCopy, target.view, WithStorage(values));
-  used_ = used_before;
-  temporaries_.resize(temporaries_before);
 }
 
 void Sequence::Fill(const treadle_tensor& dense, Scalar value) {
@@ -198,6 +195,24 @@ void Sequence::Finish() {
   deliveries_.clear();
   temporaries_.clear();
   used_ = 0;
+}
+
+void Sequence::Run(const treadle_operator* op, const void* args) {
+  if (!ok()) return;
+  Context context = context_;
+  context.provider = nullptr;
+  context.weights_are_constant = 0;
+  treadle_status status = TREADLE_OK;
+  if (launching()) {
+    context.workspace = Scratch(0);
+    context.workspace_size -= used_;
+    status = treadle_call(op, &context, args);
+  } else {
+    size_t size = 0;
+    status = treadle_workspace_size(op, &context, args, &size);
+    Scratch(size);
+  }
+  if (status != TREADLE_OK) Fail(status, treadle_last_error());
 }
 
 bool Sequence::Has(const OperatorSymbols& op) {

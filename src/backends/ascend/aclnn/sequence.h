@@ -41,6 +41,24 @@ class Sequence {
  public:
   enum class Mode { kMeasure, kLaunch };
 
+  // Frees the temporaries that are made while it lives, so none of them may be
+  // given to Deliver, or come from Output.
+  class Scope {
+   public:
+    explicit Scope(Sequence& s)
+        : s_(s), used_(s.used_), temporaries_(s.temporaries_.size()) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      s_.used_ = used_;
+      s_.temporaries_.resize(temporaries_);
+    }
+
+   private:
+    Sequence& s_;
+    size_t used_, temporaries_;
+  };
+
   // `inputs` are the operator's input tensors.
   Sequence(const Context& context, Mode mode, Device device,
            std::vector<const treadle_tensor*> inputs);
@@ -78,6 +96,14 @@ class Sequence {
     if (Check(result, op.name())) Execute(op, size, executor);
   }
 
+  // Runs one of Treadle's operators, by the provider that the policy chooses.
+  template <typename Args>
+  void Run(const Args& args) {
+    static const treadle_operator* const kOperator =
+        treadle_operator_find(OperatorOf<Args>::kName);
+    Run(kOperator, &args);
+  }
+
   // Delivers the outputs so far, and frees the temporaries.
   void Finish();
 
@@ -100,6 +126,7 @@ class Sequence {
  private:
   Tensor Allocate(std::span<const int64_t> shape, DataType dtype);
   StoredView WithStorage(const treadle_tensor& view) const;
+  void Run(const treadle_operator* op, const void* args);
   bool Has(const OperatorSymbols& op);
   void Execute(const OperatorSymbols& op, uint64_t size, AclExecutor* executor);
 
