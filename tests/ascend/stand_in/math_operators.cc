@@ -230,7 +230,14 @@ STAND_IN_OPERATOR(InplaceFillScalar, Handle self, Handle scalar) {
   STAND_IN_PLAN(p);
   const View out = p.Out(self);
   const double value = p.Number(scalar);
-  return p.Finish([=] { out.Store(Values(out.count(), value)); });
+  return p.Finish([=] {
+    View{out.data, out.type, {1}, {1}}.Store({value});
+    // Each pass doubles the filled bytes.
+    const size_t bytes = out.span_bytes();
+    for (size_t done = BytesOf(out.type); done < bytes; done *= 2) {
+      std::memcpy(out.data + done, out.data, std::min(done, bytes - done));
+    }
+  });
 }
 
 STAND_IN_OPERATOR(InplaceMaskedFillScalar, Handle self, Handle where,
@@ -254,11 +261,11 @@ STAND_IN_OPERATOR(InplaceTriu, Handle self, int64_t diagonal) {
   const View out = p.Out(self);
   p.Require(out.shape.size() == 2, "a matrix");
   return p.Finish([=] {
-    Values values = out.Load();
-    for (int64_t i = 0; i < out.count(); ++i) {
-      if (i % out.shape[1] - i / out.shape[1] < diagonal) values[i] = 0;
+    const int64_t columns = out.shape[1], bytes = BytesOf(out.type);
+    for (int64_t row = 0; row < out.shape[0]; ++row) {
+      std::memset(out.data + row * columns * bytes, 0,
+                  std::clamp<int64_t>(row + diagonal, 0, columns) * bytes);
     }
-    out.Store(values);
   });
 }
 

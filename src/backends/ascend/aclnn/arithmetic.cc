@@ -1,6 +1,7 @@
 #include "backends/ascend/aclnn/arithmetic.h"
 
 #include <cstdint>
+#include <initializer_list>
 #include <limits>
 #include <vector>
 
@@ -16,6 +17,33 @@ Tensor Plus(Sequence& s, const Tensor& a, const Tensor& b, float factor) {
 
 Tensor Scaled(Sequence& s, const Tensor& a, float factor) {
   return factor == 1 ? a : Apply(s, aclnn::kMuls, a, factor);
+}
+
+Tensor Shifted(Sequence& s, const Tensor& a, float number) {
+  return Apply(s, aclnn::kAdds, a, number, 1.0F);
+}
+
+Tensor Full(Sequence& s, std::initializer_list<int64_t> shape, DataType dtype,
+            Scalar value) {
+  const Tensor full = s.Temporary(shape, dtype);
+  s.Fill(full, value);
+  return full;
+}
+
+Tensor SumAlong(Sequence& s, const Tensor& a, int axis) {
+  Tensor kept = a;
+  kept.shape[axis] = 1;
+  const Tensor sums = s.TemporaryLike(kept, kF32);
+  s.Call(aclnn::kReduceSum, a, std::vector<int64_t>{axis}, /*keep axes*/ true,
+         kAclFloat32, sums);
+  return sums;
+}
+
+Tensor LargestOfRows(Sequence& s, const Tensor& matrix) {
+  const Tensor largest = s.Temporary({matrix.shape[0], 1}, TypeOf(matrix));
+  s.Call(aclnn::kAmax, matrix, std::vector<int64_t>{1}, /*keep axes*/ true,
+         largest);
+  return largest;
 }
 
 RowMaxima MaximaOf(Sequence& s, const Tensor& matrix) {

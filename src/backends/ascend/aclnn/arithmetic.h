@@ -4,6 +4,7 @@
 #define TREADLE_BACKENDS_ASCEND_ACLNN_ARITHMETIC_H_
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "backends/ascend/aclnn/general.h"
 #include "backends/ascend/aclnn/sequence.h"
@@ -36,6 +37,19 @@ Tensor Compare(Sequence& s, const Operator& op, const Tensor& a,
   s.Call(op, a, b, mask);
   return mask;
 }
+
+// a + number, as a temporary like a.
+Tensor Shifted(Sequence& s, const Tensor& a, float number);
+
+// A temporary of which every element is `value`.
+Tensor Full(Sequence& s, std::initializer_list<int64_t> shape, DataType dtype,
+            Scalar value);
+
+// The sums of an f32 tensor along an axis, which is kept.
+Tensor SumAlong(Sequence& s, const Tensor& a, int axis);
+
+// The largest of each row of a matrix, as [rows, 1]. It may miss a NaN.
+Tensor LargestOfRows(Sequence& s, const Tensor& matrix);
 
 // Of each row of a matrix. Both are [rows, 1].
 struct RowMaxima {

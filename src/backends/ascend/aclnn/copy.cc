@@ -1,8 +1,6 @@
-// copy. Within one dtype it moves integers of the same size, which keeps the
-// bits, and serves the dtypes that a chip lacks.
+// copy. A chip may lack a dtype other than f32, f16 and bf16, so those move as
+// signed integers of the same size.
 #include "ops/copy.h"
-
-#include <cstdint>
 
 #include "backends/ascend/aclnn/provider.h"
 
@@ -13,7 +11,7 @@ Tensor AsIntegers(const treadle_tensor& tensor) {
   const auto bytes = SizeOf(TypeOf(tensor));
   Tensor view(tensor);
   view.dtype = bytes == 1   ? TREADLE_INT8
-               : bytes == 2 ? TREADLE_FLOAT16
+               : bytes == 2 ? TREADLE_INT16
                : bytes == 4 ? TREADLE_INT32
                             : TREADLE_INT64;
   return view;
@@ -21,7 +19,11 @@ Tensor AsIntegers(const treadle_tensor& tensor) {
 
 struct Copier : AclnnProvider<Copier> {
   static void Describe(Sequence& s, const CopyArgs& a) {
-    if (a.x->dtype != a.out->dtype) return s.Copy(*a.out, *a.x);
+    const DataType dtype = TypeOf(*a.x);
+    if (dtype == kF32 || dtype == DataType::kFloat16 ||
+        dtype == DataType::kBFloat16) {
+      return s.Copy(*a.out, *a.x);
+    }
     s.Copy(AsIntegers(*a.out), AsIntegers(*a.x));
   }
 };

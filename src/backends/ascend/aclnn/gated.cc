@@ -1,11 +1,12 @@
 // CANN's SwiGLU takes one matrix whose rows hold the gate and then the value.
+// It has no options, so those and GELU go by steps.
 #include "ops/gated.h"
 
 #include <cstdint>
 #include <limits>
 
+#include "backends/ascend/aclnn/gated_steps.h"
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/gated_limits.h"
 
 namespace treadle::ascend {
 namespace {
@@ -68,14 +69,7 @@ void DeliverActivation(Sequence& s, const treadle_tensor& out,
   s.Deliver(out, result.Part(0));
 }
 
-struct Gated : AclnnProvider<Gated> {
-  template <typename Args>
-  static Answer Accepts(const Context& context, const Args& a) {
-    if (const char* obstacle = OptionObstacle(SiluOptionsOf(a)))
-      return Refuse(obstacle);
-    return AclnnProvider::Accepts(context, a);
-  }
-
+struct FusedSilu {
   static void Describe(Sequence& s, const SiluAndMulArgs& a) {
     if (ElementCount(*a.out) == 0) return;
     const DataType dtype = SharedType({a.x, a.out});
@@ -128,9 +122,39 @@ struct Gated : AclnnProvider<Gated> {
   }
 };
 
-const Registration<Gated, OpList<SiluAndMulArgs, SwigluArgs,
-                                 SiluAndMulBackwardArgs, SwigluBackwardArgs>>
-    kGated;
+template <typename Args>
+GatedTensors GatedTensorsOf(const Args& a) {
+  GatedTensors tensors;
+  tensors.out = a.out;
+  if constexpr (requires { a.gate; }) {
+    tensors.inputs = {Tensor(*a.gate), Tensor(*a.x)};
+  } else {
+    tensors.inputs = Split(*a.x, a.dim);
+  }
+  if constexpr (requires { a.grad_gate; }) {
+    tensors.gradients = {Tensor(*a.grad_gate), Tensor(*a.grad_x)};
+  } else if constexpr (requires { a.grad_x; }) {
+    tensors.gradients = Split(*a.grad_x, a.dim);
+  }
+  if constexpr (requires { a.grad_out; }) tensors.grad_out = a.grad_out;
+  return tensors;
+}
+
+struct Gated : AclnnProvider<Gated> {
+  template <typename Args>
+  static void Describe(Sequence& s, const Args& a) {
+    if constexpr (requires { a.exact; }) {
+      GeluBySteps(s, GatedTensorsOf(a), a.exact != 0);
+    } else if (SiluOptionsOf(a).AreSet()) {
+      s.Refuse("it has no limit, alpha or up_offset");
+    } else {
+      FusedSilu::Describe(s, a);
+    }
+  }
+};
+
+const Registration<Gated, GatedOps> kGated;
+const Registration<Gated, GatedBackwardOps> kGatedBackward;
 
 }  // namespace
 }  // namespace treadle::ascend

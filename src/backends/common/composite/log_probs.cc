@@ -6,24 +6,13 @@
 #include <cstdint>
 
 #include "backends/common/composite/logits.h"
+#include "backends/common/composite/slab_columns.h"
 #include "backends/common/log_prob_steps.h"
 #include "ops/product.h"
 #include "treadle/ops/loss.h"
 
 namespace treadle {
 namespace {
-
-// Each slab reads and writes the hidden states' whole f32 gradient, so a slab
-// stays wide even where that exceeds the budget.
-int64_t SlabColumns(int64_t rows, int64_t vocabulary, DataType dtype,
-                    Device device) {
-  const bool on_cpu = device.type == DeviceType::kCpu;
-  const int64_t budget = on_cpu ? int64_t{32} << 20 : int64_t{264} << 20;
-  const int64_t fitting = budget / SizeOf(dtype) / std::max<int64_t>(rows, 1);
-  const int64_t most = std::clamp<int64_t>(
-      fitting / 256 * 256, on_cpu ? 1024 : 2048, LogitSlab::kMostColumns);
-  return std::min({vocabulary, most, RoundUp(CeilDiv(vocabulary, 4), 256)});
-}
 
 // Forms the logits slab by slab. The forward and the backward ask for the same
 // products, so the backward meets the very logits that the log-sum-exp is of.
