@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 #include "ascend/stand_in/stand_in.h"
 
@@ -155,6 +156,14 @@ size_t View::span_bytes() const {
     span += (shape[axis] - 1) * strides[axis];
   }
   return span * BytesOf(type);
+}
+
+bool View::is_transposed() const {
+  if (shape.size() < 2) return false;
+  View swapped = *this;
+  std::swap(swapped.shape.end()[-1], swapped.shape.end()[-2]);
+  std::swap(swapped.strides.end()[-1], swapped.strides.end()[-2]);
+  return swapped.is_dense();
 }
 
 bool View::Overlaps(const void* first, size_t bytes) const {

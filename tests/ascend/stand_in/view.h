@@ -46,6 +46,8 @@ struct View {
     return type == kF32 || type == kF16 || type == kBF16;
   }
   bool is_dense() const { return strides == DenseStrides(shape); }
+  // Whether its strides are those of dense matrices that were transposed.
+  bool is_transposed() const;
   bool Matches(const View& other) const {
     return shape == other.shape && type == other.type;
   }

@@ -1,12 +1,13 @@
 // linear, gemm and their gradients. CANN would round a 16-bit product before it
 // scales it or adds to it, so those products are formed in f32.
-#include "ops/product.h"
+#include "backends/ascend/aclnn/product.h"
 
 #include <algorithm>
 #include <cstdint>
 
 #include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/provider.h"
+#include "ops/product.h"
 
 namespace treadle::ascend {
 namespace {
@@ -14,10 +15,6 @@ namespace {
 constexpr int kMaxBatchRank = 4;
 constexpr int8_t kKeepPrecision = 0;
 constexpr int8_t kAllowHf32 = 1;
-
-Tensor Transposed(const treadle_tensor& tensor) {
-  return Tensor(tensor).Transpose(tensor.rank - 2, tensor.rank - 1);
-}
 
 // As [batch..., rows, columns], with no batch axis for a single matrix.
 Tensor ViewOf(const GemmProblem& p, const Matrices& matrices, int64_t rows,
@@ -44,13 +41,6 @@ void KeepOneCopy(Tensor* a, Tensor* b) {
       a->shape[axis] = 1;
     }
   }
-}
-
-// CANN multiplies transposed matrices as they lie.
-Tensor Factor(Sequence& s, const Tensor& matrices, DataType dtype) {
-  return !IsDense(matrices) && IsDense(Transposed(matrices))
-             ? Transposed(s.Input(Transposed(matrices), dtype))
-             : s.Input(matrices, dtype);
 }
 
 // Whether one Matmul or Addmm gives the result with a single rounding.
@@ -113,26 +103,11 @@ void MultiplyAndSum(Sequence& s, const GemmBackwardArgs& a, const Tensor& left,
   if (sums) DeliverSum(s, gradient, all, static_cast<float>(a.alpha));
 }
 
-// A tensor of any rank as one matrix.
-Tensor AllRows(Sequence& s, const treadle_tensor& tensor) {
-  if (tensor.rank <= 2) return AtLeastMatrix(tensor);
-  int64_t rows = 1;
-  for (int axis = 0; axis < tensor.rank - 1; ++axis) rows *= tensor.shape[axis];
-  return Reshape(s.Input(tensor, TypeOf(tensor)), {rows, Extent(tensor, -1)});
-}
-
 struct Product : AclnnProvider<Product> {
   static void Describe(Sequence& s, const GemmArgs& a) { Multiply(s, a); }
 
   static void Describe(Sequence& s, const LinearArgs& a) {
-    const Tensor x = AtLeastMatrix(*a.x);
-    const Tensor out = AtLeastMatrix(*a.out);
-    Multiply(s, {.a = &x,
-                 .b = a.weight,
-                 .bias = a.bias,
-                 .out = &out,
-                 .trans_b = 1,
-                 .allow_tf32 = a.allow_tf32});
+    DescribeLinear(s, a);
   }
 
   static void Describe(Sequence& s, const LinearBackwardArgs& a) {
@@ -181,4 +156,29 @@ const Registration<
     kProduct;
 
 }  // namespace
+
+Tensor Factor(Sequence& s, const Tensor& matrices, DataType dtype) {
+  return !IsDense(matrices) && IsDense(Transposed(matrices))
+             ? Transposed(s.Input(Transposed(matrices), dtype))
+             : s.Input(matrices, dtype);
+}
+
+Tensor AllRows(Sequence& s, const treadle_tensor& tensor) {
+  if (tensor.rank <= 2) return AtLeastMatrix(tensor);
+  int64_t rows = 1;
+  for (int axis = 0; axis < tensor.rank - 1; ++axis) rows *= tensor.shape[axis];
+  return Reshape(s.Input(tensor, TypeOf(tensor)), {rows, Extent(tensor, -1)});
+}
+
+void DescribeLinear(Sequence& s, const LinearArgs& a) {
+  const Tensor x = AtLeastMatrix(*a.x);
+  const Tensor out = AtLeastMatrix(*a.out);
+  Multiply(s, {.a = &x,
+               .b = a.weight,
+               .bias = a.bias,
+               .out = &out,
+               .trans_b = 1,
+               .allow_tf32 = a.allow_tf32});
+}
+
 }  // namespace treadle::ascend

@@ -92,8 +92,11 @@ void* Sequence::Scratch(size_t bytes) {
          "CANN asks for more workspace than it did when measuring");
   }
   if (!ok()) return nullptr;
-  return launching() ? static_cast<char*>(context_.workspace) + used_
-                     : reinterpret_cast<char*>(kPlaceholderWorkspace + used_);
+  if (launching()) return static_cast<char*>(context_.workspace) + used_;
+  // A step of another sequence begins after what that one has taken.
+  const auto outer = reinterpret_cast<uintptr_t>(context_.workspace);
+  return reinterpret_cast<char*>(std::max(outer, kPlaceholderWorkspace) +
+                                 used_);
 }
 
 Tensor Sequence::Allocate(std::span<const int64_t> shape, DataType dtype) {
@@ -202,9 +205,9 @@ void Sequence::Run(const treadle_operator* op, const void* args) {
   Context context = context_;
   context.provider = nullptr;
   context.weights_are_constant = 0;
+  context.workspace = Scratch(0);
   treadle_status status = TREADLE_OK;
   if (launching()) {
-    context.workspace = Scratch(0);
     context.workspace_size -= used_;
     status = treadle_call(op, &context, args);
   } else {

@@ -1,0 +1,34 @@
+// What the plain, the grouped and the quantised products share.
+#ifndef TREADLE_BACKENDS_ASCEND_ACLNN_PRODUCT_H_
+#define TREADLE_BACKENDS_ASCEND_ACLNN_PRODUCT_H_
+
+#include <cstdint>
+
+#include "backends/ascend/aclnn/sequence.h"
+#include "treadle/ops/product.h"
+
+namespace treadle::ascend {
+
+// Of a factor of a grouped or a quantised product.
+inline constexpr int64_t kLongestInnerAxis = 65535;
+
+// What those two take beside factors of this dtype.
+constexpr DataType BiasTypeFor(DataType dtype) {
+  return dtype == DataType::kBFloat16 ? kF32 : dtype;
+}
+
+inline Tensor Transposed(const treadle_tensor& tensor) {
+  return Tensor(tensor).Transpose(tensor.rank - 2, tensor.rank - 1);
+}
+
+// Dense matrices, or the transpose of such, which CANN multiplies as it lies.
+Tensor Factor(Sequence& s, const Tensor& matrices, DataType dtype);
+
+// A tensor of any rank as one matrix.
+Tensor AllRows(Sequence& s, const treadle_tensor& tensor);
+
+void DescribeLinear(Sequence& s, const LinearArgs& a);
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_ACLNN_PRODUCT_H_

@@ -1,0 +1,43 @@
+// Sorts and sums rows, and picks their elements.
+#ifndef TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
+#define TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
+
+#include <cstdint>
+
+#include "backends/ascend/aclnn/sequence.h"
+
+namespace treadle::ascend {
+
+namespace aclnn {
+TREADLE_ACLNN_OPERATOR(Sort, T, bool, int64_t, bool, T, T);
+}  // namespace aclnn
+
+enum class Order { kAscending, kDescending };
+
+struct SortedRows {
+  Tensor values;
+  Tensor columns;  // int64. Where each value was.
+};
+
+// Sorts along the last axis, and keeps equals in their order. The keys are
+// dense f32, since the 910 sorts integers on its CPU. CANN does not say where a
+// NaN goes, nor whether -0 equals 0.
+SortedRows SortRows(Sequence& s, const Tensor& keys, Order order);
+
+// Of dense f32 values. The axis stays, with one entry.
+Tensor SumAlong(Sequence& s, const Tensor& x, int axis);
+
+// The vector 0, step, 2 * step and so on.
+Tensor Counting(Sequence& s, int64_t count, DataType dtype, int64_t step = 1);
+
+// table[indices], for dense indices of any shape that are in range, as
+// [indices, the table's other axes].
+Tensor SelectRows(Sequence& s, const Tensor& table, const Tensor& indices);
+
+// [i, j] is x[i, columns[i, j]], for dense tensors and int64 columns that are
+// in range. An entry of x may itself be a vector.
+Tensor SelectInRows(Sequence& s, const Tensor& x, const Tensor& columns);
+
+}  // namespace treadle::ascend
+
+#endif  // TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
