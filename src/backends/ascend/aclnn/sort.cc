@@ -1,7 +1,6 @@
 #include "backends/ascend/aclnn/sort.h"
 
 #include <cstdint>
-#include <vector>
 
 #include "backends/ascend/aclnn/arithmetic.h"
 
@@ -13,15 +12,6 @@ SortedRows SortRows(Sequence& s, const Tensor& keys, Order order) {
   s.Call(aclnn::kSort, keys, /*stable*/ true, -1, order == Order::kDescending,
          sorted.values, sorted.columns);
   return sorted;
-}
-
-Tensor SumAlong(Sequence& s, const Tensor& x, int axis) {
-  Tensor like = x;
-  like.shape[axis] = 1;
-  const Tensor sum = s.TemporaryLike(like, kF32);
-  s.Call(aclnn::kReduceSum, x, std::vector<int64_t>{axis}, /*keep axes*/ true,
-         kAclFloat32, sum);
-  return sum;
 }
 
 Tensor Counting(Sequence& s, int64_t count, DataType dtype, int64_t step) {

@@ -1,4 +1,4 @@
-// Sorts and sums rows, and picks their elements.
+// Sorts rows, and picks their elements.
 #ifndef TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
 #define TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
 
@@ -23,9 +23,6 @@ struct SortedRows {
 // dense f32, since the 910 sorts integers on its CPU. CANN does not say where a
 // NaN goes, nor whether -0 equals 0.
 SortedRows SortRows(Sequence& s, const Tensor& keys, Order order);
-
-// Of dense f32 values. The axis stays, with one entry.
-Tensor SumAlong(Sequence& s, const Tensor& x, int axis);
 
 // The vector 0, step, 2 * step and so on.
 Tensor Counting(Sequence& s, int64_t count, DataType dtype, int64_t step = 1);
