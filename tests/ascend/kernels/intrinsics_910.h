@@ -97,7 +97,14 @@ void Reduce(Function function, uint8_t repeats, float* out, int out_stride,
   }
 }
 
-inline float Larger(float a, float b) { return std::isnan(b) || a < b ? b : a; }
+template <typename T>
+T Larger(T a, T b) {
+  return std::isnan(b) || a < b ? b : a;
+}
+template <typename T>
+T Smaller(T a, T b) {
+  return std::isnan(b) || b < a ? b : a;
+}
 
 // In the vector buffer a burst takes whole blocks, and a gap counts blocks.
 inline void CopyBursts(void* to, int64_t to_stride, const void* from,
@@ -181,7 +188,7 @@ TREADLE_BINARY_INTRINSIC(vmax, model::Larger(x, y))
 TREADLE_SCALAR_INTRINSIC(vadds, x + y)
 TREADLE_SCALAR_INTRINSIC(vmuls, x* y)
 TREADLE_SCALAR_INTRINSIC(vmaxs, model::Larger(x, y))
-TREADLE_SCALAR_INTRINSIC(vmins, -model::Larger(-x, -y))
+TREADLE_SCALAR_INTRINSIC(vmins, model::Smaller(x, y))
 TREADLE_UNARY_INTRINSIC(vabs, std::abs(x))
 TREADLE_UNARY_INTRINSIC(vexp, std::exp(x))
 TREADLE_UNARY_INTRINSIC(vsqrt, std::sqrt(x))
@@ -190,7 +197,7 @@ TREADLE_UNARY_INTRINSIC(vconv_bf162f32, x)
 TREADLE_UNARY_INTRINSIC(vconv_f322f16r, x)
 TREADLE_UNARY_INTRINSIC(vconv_f322bf16r, x)
 TREADLE_REDUCING_INTRINSIC(vcadd, std::plus())
-TREADLE_REDUCING_INTRINSIC(vcmax, model::Larger)
+TREADLE_REDUCING_INTRINSIC(vcmax, model::Larger<float>)
 TREADLE_TRANSFER_INTRINSICS(b16)
 TREADLE_TRANSFER_INTRINSICS(b32)
 
