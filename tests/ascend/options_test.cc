@@ -1,4 +1,5 @@
-// No provider may ignore an option of the activations or the rotations.
+// The vendor's providers must refuse an option of the activations or the
+// rotations that they lack, and never ignore it.
 #include <gtest/gtest.h>
 
 #include <initializer_list>
@@ -19,21 +20,23 @@ void ExpectRefusals(Arena& arena, const Args& args,
     const std::string_view name = provider;
     if (name == "atb" && std::string_view(ascend::kTarget) != "Ascend910")
       continue;
-#ifndef TREADLE_HAS_ASCEND_KERNELS
-    if (name == "native") continue;
-#endif
     const Status status = arena.Try(args, {.provider = provider});
     EXPECT_EQ(status.code(), TREADLE_UNSUPPORTED) << provider;
     EXPECT_NE(status.message().find(reason), std::string::npos)
         << status.message();
   }
+#ifdef TREADLE_HAS_ASCEND_KERNELS
+  arena.Run(args);
+  EXPECT_EQ(treadle_device_synchronize(TREADLE_DEVICE_ASCEND, 0), TREADLE_OK);
+#else
   EXPECT_EQ(arena.Try(args).code(), TREADLE_UNSUPPORTED);
+#endif
   EXPECT_STREQ(StandInTakeLaunches(), "");
 }
 
 using Options = StandInTest;
 
-TEST_F(Options, OfSiluAreRefused) {
+TEST_F(Options, OfSiluAreLeftToOurKernels) {
   Arena arena;
   const Tensor x = arena.Random(kBF16, {2, 64}), y = arena.EmptyLike(x);
   const Tensor z = arena.EmptyLike(x), half = arena.Random(kBF16, {2, 32});
@@ -42,7 +45,7 @@ TEST_F(Options, OfSiluAreRefused) {
          {&Args::limit, &Args::alpha_minus_one, &Args::up_offset}) {
       Args args = plain;
       args.*option = 1;
-      ExpectRefusals(arena, args, {"aclnn", "native"}, "it has no limit");
+      ExpectRefusals(arena, args, {"aclnn"}, "it has no limit");
     }
   };
   expect(SiluAndMulArgs{.x = &x, .out = &half});
@@ -52,7 +55,7 @@ TEST_F(Options, OfSiluAreRefused) {
       .grad_out = &x, .x = &x, .gate = &x, .grad_x = &y, .grad_gate = &z});
 }
 
-TEST_F(Options, OfSectionsAreRefused) {
+TEST_F(Options, OfSectionsAreLeftToOurKernels) {
   Arena arena;
   const Tensor at = arena.Filled(kI64, {3, 2}, {0});
   const Tensor q = arena.Random(kBF16, {2, 32}),
@@ -65,8 +68,7 @@ TEST_F(Options, OfSectionsAreRefused) {
                                      .head_size = 32,
                                      .time_section = 8,
                                      .width_section = 8},
-                 {"aclnn", "aclnn_cache", "atb", "native"},
-                 "it has no sections");
+                 {"aclnn", "aclnn_cache", "atb"}, "it has no sections");
   ExpectRefusals(arena,
                  RotaryEmbeddingBackwardArgs{.positions = &at,
                                              .grad_query_out = &q,
@@ -74,52 +76,7 @@ TEST_F(Options, OfSectionsAreRefused) {
                                              .grad_query = &q,
                                              .head_size = 32,
                                              .height_section = 16},
-                 {"aclnn", "atb", "native"}, "it has no sections");
-}
-
-TEST_F(Options, OfInterleavedPairsAreRefused) {
-  constexpr const char* kReason = "interleaved pairs only in rotary_embedding";
-  Arena arena;
-  const Tensor q = arena.Random(kBF16, {1, 2, 2, 32}), k = arena.EmptyLike(q);
-  const Tensor table = arena.Random(kBF16, {1, 2, 32});
-  ExpectRefusals(arena,
-                 ApplyRotaryArgs{.query = &q,
-                                 .key = &k,
-                                 .cos = &table,
-                                 .sin = &table,
-                                 .query_out = &q,
-                                 .key_out = &k,
-                                 .interleaved = 1},
-                 {"aclnn", "atb", "native"}, kReason);
-  ExpectRefusals(arena,
-                 ApplyRotaryBackwardArgs{.grad_query_out = &q,
-                                         .grad_key_out = &k,
-                                         .cos = &table,
-                                         .sin = &table,
-                                         .grad_query = &q,
-                                         .grad_key = &k,
-                                         .interleaved = 1},
-                 {"aclnn", "atb", "native"}, kReason);
-  ExpectRefusals(arena,
-                 QkNormRotaryArgs{.query = &q,
-                                  .key = &k,
-                                  .cos = &table,
-                                  .sin = &table,
-                                  .query_out = &q,
-                                  .key_out = &k,
-                                  .interleaved = 1},
-                 {"native"}, kReason);
-  ExpectRefusals(arena,
-                 QkNormRotaryBackwardArgs{.grad_query_out = &q,
-                                          .grad_key_out = &k,
-                                          .query = &q,
-                                          .key = &k,
-                                          .cos = &table,
-                                          .sin = &table,
-                                          .grad_query = &q,
-                                          .grad_key = &k,
-                                          .interleaved = 1},
-                 {"native"}, kReason);
+                 {"aclnn", "atb"}, "it has no sections");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What no Ascend provider of the gated activations can do.
+// What the vendor's gated activations cannot do.
 #ifndef TREADLE_BACKENDS_ASCEND_GATED_LIMITS_H_
 #define TREADLE_BACKENDS_ASCEND_GATED_LIMITS_H_
 

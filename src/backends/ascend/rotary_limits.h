@@ -1,4 +1,4 @@
-// What no Ascend provider of the rotations can do.
+// What the vendor's rotations cannot do.
 #ifndef TREADLE_BACKENDS_ASCEND_ROTARY_LIMITS_H_
 #define TREADLE_BACKENDS_ASCEND_ROTARY_LIMITS_H_
 
@@ -10,12 +10,9 @@ namespace treadle::ascend {
 template <typename Args>
 const char* OptionObstacle(const Args& a) {
   if constexpr (requires { a.positions; }) {
-    return HasSections(a) ? "it has no sections" : nullptr;
-  } else {
-    return a.interleaved != 0
-               ? "it has interleaved pairs only in rotary_embedding"
-               : nullptr;
+    if (HasSections(a)) return "it has no sections";
   }
+  return nullptr;
 }
 
 }  // namespace treadle::ascend

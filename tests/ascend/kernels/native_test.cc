@@ -99,6 +99,110 @@ TEST_F(Native, ExactGeluKeepsItsRelativeAccuracyInTheTail) {
   }
 }
 
+TEST_F(Native, AGradientPassesAtTheLimitAndIsZeroOneBitBeyondIt) {
+  const double above = std::nextafter(7.0F, 8.0F);
+  Arena arena;
+  const Tensor gate =
+      arena.Filled(kF32, {5}, {7, above, -above, NAN, INFINITY});
+  const Tensor x = arena.Filled(kF32, {5}, {-7, -above, above, 7, NAN});
+  const Tensor grad_x = arena.EmptyLike(x), grad_gate = arena.EmptyLike(x);
+  const auto passed = [&](const Tensor& gradient) {
+    std::vector<bool> nonzero;
+    for (const double value : arena.Read(gradient)) {
+      nonzero.push_back(value != 0);
+    }
+    return nonzero;
+  };
+  for (const double upstream : {1.0F, INFINITY, NAN}) {
+    const Tensor grad_out = arena.Filled(kF32, {5}, {upstream});
+    arena.Run(SwigluBackwardArgs{.grad_out = &grad_out,
+                                 .x = &x,
+                                 .gate = &gate,
+                                 .grad_x = &grad_x,
+                                 .grad_gate = &grad_gate,
+                                 .limit = 7},
+              kNative);
+    EXPECT_EQ(passed(grad_gate), (std::vector{true, false, true, true, false}));
+    EXPECT_EQ(passed(grad_x), (std::vector{true, false, false, true, true}));
+  }
+}
+
+// Every second column, from `first` on.
+Tensor Alternate(Tensor tensor, int64_t first, int64_t width) {
+  tensor = tensor.Slice(1, first, width);
+  tensor.strides[1] = 2;
+  return tensor;
+}
+
+// The widths give several rows to a tile, one row, and several chunks.
+TEST_F(Native, AlternatingColumnsGiveTheBitsOfAdjacentOnes) {
+  constexpr int64_t kRows = 7;
+  for (const int64_t width : {33, 1024, 1025, 4100}) {
+    for (const int64_t first : {0, 1}) {
+      Arena arena;
+      const Tensor h = arena.Random(kBF16, {kRows, 2 * width + 2}, 3);
+      const Tensor grad_h = arena.Filled(kF32, {kRows, 2 * width + 2}, {5});
+      const Tensor grad_out = arena.Random(kF16, {kRows, width});
+      const auto pick = [&](const Tensor& both, int64_t parity) {
+        const std::vector<double> all = arena.Read(both);
+        std::vector<double> some;
+        for (int64_t i = 0; i < kRows * width; ++i) {
+          some.push_back(all[2 * (i + i / width) + parity]);
+        }
+        return some;
+      };
+      const auto run = [&](const Tensor& gate, const Tensor& x,
+                           const Tensor& grad_gate, const Tensor& grad_x) {
+        arena.Run(SwigluBackwardArgs{.grad_out = &grad_out,
+                                     .x = &x,
+                                     .gate = &gate,
+                                     .grad_x = &grad_x,
+                                     .grad_gate = &grad_gate,
+                                     .limit = 2},
+                  kNative);
+      };
+      // The gradients alternate in the other order.
+      run(Alternate(h, first, width), Alternate(h, 1 - first, width),
+          Alternate(grad_h, 1 - first, width), Alternate(grad_h, first, width));
+      const Tensor gate = arena.Filled(kF32, {kRows, width}, pick(h, first));
+      const Tensor x = arena.Filled(kF32, {kRows, width}, pick(h, 1 - first));
+      run(gate, x, gate, x);
+      EXPECT_EQ(pick(grad_h, 1 - first), arena.Read(gate)) << width;
+      EXPECT_EQ(pick(grad_h, first), arena.Read(x)) << width;
+      EXPECT_EQ(arena.Read(grad_h)[2 * width], 5);
+    }
+  }
+}
+
+// Three rows of this table come closest to filling a tile.
+TEST_F(Native, SectionsOfTheWidestHeadPickEachPairsOwnRow) {
+  constexpr int64_t kPairs = 1024;
+  Arena arena;
+  std::vector<double> angles(3 * 2 * kPairs);
+  std::iota(angles.begin(), angles.end(), 0);
+  const Tensor table = arena.Filled(kF32, {3, 2 * kPairs}, angles);
+  const Tensor positions = arena.Filled(kI64, {3, 1}, {2, 0, 1});
+  // Each pair (1, 0) becomes its cosine and sine.
+  const Tensor query = arena.Filled(kF32, {1, 2 * kPairs}, {1, 0});
+  arena.Run(RotaryEmbeddingArgs{.positions = &positions,
+                                .query = &query,
+                                .cos_sin_cache = &table,
+                                .query_out = &query,
+                                .head_size = 2 * kPairs,
+                                .interleaved = 1,
+                                .time_section = 100,
+                                .height_section = 400,
+                                .width_section = 524},
+            kNative);
+  std::vector<double> expected;
+  for (int64_t pair = 0; pair < kPairs; ++pair) {
+    const int64_t row = pair < 100 ? 2 : pair < 500 ? 0 : 1;
+    expected.push_back(angles[row * 2 * kPairs + pair]);
+    expected.push_back(angles[row * 2 * kPairs + kPairs + pair]);
+  }
+  EXPECT_EQ(arena.Read(query), expected);
+}
+
 TEST_F(Native, AdamSpansLaunchesAndCorrectsEachParametersOwnBias) {
   constexpr int64_t kCount = 300;
   Arena arena;

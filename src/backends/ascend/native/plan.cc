@@ -56,11 +56,15 @@ Tiling Plan::AddRows(int64_t runs, int64_t rows, int64_t width,
   return tiling;
 }
 
-Tiling Plan::AddElements(int64_t runs, int64_t rows, int64_t width) {
-  if (rows > 1 && width <= kMaxPitch) return AddRows(runs, rows, width);
+Tiling Plan::AddElements(int64_t runs, int64_t rows, int64_t width,
+                         int spread) {
+  const int limit = tile_elements_ / spread / kMinPitch * kMinPitch;
+  if (rows > 1 && width <= kMaxPitch / spread) {
+    return AddRows(runs, rows, width, limit / PitchFor(width));
+  }
   // The least piece that is worth a transfer of its own.
   constexpr int64_t kMinChunk = 512;
-  const int piece = PieceSize(runs * rows * width, cores_, tile_elements_);
+  const int piece = PieceSize(runs * rows * width, cores_, limit);
   const int64_t chunks = std::max<int64_t>(CeilDiv(width, piece), 1);
   const int64_t pitch =
       std::max(RoundUp(CeilDiv(width, chunks), kMinPitch), kMinChunk);

@@ -21,8 +21,9 @@ class Plan {
   // depend on the width alone.
   Tiling AddRows(int64_t runs, int64_t rows, int64_t width,
                  int max_height = kMaxTileRows);
-  // For independent elements: any core takes any chunk.
-  Tiling AddElements(int64_t runs, int64_t rows, int64_t width);
+  // For independent elements: any core takes any chunk. A tile still fits with
+  // `spread` times its pitch.
+  Tiling AddElements(int64_t runs, int64_t rows, int64_t width, int spread = 1);
   // For work down columns: one core takes all tiles of a chunk.
   Tiling AddColumns(int64_t rows, int64_t width);
 

@@ -2,7 +2,6 @@
 #include "ops/rotary.h"
 
 #include "backends/ascend/native/weight_gradient.h"
-#include "backends/ascend/rotary_limits.h"
 
 namespace treadle::ascend::native {
 namespace {
@@ -22,6 +21,14 @@ int64_t ChannelsToMove(const RotaryProblem& p) {
   const bool in_place =
       p.query.in.data == p.query.out.data && p.key.in.data == p.key.out.data;
   return in_place && !p.normalize ? p.rotary_dim : p.head_size;
+}
+
+RotarySections SectionsOf(const Sections& sections) {
+  return {.axes = sections ? Sections::kAxes : 1,
+          .pairs = {static_cast<int32_t>(sections.time),
+                    static_cast<int32_t>(sections.height),
+                    static_cast<int32_t>(sections.width)},
+          .interleaved = sections.interleaved};
 }
 
 RotaryArgs Describe(const RotaryProblem& p) {
@@ -44,6 +51,7 @@ RotaryArgs Describe(const RotaryProblem& p) {
   args.cos = MatrixOfTable(p, p.cos);
   args.sin = MatrixOfTable(p, p.sin);
   args.positions = MatrixOfHeads(p.positions);
+  args.sections = SectionsOf(p.sections);
   args.max_position = p.max_position;
   args.pairs = static_cast<int32_t>(p.rotary_dim / 2);
   args.table_step = static_cast<int32_t>(p.cos.step);
@@ -56,19 +64,15 @@ RotaryArgs Describe(const RotaryProblem& p) {
 }
 
 struct Rotary : KernelProvider {
-  template <typename Args>
-  static Answer Accepts(const Context& /*context*/, const Args& a) {
-    if (const char* obstacle = OptionObstacle(a)) return Refuse(obstacle);
-    return AcceptLayout(Lower(a));
-  }
-
-  static Answer AcceptLayout(const RotaryProblem& p) {
+  static Answer Accepts(const Context& /*context*/, const RotaryProblem& p) {
     if (ChannelsToMove(p) > kMaxPitch) {
       return Refuse("a head has more than 2048 channels");
     }
-    // An interleaved, pre-gathered table holds each value twice.
+    // An interleaved, pre-gathered table holds each value twice. With sections,
+    // a tile would not hold three such rows.
+    const int64_t max_step = p.sections ? 1 : 2;
     if (p.rotary_dim > 2 &&
-        (p.cos.step != p.sin.step || (p.cos.step != 1 && p.cos.step != 2))) {
+        (p.cos.step != p.sin.step || p.cos.step < 1 || p.cos.step > max_step)) {
       return Refuse("the last axis of a table needs stride 1");
     }
     return AcceptAdjacent({p.query.in, p.query.out, p.query.weight, p.key.in,
@@ -90,11 +94,9 @@ struct WeightGradients {
 };
 
 struct QkNormRotaryBackward : KernelProvider {
-  static Answer Accepts(const Context& /*context*/,
-                        const QkNormRotaryBackwardArgs& a) {
-    if (const char* obstacle = OptionObstacle(a)) return Refuse(obstacle);
-    const QkNormRotaryBackwardProblem p = Lower(a);
-    const Answer rotation = Rotary::AcceptLayout(p.rotation);
+  static Answer Accepts(const Context& context,
+                        const QkNormRotaryBackwardProblem& p) {
+    const Answer rotation = Rotary::Accepts(context, p.rotation);
     if (rotation.fit == TREADLE_FIT_NO) return rotation;
     const WeightGradients gradients(p, Describe(p.rotation).layout.cores);
     return AcceptAdjacent({p.query, p.key, p.grad_q_weight, p.grad_k_weight},

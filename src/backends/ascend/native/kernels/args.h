@@ -85,16 +85,19 @@ struct NormArgs {
   Tiling tiling;
   OuterAxes axes;
   Matrix x, residual, sum, out, rstd;
+  Matrix gate;  // Optional: its SiLU multiplies the result.
   Strip weight;
   NormSettings settings;
 };
 
 struct NormBackwardArgs {
-  static constexpr Footprint kFootprint{3, 4, 2, 3};
+  static constexpr Footprint kFootprint{3, 5, 2, 3};
   Layout layout;
   Tiling tiling;
   OuterAxes axes;
-  Matrix grad_out, grad_sum, x, rstd, grad_x, grad_residual;
+  Matrix grad_out, grad_sum, x, grad_x, grad_residual;
+  Matrix rstd;             // If it is absent, the kernel finds it.
+  Matrix gate, grad_gate;  // Both or neither.
   Strip weight;
   Strip shares;  // Optional: each core's share of the weight's gradient.
   NormSettings settings;
@@ -110,14 +113,30 @@ struct SumRowsArgs {
 
 enum class Gate : int32_t { kSilu, kGeluTanh, kGeluErf };
 
+// As SiluOptions of ops/activation.h.
+struct SiluSettings {
+  bool has_limit;
+  float limit;
+  int32_t limit_bits;
+  float alpha, up_offset;
+};
+
+// How a gate and its value, or their gradients, lie. If their columns
+// alternate, the gate's Matrix describes both, with rows of twice the width.
+enum class Pairing : int32_t { kApart, kGateFirst, kValueFirst };
+
 // With grad_out it is the backward, and `out` is optional.
 struct GatedArgs {
-  static constexpr Footprint kFootprint{3, 5, 0, 0};
+  static constexpr Footprint kFootprint{3, 6, 0, 0};
+  // If any columns alternate: those six at half the size, and four more.
+  static constexpr Footprint kAlternatingFootprint{3, 7, 0, 0};
   Layout layout;
   Tiling tiling;
   OuterAxes axes;
   Matrix gate, value, out, grad_out, grad_gate, grad_value;
   Gate activation;
+  SiluSettings silu;
+  Pairing inputs, gradients;
 };
 
 // A run is one token, and its rows are heads.
@@ -130,13 +149,22 @@ struct RotaryHeads {
 
 enum class HeadNorm : int32_t { kNone, kBefore, kGradientAfter };
 
+// As Sections of ops/rotary.h.
+struct RotarySections {
+  static constexpr int kMaxAxes = 3;
+  int32_t axes;  // Of positions: 1, or kMaxAxes with sections.
+  int32_t pairs[kMaxAxes];
+  bool interleaved;
+};
+
 struct RotaryArgs {
   static constexpr Footprint kFootprint{3, 4, 7, 3};
   Layout layout;
   OuterAxes axes;
   RotaryHeads sides[2];  // With one width and pitch.
   Matrix cos, sin;       // A position, if there is one, picks the row.
-  Matrix positions;
+  Matrix positions;      // A token has one row for each axis.
+  RotarySections sections;
   int64_t max_position;
   int32_t pairs;
   int32_t table_step;  // Between the values of successive pairs.

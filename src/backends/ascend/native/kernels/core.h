@@ -54,6 +54,7 @@ class Core {
   // negative offset, which the checker reports even for a small tile.
   AICORE Buffer Allocate(int elements) { return free_bytes_ -= 4 * elements; }
   AICORE Buffer AllocateTile() { return Allocate(tile_elements_); }
+  AICORE Buffer AllocateHalfTile() { return Allocate(tile_elements_ / 2); }
   AICORE Buffer AllocateColumn() { return Allocate(kMaxTileRows); }
 
   // Loads and widens. Row i stops after `first_columns + i` columns; what lies
@@ -91,7 +92,8 @@ class Core {
     wait_flag(PIPE_MTE3, PIPE_MTE2, Event(0));
   }
 
-  // Lets later arithmetic read what SetValue has written.
+  // Lets later arithmetic read what SetValue has written. A kernel may call it
+  // once, since nothing tells the scalar pipe that the flag is free again.
   AICORE static void AwaitScalars() {
     set_flag(PIPE_S, PIPE_V, Event(0));
     wait_flag(PIPE_S, PIPE_V, Event(0));

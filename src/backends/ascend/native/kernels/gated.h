@@ -2,7 +2,8 @@
 #ifndef TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_GATED_H_
 #define TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_GATED_H_
 
-#include "backends/ascend/native/kernels/core.h"
+#include "backends/ascend/native/kernels/alternation.h"
+#include "backends/ascend/native/kernels/swish.h"
 
 namespace treadle::ascend::native {
 
@@ -11,57 +12,106 @@ class GatedKernel {
   AICORE GatedKernel(Core& core, const GatedArgs& args)
       : core_(core),
         a_(args),
-        gate_(core.AllocateTile()),
-        active_(core.AllocateTile()),
-        slope_(core.AllocateTile()),
-        t_(core.AllocateTile()),
-        u_(core.AllocateTile()),
-        backward_(IsGiven(args.grad_out)) {}
+        alternation_(core),
+        gate_(AllocateOperand()),
+        value_(AllocateOperand()),
+        active_(AllocateOperand()),
+        t_(AllocateOperand()),
+        u_(AllocateOperand()),
+        slope_(AllocateOperand()),
+        backward_(IsGiven(args.grad_out)) {
+    if (HasAlternation()) alternation_.Prepare(args, slope_, u_);
+  }
 
   // Every input is read before an output, which may replace it, is written.
   AICORE void Run(const Place& place) {
     const Region tile = place.region();
-    core_.Read(tile, gate_, place.In(a_.gate, a_.axes));
-    if (a_.activation == Gate::kSilu) Sigmoid(tile, gate_);
+    if (a_.inputs == Pairing::kApart) {
+      core_.Read(tile, gate_, place.In(a_.gate, a_.axes));
+      core_.Read(tile, value_, place.In(a_.value, a_.axes));
+    } else {
+      alternation_.Read(tile, gate_, value_, place.InPairs(a_.gate, a_.axes));
+    }
+    if (a_.activation == Gate::kSilu) Silu(tile);
     if (a_.activation == Gate::kGeluTanh) GeluTanh(tile);
     if (a_.activation == Gate::kGeluErf) GeluErf(tile);
 
-    const Buffer value = t_, dy = u_;
-    core_.Read(tile, value, place.In(a_.value, a_.axes));
+    const Buffer up = Up(tile);
     if (backward_) {
-      core_.Read(tile, dy, place.In(a_.grad_out, a_.axes));
-      tile.Mul(slope_, slope_, value);
-      tile.Mul(slope_, slope_, dy);
-      core_.Write(tile, place.In(a_.grad_gate, a_.axes), slope_);
-      tile.Mul(dy, dy, active_);
-      core_.Write(tile, place.In(a_.grad_value, a_.axes), dy);
+      core_.Read(tile, u_, place.In(a_.grad_out, a_.axes));
+      tile.Mul(slope_, slope_, up);
+      tile.Mul(slope_, slope_, u_);
+      tile.Mul(u_, u_, active_);
     }
     if (IsGiven(a_.out)) {
-      tile.Mul(value, value, active_);
-      core_.Write(tile, place.In(a_.out, a_.axes), value);
+      tile.Mul(active_, active_, up);
+      core_.Write(tile, place.In(a_.out, a_.axes), active_);
     }
+    if (backward_) WriteGradients(place);
   }
 
  private:
+  AICORE bool HasAlternation() const {
+    return a_.inputs != Pairing::kApart || a_.gradients != Pairing::kApart;
+  }
+
+  AICORE Buffer AllocateOperand() const {
+    return HasAlternation() ? core_.AllocateHalfTile() : core_.AllocateTile();
+  }
+
+  // The gate's is in slope_, and the value's in u_.
+  AICORE void WriteGradients(const Place& place) {
+    const Region tile = place.region();
+    if (a_.silu.has_limit) {
+      tile.ClearWhereAbove(slope_, gate_, a_.silu.limit_bits, t_);
+      tile.Abs(value_, value_);
+      tile.ClearWhereAbove(u_, value_, a_.silu.limit_bits, t_);
+    }
+    if (a_.gradients == Pairing::kApart) {
+      core_.Write(tile, place.In(a_.grad_gate, a_.axes), slope_);
+      core_.Write(tile, place.In(a_.grad_value, a_.axes), u_);
+    } else {
+      alternation_.Write(tile, place.InPairs(a_.grad_gate, a_.axes));
+    }
+  }
+
+  // The value after its limit and offset. It is value_ itself or t_.
+  AICORE Buffer Up(const Region& tile) const {
+    Buffer up = value_;
+    if (a_.silu.has_limit) {
+      tile.AtLeast(t_, up, -a_.silu.limit);
+      tile.AtMost(t_, t_, a_.silu.limit);
+      up = t_;
+    }
+    if (a_.silu.up_offset == 0) return up;
+    tile.Shift(t_, up, a_.silu.up_offset);
+    return t_;
+  }
+
+  // Each activation leaves its value in active_ and, for the backward, its
+  // slope in slope_. It may use t_ and u_.
+  AICORE void Silu(const Region& tile) const {
+    Buffer capped = gate_;
+    if (a_.silu.has_limit) {
+      tile.AtMost(active_, gate_, a_.silu.limit);
+      capped = active_;
+    }
+    if (a_.silu.alpha == 1) {
+      const Swish swish(tile, active_, capped, capped, t_);
+      if (backward_) swish.FindSlope(slope_);
+      return;
+    }
+    tile.Scale(t_, capped, a_.silu.alpha);
+    const Swish swish(tile, active_, capped, t_, t_);
+    if (!backward_) return;
+    tile.Fill(u_, a_.silu.alpha);
+    swish.FindSlope(slope_, u_);
+  }
+
   // Beyond this either GELU is 0 or the identity, and powers could overflow.
   AICORE void ClampGate(const Region& tile, Buffer out) const {
     tile.AtLeast(out, gate_, -30);
     tile.AtMost(out, out, 30);
-  }
-
-  // gate * p for p = sigmoid(z). Its slope is p + gate * p * (1 - p) * z',
-  // where z' is 1 for SiLU and otherwise comes in u_.
-  AICORE void Sigmoid(const Region& tile, Buffer z) const {
-    tile.Scale(t_, z, -1);
-    tile.Exp(t_, t_);
-    tile.Shift(t_, t_, 1);
-    tile.Div(active_, gate_, t_);
-    if (!backward_) return;
-    tile.Invert(slope_, t_);
-    tile.Affine(t_, slope_, -1, 1);
-    tile.Mul(t_, t_, active_);
-    if (a_.activation != Gate::kSilu) tile.Mul(t_, t_, u_);
-    tile.Add(slope_, slope_, t_);
   }
 
   // (1 + tanh(y)) / 2 is sigmoid(2y), which does not cancel for negative y.
@@ -73,7 +123,8 @@ class GatedKernel {
     if (backward_) tile.Affine(u_, t_, 3 * kCubic, kLinear);
     tile.Affine(t_, t_, kCubic, kLinear);
     tile.Mul(t_, t_, active_);
-    Sigmoid(tile, t_);
+    const Swish swish(tile, active_, gate_, t_, t_);
+    if (backward_) swish.FindSlope(slope_, u_);
   }
 
   AICORE void HornerStep(const Region& tile, float coefficient) const {
@@ -120,7 +171,9 @@ class GatedKernel {
 
   Core& core_;
   const GatedArgs& a_;
-  Buffer gate_, active_, slope_, t_, u_;
+  Alternation alternation_;
+  Buffer gate_, value_, active_, t_;
+  Buffer u_, slope_;  // Side by side, for Alternation.
   bool backward_;
 };
 

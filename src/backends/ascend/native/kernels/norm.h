@@ -1,9 +1,11 @@
 // The norms and their gradients. Each makes two passes over a row's chunks, and
-// a row of one chunk stays in the buffer between them.
+// a row of one chunk stays in the buffer between them. A gradient that is not
+// given rstd finds it in one more pass.
 #ifndef TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_NORM_H_
 #define TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_NORM_H_
 
 #include "backends/ascend/native/kernels/normalizer.h"
+#include "backends/ascend/native/kernels/swish.h"
 
 namespace treadle::ascend::native {
 
@@ -17,6 +19,13 @@ AICORE inline void ReadNormInput(Core& core, const NormArgs& a,
   core.Read(tile, norm.spare(), place.In(a.residual, a.axes));
   tile.Add(x, x, norm.spare());
   tile.Round(x, a.sum.first.dtype, norm.scratch());
+}
+
+// Leaves the SiLU of the gate in norm.spare().
+AICORE inline Swish ReadGate(Core& core, const Normalizer& norm,
+                             const Region& tile, const Strip& gate) {
+  core.Read(tile, norm.spare(), gate);
+  return Swish(tile, norm.spare(), norm.spare(), norm.spare(), norm.scratch());
 }
 
 AICORE inline void Run(Core& core, const NormArgs& a) {
@@ -47,6 +56,10 @@ AICORE inline void Run(Core& core, const NormArgs& a) {
       }
       core.Write(tile, place.In(a.sum, a.axes), x);
       norm.Normalize(tile, x, dtype);
+      if (IsGiven(a.gate)) {
+        ReadGate(core, norm, tile, place.In(a.gate, a.axes));
+        tile.Mul(x, x, norm.spare());
+      }
       core.Write(tile, place.In(a.out, a.axes), x);
     }
   }
@@ -60,6 +73,7 @@ class NormBackwardKernel {
         norm_(core, args.settings, args.tiling.pitch),
         dy_(core.AllocateTile()),
         x_(core.AllocateTile()),
+        grad_gate_(core.AllocateTile()),
         share_(core.Allocate(args.tiling.pitch)),
         stored_share_(Offset(args.shares, core.index(), 0)),
         wide_(args.tiling.chunks > 1) {}
@@ -76,7 +90,11 @@ class NormBackwardKernel {
       const int rows = first.region().rows();
       const bool resumes = i != core_.index();
       if (wide_ && resumes && IsGiven(stored_share_)) Core::AwaitStores();
-      core_.Read(Region(rows), norm_.rstd(), first.In(a_.rstd, a_.axes));
+      if (IsGiven(a_.rstd)) {
+        core_.Read(Region(rows), norm_.rstd(), first.In(a_.rstd, a_.axes));
+      } else {
+        FindRstd(first);
+      }
       norm_.ClearSums(rows);
       for (int64_t chunk = 0; chunk < tiling.chunks; ++chunk) {
         Reduce(first.Chunk(chunk), resumes);
@@ -89,11 +107,29 @@ class NormBackwardKernel {
   }
 
  private:
+  AICORE void FindRstd(const Place& first) {
+    const int rows = first.region().rows();
+    norm_.ClearSums(rows);
+    for (int64_t chunk = 0; chunk < a_.tiling.chunks; ++chunk) {
+      const Place place = first.Chunk(chunk);
+      core_.Read(place.region(), x_, place.In(a_.x, a_.axes));
+      norm_.AddDots(place.region(), x_, x_);
+    }
+    norm_.FindRstd(rows);
+  }
+
   AICORE void Read(const Place& place, bool add_to_share) {
     const Region tile = place.region();
     core_.Read(tile, dy_, place.In(a_.grad_out, a_.axes));
-    core_.Read(tile, x_, place.In(a_.x, a_.axes));
+    const bool has_x = !wide_ && !IsGiven(a_.rstd);  // From FindRstd.
+    if (!has_x) core_.Read(tile, x_, place.In(a_.x, a_.axes));
     if (wide_) norm_.ReadWeight(a_.weight, place.column(), tile.columns());
+    if (IsGiven(a_.gate)) {
+      ReadGate(core_, norm_, tile, place.In(a_.gate, a_.axes))
+          .FindSlope(grad_gate_);
+      tile.Mul(grad_gate_, grad_gate_, dy_);
+      tile.Mul(dy_, dy_, norm_.spare());
+    }
     norm_.BeginGradient(tile, dy_, x_, add_to_share, share_);
   }
 
@@ -117,6 +153,11 @@ class NormBackwardKernel {
   AICORE void WriteGradient(const Place& place) {
     const Region tile = place.region();
     if (wide_) Read(place, false);
+    if (IsGiven(a_.gate)) {
+      tile.Mul(grad_gate_, grad_gate_, x_);
+      norm_.MulByWeight(tile, grad_gate_);
+      core_.Write(tile, place.In(a_.grad_gate, a_.axes), grad_gate_);
+    }
     norm_.EndGradient(tile, dy_, x_);
     if (IsGiven(a_.grad_sum)) {
       core_.Read(tile, x_, place.In(a_.grad_sum, a_.axes));
@@ -129,7 +170,7 @@ class NormBackwardKernel {
   Core& core_;
   const NormBackwardArgs& a_;
   Normalizer norm_;
-  Buffer dy_, x_, share_;
+  Buffer dy_, x_, grad_gate_, share_;
   Strip stored_share_;
   bool wide_;
 };

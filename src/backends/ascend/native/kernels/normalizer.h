@@ -53,10 +53,14 @@ class Normalizer {
     column.Invert(rstd_, sums_);
   }
 
+  AICORE void MulByWeight(const Region& tile, Buffer x) const {
+    tile.MulByRow(x, weight_);
+  }
+
   AICORE void Normalize(const Region& tile, Buffer x, int32_t dtype) const {
     tile.MulByColumn(x, rstd_);
     if (settings_.round_before_weight) tile.Round(x, dtype, scratch_);
-    tile.MulByRow(x, weight_);
+    MulByWeight(tile, x);
   }
 
   // Turns x into n = x * r, and dy into dy * weight. Before that, if asked, it
@@ -68,7 +72,7 @@ class Normalizer {
       tile.Mul(product_, dy, x);
       tile.AddRowsTo(share, product_);
     }
-    tile.MulByRow(dy, weight_);
+    MulByWeight(tile, dy);
   }
 
   // Once AddDots has seen those two for the whole row, turns dy into dx.

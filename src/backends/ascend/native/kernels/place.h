@@ -67,6 +67,10 @@ class Place {
   AICORE Strip In(const Matrix& matrix, const OuterAxes& axes) const {
     return In(RunOf(matrix, axes));
   }
+  // In a matrix that has two columns for each of the tiling's.
+  AICORE Strip InPairs(const Matrix& matrix, const OuterAxes& axes) const {
+    return Offset(RunOf(matrix, axes), row_, 2 * column_);
+  }
 
  private:
   const Tiling* tiling_;

@@ -101,6 +101,8 @@ class Region {
   AICORE int rows() const { return rows_; }
   AICORE int columns() const { return columns_; }
   AICORE int pitch() const { return pitch_; }
+  // From the first element to the last, padding included.
+  AICORE int span() const { return (rows_ - 1) * pitch_ + columns_; }
   AICORE Buffer RowOf(Buffer tile, int row) const {
     return tile + row * pitch_ * 4;
   }
@@ -169,16 +171,9 @@ class Region {
                                   Buffer scratch) const {
     auto result = Flat<int32_t>(out), taken = Flat<int32_t>(a);
     auto weight = Flat<int32_t>(b), spare = Flat<int32_t>(scratch);
-    // The difference, clamped to [-1, 1] and squared, is 1 or 0.
     isa::TSUB(weight, weight, taken);
-    isa::TEXPANDS(spare, -1);
     VectorBarrier();
-    isa::TMINS(weight, weight, 1);
-    VectorBarrier();
-    isa::TMAX(weight, weight, spare);
-    VectorBarrier();
-    isa::TMUL(weight, weight, weight);
-    VectorBarrier();
+    MarkNonzero(b, scratch);
     // out - out * weight + a * weight, none of whose steps can overflow.
     isa::TMUL(spare, result, weight);
     VectorBarrier();
@@ -189,7 +184,36 @@ class Region {
     VectorBarrier();
   }
 
-  // out[i] = a[indices[i]], for one row. All four buffers differ.
+  // Makes `tile` 0 wherever a is above a bound that is not negative, even if it
+  // was NaN. A NaN in `a` is above nothing. It overwrites a, and all three
+  // buffers differ. Positive floats have the order of their bits.
+  AICORE void ClearWhereAbove(Buffer tile, Buffer a, int32_t bound_bits,
+                              Buffer scratch) const {
+    constexpr int32_t kInfinityBits = 0x7f800000;
+    auto result = Flat<int32_t>(tile), bits = Flat<int32_t>(a);
+    auto clamped = Flat<int32_t>(scratch);
+    // Only the bits of a number above the bound survive this clamp.
+    isa::TEXPANDS(clamped, bound_bits + 1);
+    VectorBarrier();
+    isa::TMAX(clamped, clamped, bits);
+    VectorBarrier();
+    isa::TMINS(clamped, clamped, kInfinityBits);
+    VectorBarrier();
+    isa::TSUB(bits, bits, clamped);
+    VectorBarrier();
+    MarkNonzero(a, scratch);
+    isa::TMUL(result, result, bits);
+    VectorBarrier();
+  }
+
+  AICORE void ShiftIntegers(Buffer out, Buffer a, int32_t b) const {
+    auto to = Flat<int32_t>(out), from = Flat<int32_t>(a);
+    isa::TADDS(to, from, b);
+    VectorBarrier();
+  }
+
+  // out[i] = a[indices[i]], where i counts padding too. All four buffers
+  // differ.
   AICORE void Gather(Buffer out, Buffer a, int a_count, Buffer indices,
                      [[maybe_unused]] Buffer scratch) const {
     auto to = Flat(out), from = TileAt<FlatTile<float>>(a, 1, a_count);
@@ -240,8 +264,17 @@ class Region {
     kMulByRow
   };
 
-  // From the first element to the last, padding included.
-  AICORE int span() const { return (rows_ - 1) * pitch_ + columns_; }
+  // Turns each integer into 0 if it is 0, and otherwise into 1.
+  AICORE void MarkNonzero(Buffer integers, Buffer scratch) const {
+    auto marks = Flat<int32_t>(integers), spare = Flat<int32_t>(scratch);
+    isa::TEXPANDS(spare, -1);
+    isa::TMINS(marks, marks, 1);
+    VectorBarrier();
+    isa::TMAX(marks, marks, spare);
+    VectorBarrier();
+    isa::TMUL(marks, marks, marks);
+    VectorBarrier();
+  }
 
   template <typename T = float>
   AICORE FlatTile<T> Flat(Buffer buffer) const {

@@ -2,7 +2,8 @@
 //
 // A channel becomes x * cos + partner(x) * sin, where the sine carries the
 // sign. Gathers find the partner and spread the tables, so one path serves both
-// pairings, and halves that do not start on a 32-byte boundary.
+// pairings, and halves that do not start on a 32-byte boundary. With sections,
+// the same gather also picks each pair's angle from one of three rows.
 #ifndef TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_ROTARY_H_
 #define TREADLE_BACKENDS_ASCEND_NATIVE_KERNELS_ROTARY_H_
 
@@ -24,7 +25,9 @@ class RotaryKernel {
         cos_(core.Allocate(pitch)),
         sin_(core.Allocate(pitch)),
         share_(core.Allocate(pitch)),
-        rotated_(2 * args.pairs) {
+        rotated_(2 * args.pairs),
+        table_width_((args.pairs - 1) * args.table_step + 1),
+        table_pitch_((table_width_ + 7) / 8 * 8) {
     DescribeChannels();
   }
 
@@ -53,6 +56,20 @@ class RotaryKernel {
   }
 
  private:
+  static constexpr int kMaxAxes = RotarySections::kMaxAxes;
+
+  // Which of a token's positions a pair follows.
+  AICORE int AxisOf(int pair) const {
+    const RotarySections& sections = a_.sections;
+    if (sections.axes == 1) return 0;
+    if (sections.interleaved) {
+      const int axis = pair % kMaxAxes;
+      return pair / kMaxAxes < sections.pairs[axis] ? axis : 0;
+    }
+    if (pair < sections.pairs[0]) return 0;
+    return pair < sections.pairs[0] + sections.pairs[1] ? 1 : 2;
+  }
+
   AICORE void DescribeChannels() const {
     if (rotated_ == 0) return;
     auto partners = TileAt<FlatTile<int32_t>>(partners_, 1, rotated_);
@@ -63,36 +80,51 @@ class RotaryKernel {
       const int second = first + (a_.interleaved ? 1 : a_.pairs);
       partners.SetValue(first, second);
       partners.SetValue(second, first);
-      entries.SetValue(first, pair * a_.table_step);
-      entries.SetValue(second, pair * a_.table_step);
+      const int entry = AxisOf(pair) * table_pitch_ + pair * a_.table_step;
+      entries.SetValue(first, entry);
+      entries.SetValue(second, entry);
       signs.SetValue(first, a_.inverse ? 1.0F : -1.0F);
       signs.SetValue(second, a_.inverse ? -1.0F : 1.0F);
     }
     Core::AwaitScalars();
   }
 
-  AICORE void ReadTable(Buffer out, const Strip& row) {
-    const int count = (a_.pairs - 1) * a_.table_step + 1;
-    core_.Read(Region(count), norm_.spare(), row);
-    Region(rotated_).Gather(out, norm_.spare(), count, entries_,
+  // The row of each position goes to one tile, table_pitch_ after the last.
+  AICORE void ReadTable(Buffer out, const Strip& table,
+                        const int64_t* positions) {
+    const Region rows(a_.sections.axes, table_width_, table_pitch_);
+    for (int axis = 0; axis < rows.rows(); ++axis) {
+      core_.Read(Region(table_width_), rows.RowOf(norm_.spare(), axis),
+                 Offset(table, positions[axis], 0));
+    }
+    Region(rotated_).Gather(out, norm_.spare(), rows.span(), entries_,
                             norm_.scratch());
+  }
+
+  // Returns whether all are in the table.
+  AICORE bool ReadPositions(const Place& place, int64_t* positions) const {
+    const Strip token = place.RunOf(a_.positions, a_.axes);
+    for (int axis = 0; axis < a_.sections.axes; ++axis) {
+      const uint64_t address = Offset(token, axis, 0).address;
+      const int64_t position = token.dtype == TREADLE_INT64
+                                   ? ReadScalar<int64_t>(address)
+                                   : ReadScalar<int32_t>(address);
+      if (position < 0 || position >= a_.max_position) return false;
+      positions[axis] = position;
+    }
+    return true;
   }
 
   AICORE void ReadTables(const Place& place) {
     const Region row(rotated_);
-    int64_t position = 0;
-    if (IsGiven(a_.positions)) {
-      const Strip at = place.RunOf(a_.positions, a_.axes);
-      position = at.dtype == TREADLE_INT64 ? ReadScalar<int64_t>(at.address)
-                                           : ReadScalar<int32_t>(at.address);
-      if (position < 0 || position >= a_.max_position) {
-        row.Fill(cos_, __builtin_nanf(""));
-        row.Fill(sin_, 0);
-        return;
-      }
+    int64_t positions[kMaxAxes] = {};
+    if (IsGiven(a_.positions) && !ReadPositions(place, positions)) {
+      row.Fill(cos_, __builtin_nanf(""));
+      row.Fill(sin_, 0);
+      return;
     }
-    ReadTable(cos_, Offset(place.RunOf(a_.cos, a_.axes), position, 0));
-    ReadTable(sin_, Offset(place.RunOf(a_.sin, a_.axes), position, 0));
+    ReadTable(cos_, place.RunOf(a_.cos, a_.axes), positions);
+    ReadTable(sin_, place.RunOf(a_.sin, a_.axes), positions);
     row.Mul(sin_, sin_, signs_);
   }
 
@@ -134,6 +166,7 @@ class RotaryKernel {
   Buffer heads_, x_;
   Buffer partners_, entries_, signs_, cos_, sin_, share_;
   int rotated_;
+  int table_width_, table_pitch_;  // The pitch is whole blocks of 32 bytes.
 };
 
 AICORE inline void Run(Core& core, const RotaryArgs& args) {
