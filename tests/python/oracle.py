@@ -48,10 +48,10 @@ def on_threads(count, function, *arguments):
         torch.set_num_threads(before)
 
 
-def run_python(code, **options):
+def run_python(code, timeout=300, **options):
     """Runs the code in a fresh process, and returns what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 

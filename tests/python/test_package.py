@@ -16,7 +16,7 @@ from treadle import _native
 
 ROOT = Path(__file__).parents[2]
 MODULES = ["", ".nn", ".optim", ".compat.infini_ops", ".compat.sgl", ".compat.te_fl"]
-MODULES += [".compat.flash_attn"]
+MODULES += [".compat.flash_attn", ".compat.vllm"]
 # TRL needs Python 3.11.
 HAS_TRL = importlib.util.find_spec("trl") is not None
 MODULES += [".compat.trl"] if HAS_TRL else []
