@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treadle.bench import formulas
 
-_SCORES_IN_A_BLOCK = {"cpu": 1 << 22, "cuda": 1 << 27}
+_SCORES_IN_A_BLOCK = {"cpu": 1 << 22, "cuda": 1 << 27, "npu": 1 << 27}
 
 
 def _blocks(

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from treadle.bench import formulas
+from treadle.bench import formulas, npu_peers
 from treadle.bench.work import Function, NotServed
 
 _BACK_ENDS = {
@@ -151,4 +151,5 @@ def peers_for(
     else:
         peers["eager"] = functools.partial(_sdpa, repeats=False, is_causal=causal)
         peers |= {name: functools.partial(_by_back_end, name, causal) for name in _BACK_ENDS}
+        peers["torch_npu"] = functools.partial(npu_peers.attention, causal=causal)
     return peers

@@ -15,7 +15,7 @@ from treadle.bench import attention_blocks, attention_peers, formulas
 from treadle.bench.cases import OPERATORS, Case, Shape, document_lengths, without_variant
 from treadle.bench.memory import Memory
 from treadle.bench.results import UNQUANTISED
-from treadle.bench.work import Builder, Work, native_call, native_work, size_of
+from treadle.bench.work import Builder, Work, host_copies, native_call, native_work, size_of
 
 _WINDOW = 1024  # Gemma 3's.
 _SOFTCAP = 50.0  # Gemma 2's.
@@ -59,6 +59,7 @@ def _attention(op: str, memory: Memory, shape: Shape) -> Work:
     lse = memory.empty(*tokens, heads, dtype=torch.float32)
     hints = dict.fromkeys(("max_query", "max_key"), max(lengths) if variant == "packed" else 0)
     members = inputs | options | hints | {"out": out, "lse": lse}
+    members |= host_copies(query_starts=options.get("query_starts"))
     forward = functools.partial(native_call("attention"), **members)
     peers = attention_peers.peers_for(inputs["query"], options, lengths, "sinks" in inputs)
     blocks = functools.partial(attention_blocks.attend, **inputs, **options, dtype=torch.float32)
@@ -112,7 +113,7 @@ def _paged_attention(op: str, memory: Memory, shape: Shape) -> Work:
     return Work(
         formulas.paged_attention,
         (query, *caches, table, length),
-        functools.partial(call, out=out, **scales),
+        functools.partial(call, out=out, **scales, **host_copies(lengths=lengths)),
         [out],
         options=scales,
         bytes_read=cached + size_of(query, table, lengths),

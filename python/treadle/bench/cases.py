@@ -14,11 +14,11 @@ Shape = tuple[int, ...]
 DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
 LAYOUTS = ("dense", "strided", "unaligned")
-SUITES = ("quick", "sweep", "between", "spot")
+SUITES = ("quick", "sweep", "between", "spot", "brief")
 # PyTorch's kernels for attention: three back ends of scaled_dot_product_attention, varlen_attn and
 # compiled FlexAttention.
 ATTENTION_PEERS = ("cudnn", "flash", "efficient", "varlen", "flex")
-PEERS = ("eager", "compile", "liger", "flashinfer", "trl", "fla", *ATTENTION_PEERS)
+PEERS = ("eager", "compile", "liger", "flashinfer", "trl", "fla", *ATTENTION_PEERS, "torch_npu")
 
 # On the CPU a suite leaves out larger cases, which would take too long.
 _CPU_TENSOR_BYTES = 128 << 20
@@ -425,6 +425,17 @@ OPERATORS = {
     "call_out": Operator(CALL),
 }
 
+# The suite of `treadle report`: a small and a large call of the common operators.
+_BRIEF: dict[str, Sequence[Shape]] = {
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "silu_and_mul"), ((8, 4096), (4096, 4096))),
+    **dict.fromkeys(("rms_norm_backward", "silu_and_mul_backward"), ((4096, 4096),)),
+    "apply_rotary": ((8, 32, 8, 128), (4096, 32, 8, 128)),
+    **dict.fromkeys(
+        ("attention", "attention_backward"), ((1, 256, 8, 4, 128), (2, 2048, 16, 8, 128))
+    ),
+    "linear": ((8, 4096, 4096), (4096, 4096, 4096)),
+}
+
 
 def document_lengths(tokens: int, context: int) -> list[int]:
     """Log-normal lengths that add up to `tokens`. For a context of 16384 the median is 667."""
@@ -482,7 +493,8 @@ def match_operators(patterns: Sequence[str]) -> list[str]:
 
 def _suite_cases(op: str, suite: str) -> Iterator[Case]:
     family = OPERATORS[op].family
-    yield from (Case(op, shape) for shape in getattr(family, suite))
+    shapes = _BRIEF.get(op, ()) if suite == "brief" else getattr(family, suite)
+    yield from (Case(op, shape) for shape in shapes)
     if suite == "sweep" and op == "rms_norm":
         yield from (Case(op, shape, "f32") for shape in _F32_NORMS)
     if suite == "spot" and family is not CALL:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 import treadle
+from treadle import _native
 from treadle.bench import (
     attention_work,
     check,
@@ -26,7 +28,7 @@ from treadle.bench import (
 )
 from treadle.bench.cases import DTYPES, Case, without_variant
 from treadle.bench.memory import Memory, duplicate
-from treadle.bench.results import EAGER_F32, LIMIT, OURS, Environment, Row
+from treadle.bench.results import EAGER_F32, LIMIT, OURS, REFUSED, Environment, Row
 from treadle.bench.work import NotServed, Work, public_work
 
 _BUILDERS = {
@@ -58,7 +60,7 @@ class Session:
     def __init__(
         self, device: str | None, peer_names: Sequence[str], providers: Sequence[str] = ()
     ) -> None:
-        self._device = hardware.find_device(device)
+        self._device = hardware.find_device(device, takes_npu=True)
         self._peers = [name for name in peer_names if peers.is_available(name, self._device)]
         self._providers = providers
         self._cache_bytes = hardware.cache_bytes(self._device)
@@ -74,6 +76,8 @@ class Session:
             self._stack.enter_context(torch.cuda.device(self._device))
             self._stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
             self._stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        elif self._device.type == "npu":
+            torch.npu.set_device(self._device)
         if {"compile", "flex"}.intersection(self._peers):
             self._stack.enter_context(peers.compiler_settings())
         return self
@@ -123,6 +127,9 @@ class Session:
 
     def _fill_row(self, row: Row, skipped: Collection[str]) -> None:
         case = row.case
+        if self._lacks(without_variant(case.op)):
+            # PyTorch may be unable even to make its inputs there.
+            raise treadle.UnsupportedError("no provider has this operator")
         memory = self._memory_for(case)
         work = build(case, memory)
         row.bytes, row.flops = work.bytes_moved, work.flops
@@ -190,7 +197,7 @@ class Session:
             columns |= {EAGER_F32: peer} if "eager" in columns else {}
         columns |= {name: ours for name in (OURS, *self._providers) if name in (OURS, *served)}
         columns |= dict.fromkeys(work.other_forms, other_form)
-        columns |= {LIMIT: probe} if work.has_limit else {}
+        columns |= {LIMIT: probe} if work.has_limit and not self._lacks("stream_probe") else {}
         for column, measure in columns.items():
             if column in skipped:
                 row.errors[column] = "skipped after a crash on another shape"
@@ -199,20 +206,33 @@ class Session:
         if not self.fatal_column:
             row.microseconds |= timing.in_turns(samplers)
 
+    def _lacks(self, op: str) -> bool:
+        return (
+            self._device.type == "npu"
+            and op in _native.operator_names()
+            and not treadle.providers(op, self._device)
+        )
+
+    def _is_refusal(self, error: Exception) -> bool:
+        """Only an NPU may refuse a valid call. A reason with "error: " is a failure of CANN."""
+        is_unsupported = isinstance(error, treadle.UnsupportedError)
+        return self._device.type == "npu" and is_unsupported and "error: " not in str(error)
+
     def _attempt(self, row: Row, column: str, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
-            text = " ".join(str(error).split())[:300]
-            is_wrong = isinstance(error, check.WrongResult)
-            row.errors[column] = text if is_wrong else f"{type(error).__name__}: {text}"
+            # Providers that lack the operator would crowd out the reason.
+            text = re.sub(r"\w+ not implemented: [^.]*\.?", "", str(error))
+            text = " ".join(text.split())[:300]
+            kind = "" if isinstance(error, check.WrongResult) else f"{type(error).__name__}: "
+            row.errors[column] = (REFUSED if self._is_refusal(error) else kind) + text
             if isinstance(error, timing.CaptureError) or not self._device_works():
                 self.fatal_column = column
 
     def _device_works(self) -> bool:
         try:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize()
+            hardware.synchronize(self._device)
         except RuntimeError:
             return False
         return True
@@ -236,13 +256,13 @@ class Session:
         check.check(work.decode(result), expected, max(work.precision, rounding * allowance))
 
     def _sampler(self, calls: timing.Calls) -> timing.Sampler:
-        if self._device.type == "cpu":
-            return timing.wall_clock_sampler(calls)
+        if self._device.type != "cuda":
+            return timing.wall_clock_sampler(calls, self._device)
         self._graphs = self._graphs or timing.GraphTimer()
         return self._graphs.sampler(calls)
 
     def _time(self, work: Work, calls: timing.Calls) -> float:
-        if self._device.type == "cpu" or work.by_wall_clock:
+        if self._device.type != "cuda" or work.by_wall_clock:
             return timing.by_wall_clock(calls, self._device)
         self._graphs = self._graphs or timing.GraphTimer()
         return self._graphs.time(calls, max(work.bytes_moved, work.flops / _FLOPS_PER_BYTE))

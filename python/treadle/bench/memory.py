@@ -27,8 +27,13 @@ class _Buffer:
     def take(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0
     ) -> torch.Tensor:
-        start = self.used
-        size = (offset + (shape[0] * strides[0] if shape else 1)) * dtype.itemsize
+        count = offset + (shape[0] * strides[0] if shape else 1)
+        if self._device.type == "npu":
+            # torch_npu keeps a shape and a dtype for each storage, so tensors do not share one.
+            make = torch.empty if self._random_dtype is None else torch.randn
+            data = make(count, dtype=dtype, device=self._device)
+            return data.as_strided(shape, strides, offset).detach()
+        start, size = self.used, count * dtype.itemsize
         self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
         if self.used > self._storage.nbytes():
             self._grow(max(self.used, self._storage.nbytes() * 3 // 2))

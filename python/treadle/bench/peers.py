@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from treadle.bench import formulas
+from treadle.bench import formulas, npu_peers
 from treadle.bench.cases import ATTENTION_PEERS
 from treadle.bench.formulas import EPS
 from treadle.bench.work import Function
@@ -23,6 +23,7 @@ _LIBRARIES = {
     "flashinfer": ("flashinfer", "flashinfer-python"),
     "trl": ("trl", "trl"),
     "fla": ("fla", "fla-core"),
+    "torch_npu": ("torch_npu", "torch-npu"),
 }
 
 
@@ -32,6 +33,8 @@ class Peer(NamedTuple):
 
 
 def is_available(name: str, device: torch.device) -> bool:
+    if name == "torch_npu":
+        return device.type == "npu"
     if name not in _LIBRARIES:
         return device.type == "cuda" or name not in ATTENTION_PEERS
     return device.type == "cuda" and importlib.util.find_spec(_LIBRARIES[name][0]) is not None
@@ -125,6 +128,9 @@ def find(name: str, formula: Function, needs_gradients: bool) -> Peer | None:
         return _liger().get(formula)
     if name == "flashinfer":
         return None if needs_gradients else _flashinfer().get(formula)
+    if name == "torch_npu":
+        function = npu_peers.find(formula, needs_gradients)
+        return None if function is None else Peer(function)
     if name == "trl":
         return (
             Peer(_trl_log_probs) if inspect.unwrap(formula) is formulas.linear_log_probs else None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from treadle.bench.cases import PEERS, Case
 from treadle.bench.groups import GROUPS
-from treadle.bench.results import EAGER_F32, LIMIT, OURS, Environment, Row
+from treadle.bench.results import EAGER_F32, LIMIT, OURS, REFUSED, Environment, Row
 
 # Times closer than this count as equal.
 _TIE = 0.03
@@ -48,7 +48,7 @@ def _layout(table: Table, markdown: bool) -> str:
 
 def _time(row: Row, column: str) -> str:
     if column not in row.microseconds:
-        return "failed" if column in row.errors else ""
+        return "refused" if row.is_refused(column) else "failed" if column in row.errors else ""
     time = row.microseconds[column]
     return f"{time:.{2 if time < 10 else 1 if time < 1000 else 0}f}"
 
@@ -126,15 +126,17 @@ def _loss_table(rows: Sequence[Row]) -> Table:
     return table
 
 
-def _failures(rows: Sequence[Row]) -> Iterator[str]:
+def _errors(rows: Sequence[Row], *, are_refusals: bool) -> Iterator[str]:
     groups: dict[tuple[str, str], list[Row]] = collections.defaultdict(list)
     for row in rows:
         for column in row.errors:
-            groups[row.case.op, column].append(row)
+            if row.is_refused(column) == are_refusals:
+                groups[row.case.op, column].append(row)
     for (op, column), failed in groups.items():
         first = min(failed, key=lambda row: row.errors[column].startswith("skipped"))
         others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-        yield f"- {op} {first.case.label}{others}, {column}: {first.errors[column]}"
+        reason = first.errors[column].removeprefix(REFUSED)
+        yield f"- {op} {first.case.label}{others}, {column}: {reason}"
 
 
 def document(
@@ -160,4 +162,8 @@ def render(
         f"More than {_TIE:.0%} behind the best peer": _loss_table(rows),
     }
     head = f"{environment}\nTimes are microseconds a call, in bf16 unless stated."
-    return document(head, tables, {"Failures": list(_failures(rows))}, markdown)
+    lists = {
+        "Refused": list(_errors(rows, are_refusals=True)),
+        "Failures": list(_errors(rows, are_refusals=False)),
+    }
+    return document(head, tables, lists, markdown)

@@ -19,6 +19,8 @@ OURS = "treadle"
 LIMIT = "limit"
 EAGER_F32 = "eager_f32"  # PyTorch in f32, since many CPUs have no fast 16-bit product.
 UNQUANTISED = "unquantised"  # Treadle on a cache or weight of the same values, unquantised.
+# Starts the error of a call that an NPU's providers do not serve, which is no failure.
+REFUSED = "refused: "
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,13 @@ class Row:
     @property
     def failed(self) -> bool:
         """Whether anything of Treadle's failed; a peer's failure is only reported."""
-        return any(column not in (*PEERS, EAGER_F32) for column in self.errors)
+        return any(
+            column not in (*PEERS, EAGER_F32) and not self.is_refused(column)
+            for column in self.errors
+        )
+
+    def is_refused(self, column: str) -> bool:
+        return self.errors.get(column, "").startswith(REFUSED)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from treadle.bench.hardware import synchronize
+
 # The same call on different buffers.
 Calls = Sequence[Callable[[], Any]]
 # Takes one more time of a call.
@@ -44,36 +46,32 @@ def _run_rounds(calls: Calls, rounds: int) -> None:
             results[index] = call()
 
 
-def _seconds(calls: Calls, rounds: int, on_cuda: bool) -> float:
-    if on_cuda:
-        torch.cuda.synchronize()
+def _seconds(calls: Calls, rounds: int, device: torch.device) -> float:
+    synchronize(device)
     start = time.perf_counter()
     _run_rounds(calls, rounds)
-    if on_cuda:
-        torch.cuda.synchronize()
+    synchronize(device)
     return time.perf_counter() - start
 
 
-def _rounds_of_a_sample(calls: Calls, on_cuda: bool) -> tuple[int, float]:
+def _rounds_of_a_sample(calls: Calls, device: torch.device) -> tuple[int, float]:
     """Enough rounds to time, and their seconds."""
     rounds = 1
-    while (seconds := _seconds(calls, rounds, on_cuda)) < _SAMPLE_SECONDS:
+    while (seconds := _seconds(calls, rounds, device)) < _SAMPLE_SECONDS:
         rounds *= 4
     return rounds, seconds
 
 
 def by_wall_clock(calls: Calls, device: torch.device) -> float:
-    on_cuda = device.type == "cuda"
-    rounds, first = _rounds_of_a_sample(calls, on_cuda)
+    rounds, first = _rounds_of_a_sample(calls, device)
     count = _clamp(_WALL_SECONDS / first, 3, 15)
-    samples = [_seconds(calls, rounds, on_cuda) for _ in range(count)]
+    samples = [_seconds(calls, rounds, device) for _ in range(count)]
     return statistics.median(samples) / (rounds * len(calls)) * 1e6
 
 
-def wall_clock_sampler(calls: Calls) -> Sampler:
-    """For the CPU."""
-    rounds, _ = _rounds_of_a_sample(calls, False)
-    return lambda: _seconds(calls, rounds, False) / (rounds * len(calls)) * 1e6
+def wall_clock_sampler(calls: Calls, device: torch.device) -> Sampler:
+    rounds, _ = _rounds_of_a_sample(calls, device)
+    return lambda: _seconds(calls, rounds, device) / (rounds * len(calls)) * 1e6
 
 
 def in_turns(samplers: Mapping[str, Sampler]) -> dict[str, float]:
@@ -122,7 +120,7 @@ class GraphTimer:
     def sampler(self, calls: Calls) -> Sampler:
         """For calls that may take long: the graph holds as many as fill a few milliseconds."""
         _run_rounds(calls, 1)  # The allocator's first requests are slow.
-        milliseconds = 1e3 * _seconds(calls, 1, True)
+        milliseconds = 1e3 * _seconds(calls, 1, torch.device("cuda"))
         rounds = _clamp(_GRAPH_MILLISECONDS / milliseconds, 1, 20)
         graph = self._capture(calls, rounds)
 

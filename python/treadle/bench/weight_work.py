@@ -14,7 +14,15 @@ from treadle.bench import formulas
 from treadle.bench.cases import OPERATORS, QUANTIZED, Shape
 from treadle.bench.memory import Memory
 from treadle.bench.results import UNQUANTISED
-from treadle.bench.work import Builder, Function, Work, native_call, native_work, size_of
+from treadle.bench.work import (
+    Builder,
+    Function,
+    Work,
+    host_copies,
+    native_call,
+    native_work,
+    size_of,
+)
 
 # Up to this many rows, reading the weight takes a product longer than the arithmetic does.
 _MEMORY_BOUND_ROWS = 8
@@ -222,7 +230,9 @@ def _decode_attention(op: str, memory: Memory, shape: Shape) -> Work:
     query, out = memory.random(batch, heads, head_size), memory.empty(batch, heads, head_size)
     lengths = torch.full((batch,), length - 1, dtype=torch.int32, device=memory.device)
     members = (query, *entries, *caches, lengths, out, 0.0)
-    return native_work(op, members, [out], (query, *caches), always_cold=True)
+    work = native_work(op, members, [out], (query, *caches), always_cold=True)
+    work.ours = functools.partial(work.ours, **host_copies(lengths=lengths))
+    return work
 
 
 BUILDERS: dict[str, Builder] = {

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import treadle
 
-_COMMANDS = ("info", "explain", "selftest", "forms", "demo", "bench")
+_COMMANDS = ("info", "explain", "selftest", "forms", "demo", "bench", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "what to measure (commas separate the items of a list)"
     ).add_argument
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--device", help="cpu, cuda, cuda:N, npu or npu:N (default: an NPU or GPU if there is one)")
     add(
         "--ops",
         type=list_of(str),
@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite",
         **choices(cases.SUITES),
         default=["quick"],
-        help="a few shapes (default); the full grid; shapes off that grid; or f16, strided and "
-        "unaligned inputs and extreme widths",
+        help="a few shapes (default); the full grid; shapes off that grid; f16, strided and "
+        "unaligned inputs and extreme widths; or the common operators, as in `treadle report`",
     )
     add("--rows", type=list_of(positive), default=(), help="replaces the suite's first axis")
     add("--widths", type=list_of(positive), default=(), help="replaces the suite's widths")
@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--peers",
         **choices((*cases.PEERS, "all", "none")),
-        help="default: all that are installed but flex, and in the quick suite compile, since "
-        "those compile for long",
+        help="default: all that are installed but flex, and in the quick and brief suites compile, "
+        "since those compile for long",
     )
     add(
         "--providers",
@@ -99,7 +99,7 @@ def _progress(items: Iterable[_Item], total: int, action: str) -> Iterable[_Item
 
 def _peers(args: argparse.Namespace) -> list[str]:
     if args.peers is None:
-        slow = ("flex", "compile") if args.suite == ["quick"] else ("flex",)
+        slow = ("flex", "compile") if set(args.suite) <= {"quick", "brief"} else ("flex",)
         return [peer for peer in cases.PEERS if peer not in slow]
     return [peer for peer in cases.PEERS if peer in args.peers or "all" in args.peers]
 

@@ -12,16 +12,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("options", nargs=argparse.REMAINDER)
 
 
-def run(args: argparse.Namespace) -> int:
+def program() -> Path:
     # In an editable installation the built files are not beside the sources.
-    program = Path(_native.__file__).parent / "bin" / "treadle-selftest"
-    if not program.is_file():
+    return Path(_native.__file__).parent / "bin" / "treadle-selftest"
+
+
+def run(args: argparse.Namespace) -> int:
+    if not program().is_file():
         print(
-            f"treadle selftest: {program} is missing; build with TREADLE_BUILD_SELFTEST=ON",
+            f"treadle selftest: {program()} is missing; build with TREADLE_BUILD_SELFTEST=ON",
             file=sys.stderr,
         )
         return 1
-    status = subprocess.run([program, *args.options], check=False).returncode
+    status = subprocess.run([program(), *args.options], check=False).returncode
     if status < 0:
         print(f"treadle selftest: ended by signal {-status}", file=sys.stderr)
         return 128 - status
