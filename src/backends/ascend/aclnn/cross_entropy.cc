@@ -133,14 +133,11 @@ Tensor CountKeptRows(Sequence& s, const HeadTargets& targets) {
 // gradient = raw * factor, in slabs that bound the workspace. It may be `raw`.
 void ScaleRawGradient(Sequence& s, const treadle_tensor* raw,
                       const Tensor& factor, const treadle_tensor* gradient) {
-  constexpr int64_t kSlabElements = int64_t{1} << 25;
   if (gradient == nullptr || ElementCount(*raw) == 0) return;
   const int64_t rows = raw->shape[0];
-  const int64_t slab =
-      RoundUp(CeilDiv(kSlabElements, ElementCount(*raw) / rows), 16);
-  for (int64_t first = 0; first < rows && s.ok(); first += slab) {
+  for (int64_t first = 0; first < rows && s.ok(); first += kMostF32Rows) {
     const Sequence::Scope scope(s);
-    const int64_t count = std::min(slab, rows - first);
+    const int64_t count = std::min(kMostF32Rows, rows - first);
     const Tensor values = s.Input(Tensor(*raw).Slice(0, first, count), kF32);
     s.Copy(Tensor(*gradient).Slice(0, first, count),
            Times(s, values, Reshape(factor, {1})));

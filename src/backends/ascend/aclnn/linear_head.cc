@@ -9,10 +9,6 @@
 namespace treadle::ascend {
 namespace {
 
-// CANN 8.5 gives an f32 product only of f32 factors. The weight is widened in
-// slabs of this many rows.
-constexpr int64_t kWidenedRows = 8192;
-
 void Accumulate(Sequence& s, const Tensor& sums, const Tensor& values,
                 bool is_first) {
   if (is_first) return s.Copy(sums, values);
@@ -126,12 +122,13 @@ Tensor LinearHead::Logits(const LogitBlock& block) const {
   return logits;
 }
 
+// CANN 8.5 gives an f32 product only of f32 factors, so the weight is widened.
 void LinearHead::AddGradients(const LogitBlock& block,
                               const Tensor& gradient) const {
   Sequence& s = sequence_;
-  for (int64_t first = 0; first < block.columns; first += kWidenedRows) {
+  for (int64_t first = 0; first < block.columns; first += kMostF32Rows) {
     const Sequence::Scope scope(s);
-    const int64_t columns = std::min(kWidenedRows, block.columns - first);
+    const int64_t columns = std::min(kMostF32Rows, block.columns - first);
     AddSlab({block.first_row, block.rows, block.first_column + first, columns},
             s.Input(gradient.Slice(1, first, columns), kF32));
   }

@@ -10,6 +10,10 @@
 
 namespace treadle::ascend {
 
+// A temporary holds up to this many rows of the weight's gradient, or of the
+// weight in f32 for a gradient's product.
+inline constexpr int64_t kMostF32Rows = 8192;
+
 // Of the logits. It starts at multiples of 16, so its parts of dense tensors
 // are aligned.
 struct LogitBlock {
