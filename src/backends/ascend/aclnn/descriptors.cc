@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
@@ -86,10 +85,6 @@ aclnn::T Descriptors::OfTensor(const StoredView& stored) {
   return tensors_.emplace_back(Nnopbase().aclCreateTensor(
       shape, rank, AclTypeOf(TypeOf(tensor)), strides, offset, kAclPlainFormat,
       whole ? shape : &storage_size, whole ? rank : 1, storage.data));
-}
-
-aclnn::T Descriptors::OfTensor(const std::optional<Tensor>& tensor) {
-  return tensor ? OfTensor(*tensor) : nullptr;
 }
 
 aclnn::T Descriptors::OfTensor(const TransposeOf& transpose) {

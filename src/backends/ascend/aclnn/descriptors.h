@@ -75,7 +75,10 @@ class Descriptors {
  private:
   aclnn::T OfTensor(const treadle_tensor& tensor);
   aclnn::T OfTensor(const StoredView& stored);
-  aclnn::T OfTensor(const std::optional<Tensor>& tensor);
+  template <typename Given>
+  aclnn::T OfTensor(const std::optional<Given>& tensor) {
+    return tensor ? OfTensor(*tensor) : nullptr;
+  }
   aclnn::T OfTensor(const TransposeOf& transpose);
   // A list of the tensor that was last converted, or null for null.
   aclnn::List OfList(aclnn::T member);
