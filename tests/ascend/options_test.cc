@@ -1,5 +1,5 @@
-// The vendor's providers must refuse an option of the activations or the
-// rotations that they lack, and never ignore it.
+// The vendor's providers must refuse an option of the rotations that
+// they lack, and never ignore it.
 #include <gtest/gtest.h>
 
 #include <initializer_list>
@@ -35,25 +35,6 @@ void ExpectRefusals(Arena& arena, const Args& args,
 }
 
 using Options = StandInTest;
-
-TEST_F(Options, OfSiluAreLeftToOurKernels) {
-  Arena arena;
-  const Tensor x = arena.Random(kBF16, {2, 64}), y = arena.EmptyLike(x);
-  const Tensor z = arena.EmptyLike(x), half = arena.Random(kBF16, {2, 32});
-  const auto expect = [&]<typename Args>(const Args& plain) {
-    for (const auto option :
-         {&Args::limit, &Args::alpha_minus_one, &Args::up_offset}) {
-      Args args = plain;
-      args.*option = 1;
-      ExpectRefusals(arena, args, {"aclnn"}, "it has no limit");
-    }
-  };
-  expect(SiluAndMulArgs{.x = &x, .out = &half});
-  expect(SiluAndMulBackwardArgs{.grad_out = &half, .x = &x, .grad_x = &y});
-  expect(SwigluArgs{.x = &x, .gate = &x, .out = &y});
-  expect(SwigluBackwardArgs{
-      .grad_out = &x, .x = &x, .gate = &x, .grad_x = &y, .grad_gate = &z});
-}
 
 TEST_F(Options, OfSectionsAreLeftToOurKernels) {
   Arena arena;

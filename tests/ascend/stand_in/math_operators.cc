@@ -375,11 +375,6 @@ STAND_IN_OPERATOR(EqScalar, Handle self, Handle other, Handle out) {
   return PlanComparison(p, self, other, out, std::equal_to());
 }
 
-STAND_IN_OPERATOR(NeScalar, Handle self, Handle other, Handle out) {
-  STAND_IN_PLAN(p);
-  return PlanComparison(p, self, other, out, std::not_equal_to());
-}
-
 STAND_IN_OPERATOR(GtScalar, Handle self, Handle other, Handle out) {
   STAND_IN_PLAN(p);
   return PlanComparison(p, self, other, out, std::greater());

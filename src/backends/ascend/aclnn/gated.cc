@@ -146,7 +146,7 @@ struct Gated : AclnnProvider<Gated> {
     if constexpr (requires { a.exact; }) {
       GeluBySteps(s, GatedTensorsOf(a), a.exact != 0);
     } else if (SiluOptionsOf(a).AreSet()) {
-      s.Refuse("it has no limit, alpha or up_offset");
+      SiluBySteps(s, GatedTensorsOf(a), SiluOptionsOf(a));
     } else {
       FusedSilu::Describe(s, a);
     }

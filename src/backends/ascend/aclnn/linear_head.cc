@@ -77,7 +77,9 @@ void LinearHead::Prepare(const treadle_tensor& hidden,
   }
   if (bias != nullptr) bias_ = s.Input(*bias, kF32);
   // HF32 holds every bf16, and the logits' gradient may be rounded to bf16.
-  allows_hf32_ = SharedType({&hidden, &weight_}) == DataType::kBFloat16;
+  if (SharedType({&hidden, &weight_}) == DataType::kBFloat16) {
+    precision_ = kAllowHf32;
+  }
 }
 
 void LinearHead::PrepareGradients(const HeadGradients& gradients,
@@ -112,7 +114,7 @@ Tensor LinearHead::Logits(const LogitBlock& block) const {
     const Tensor product =
         dtype == kF32 ? logits : s.TemporaryLike(logits, dtype);
     s.Call(aclnn::kMatmul, block.RowsOf(hidden_), weight.Transpose(0, 1),
-           product, allows_hf32_ && dtype == kF32);
+           product, precision_);
     if (dtype != kF32) s.Copy(logits, product);
   }
   if (bias_) {
@@ -132,7 +134,7 @@ void LinearHead::AddGradients(const LogitBlock& block,
     AddSlab({block.first_row, block.rows, block.first_column + first, columns},
             s.Input(gradient.Slice(1, first, columns), kF32));
   }
-  // Its gradient of zeros would be NaN if a weight is not finite.
+  // An ignored row's zeros times a weight that is not finite would be NaN.
   if (grad_hidden_ && block.first_column + block.columns == weight_.shape[0]) {
     s.Call(aclnn::kInplaceMaskedFillScalar, block.RowsOf(*grad_hidden_),
            s.Input(block.RowsOf(ignored_), kMask), 0.0F);
@@ -166,7 +168,7 @@ void LinearHead::AddProduct(const Tensor& sums, const Tensor& a,
   Sequence& s = sequence_;
   const bool is_direct = is_first && IsReady(sums, kF32);
   const Tensor product = is_direct ? sums : s.TemporaryLike(sums, kF32);
-  s.Call(aclnn::kMatmul, a, b, product, allows_hf32_);
+  s.Call(aclnn::kMatmul, a, b, product, precision_);
   if (!is_direct) Accumulate(s, sums, product, is_first);
 }
 

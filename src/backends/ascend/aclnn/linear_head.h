@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "backends/ascend/aclnn/product.h"
 #include "backends/ascend/aclnn/sequence.h"
 
 namespace treadle::ascend {
@@ -101,7 +102,7 @@ class LinearHead {
   Tensor weight_, ignored_;
   Tensor hidden_;  // [rows, H], in the dtype of the logits' product.
   std::optional<Tensor> bias_;
-  bool allows_hf32_ = false;
+  int8_t precision_ = kKeepPrecision;
   Tensor wide_hidden_;  // In f32, if the weight has a gradient.
   std::optional<Tensor> grad_hidden_, grad_weight_, grad_bias_;
 };

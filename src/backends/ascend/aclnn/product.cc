@@ -13,8 +13,6 @@ namespace treadle::ascend {
 namespace {
 
 constexpr int kMaxBatchRank = 4;
-constexpr int8_t kKeepPrecision = 0;
-constexpr int8_t kAllowHf32 = 1;
 
 // As [batch..., rows, columns], with no batch axis for a single matrix.
 Tensor ViewOf(const GemmProblem& p, const Matrices& matrices, int64_t rows,

@@ -9,6 +9,10 @@
 
 namespace treadle::ascend {
 
+// How a plain product treats f32 factors.
+inline constexpr int8_t kKeepPrecision = 0;
+inline constexpr int8_t kAllowHf32 = 1;
+
 // Of a factor of a grouped or a quantised product.
 inline constexpr int64_t kLongestInnerAxis = 65535;
 
