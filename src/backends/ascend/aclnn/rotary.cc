@@ -1,5 +1,5 @@
 // Rotations by CANN's fused operator where it applies, else by arithmetic.
-#include "ops/rotary.h"
+#include "backends/ascend/aclnn/rotary.h"
 
 #include <cstdint>
 
@@ -7,6 +7,7 @@
 #include "backends/ascend/aclnn/provider.h"
 #include "backends/ascend/aclnn/rotation.h"
 #include "backends/ascend/rotary_limits.h"
+#include "ops/rotary.h"
 
 namespace treadle::ascend {
 namespace {
@@ -39,19 +40,14 @@ void RotateFused(Sequence& s, const RotaryProblem& p) {
 }
 
 void RotatePairs(Sequence& s, const RotaryProblem& p) {
-  const Angles angles = AnglesOf(s, p);
-  const Tensor cos = s.Input(angles.cos, kF32);
-  const Tensor sin = s.Input(angles.sin, kF32);
+  const Angles angles = WideAnglesOf(s, p);
   for (const RotarySide* side : {&p.query, &p.key}) {
     if (side->heads == 0) continue;
-    const Tensor in = HeadsView(p, *side, side->in);
+    const RotatedPairs pairs =
+        RotatePairsOf(s, p, angles, HeadsView(p, *side, side->in));
     const Tensor out = HeadsView(p, *side, side->out);
-    const Tensor x = s.Input(PairMembers(p, in, 0), kF32);
-    const Tensor y = s.Input(PairMembers(p, in, 1), kF32);
-    const Tensor x_cos = Times(s, x, cos);
-    const Tensor y_cos = Times(s, y, cos);
-    s.Deliver(PairMembers(p, out, 0), Plus(s, x_cos, Times(s, y, sin), -1));
-    s.Deliver(PairMembers(p, out, 1), Plus(s, y_cos, Times(s, x, sin)));
+    s.Deliver(PairMembers(p, out, 0), pairs.first);
+    s.Deliver(PairMembers(p, out, 1), pairs.second);
   }
 }
 
@@ -70,15 +66,34 @@ struct Rotary : AclnnProvider<Rotary> {
   template <typename Args>
   static void Describe(Sequence& s, const Args& args) {
     if (const char* obstacle = OptionObstacle(args)) return s.Refuse(obstacle);
-    const RotaryProblem p = Lower(args);
-    if (IsEmpty(p)) return;
-    if (CanFuse(p)) return RotateFused(s, p);
-    if (p.rotary_dim > 0) RotatePairs(s, p);
-    PassOtherChannels(s, p);
+    RotateHeads(s, Lower(args));
   }
 };
 
 const Registration<Rotary, PlainRotaryOps> kRotary;
 
 }  // namespace
+
+Angles WideAnglesOf(Sequence& s, const RotaryProblem& p) {
+  const Angles angles = AnglesOf(s, p);
+  return {s.Input(angles.cos, kF32), s.Input(angles.sin, kF32)};
+}
+
+RotatedPairs RotatePairsOf(Sequence& s, const RotaryProblem& p,
+                           const Angles& angles, const Tensor& heads) {
+  const Tensor x = s.Input(PairMembers(p, heads, 0), kF32);
+  const Tensor y = s.Input(PairMembers(p, heads, 1), kF32);
+  const Tensor x_cos = Times(s, x, angles.cos);
+  const Tensor y_cos = Times(s, y, angles.cos);
+  return {Plus(s, x_cos, Times(s, y, angles.sin), -1),
+          Plus(s, y_cos, Times(s, x, angles.sin))};
+}
+
+void RotateHeads(Sequence& s, const RotaryProblem& p) {
+  if (IsEmpty(p)) return;
+  if (CanFuse(p)) return RotateFused(s, p);
+  if (p.rotary_dim > 0) RotatePairs(s, p);
+  PassOtherChannels(s, p);
+}
+
 }  // namespace treadle::ascend
