@@ -32,6 +32,10 @@ foreach(isa IN LISTS instruction_sets)
   target_compile_definitions(${kernels} PRIVATE TREADLE_ISA_${isa})
   target_link_libraries(${kernels} PRIVATE treadle_internal)
   target_link_libraries(treadle_cpu PRIVATE ${kernels})
+  if(isa STREQUAL NEON AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # This pass, which x86 goes without, hoists so many loads that a tile's sums spill.
+    target_compile_options(${kernels} PRIVATE -fno-schedule-insns)
+  endif()
   if(TREADLE_SANITIZE MATCHES "address" AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # With these checks the inlined kernels take thrice as long to build. Every access is
     # still checked.

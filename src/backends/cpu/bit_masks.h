@@ -17,8 +17,11 @@ struct alignas(64) BitMasks {
   std::array<uint32_t, 16> unsigned_bits, infinity, least_float8;
   std::array<uint32_t, 16> most_float8_code, nan_float8_code;
   std::array<uint32_t, 16> nibbles_to_halves;  // 0x1001, a multiplier.
-  std::array<uint16_t, 64> counting;           // From 0 up.
-  uint64_t low_half_bytes, high_half_bytes;    // A bit for each byte.
+  std::array<uint32_t, 16> low_nibbles;        // 0x0f in each byte.
+  // These two are of f16 values, two to a word.
+  std::array<uint32_t, 16> float8_last_place, top_of_exponent;
+  std::array<uint16_t, 64> counting;         // From 0 up.
+  uint64_t low_half_bytes, high_half_bytes;  // A bit for each byte.
 };
 
 [[gnu::visibility("hidden")]] extern const BitMasks kBitMasks;

@@ -83,6 +83,15 @@ bool PrefersPairs() {
 #endif
 }
 
+bool PrefersOneRun() {
+#if defined(__x86_64__)
+  // Zen 4 and later, whatever the cap.
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 bool BypassesCache([[maybe_unused]] int64_t bytes) {
 #if defined(__x86_64__)
   // On Skylake's servers, prefetching and ordinary stores are a fifth faster.

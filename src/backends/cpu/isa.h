@@ -22,6 +22,10 @@ bool MultipliesBFloat16();
 // Whether its bf16 dot-product instruction is faster than two multiply-adds.
 bool PrefersPairs();
 
+// Whether a core reads one run of memory faster than several side by side. Zen
+// 5 gains a tenth from it, and a Xeon loses a quarter.
+bool PrefersOneRun();
+
 // Whether an output of this size is best written with non-temporal stores.
 bool BypassesCache(int64_t bytes);
 

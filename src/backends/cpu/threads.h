@@ -87,9 +87,11 @@ void ParallelItems(const Context& context, int64_t items, int64_t tasks,
 template <typename Body>
 void ParallelStream(const Context& context, int64_t items, int64_t tasks,
                     int64_t grain, const Body& body) {
-  const int64_t fixed = items - items / 4;
-  if (tasks == 1 || items - fixed < grain)
+  // Each range restarts its stream, which only a long share makes up for.
+  constexpr int64_t kGrainsOfLongShare = 32;
+  if (tasks == 1 || items / tasks / kGrainsOfLongShare < grain)
     return ParallelFor(context, items, tasks, body);
+  const int64_t fixed = items - items / 4;
   alignas(64) std::atomic<int64_t> next = fixed;
   ParallelFor(context, fixed, tasks, [&](int64_t task, Range share) {
     while (share.begin < items) {

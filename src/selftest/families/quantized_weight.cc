@@ -153,6 +153,12 @@ std::vector<Case> TunedQuantizedProducts() {
        Chosen({20, 300, 272}, kF16, "fp8 group128 block_scales nan_weight"),
        Chosen({270, 136, 256}, kBF16, "group128 zero_point bias"),
        Chosen({7, 40, 512}, kBF16, "int8 group128", Layout::kPadded),
+       // The CPU's look-up of int4: a last tile and a last group that are
+       // short.
+       Quick({1, 39, 576}, kBF16, "group128 zero_point f32_out"),
+       Chosen({2, 13, 192}, kBF16, "group64 zero_point f32_out"),
+       Chosen({2, 10, 320}, kBF16, "group64 infinity"),
+       Chosen({7, 35, 192}, kF32, "zero_point large"),
        // Hopper's kernel of few rows: each width of its teams, and their rings.
        Quick({9, 8500, 160}, kF16, "group128 zero_point bias"),
        Quick({16, 70, 6688}, kBF16, "int8 group256 zero_point f32_out"),

@@ -61,16 +61,23 @@ Shorts Float8InFloat16(const Vector& row, At at) {
   const Halves codes = at.count == kPack && row.step == 1
                            ? Read<Halves>(from)
                            : GatherBytes(from, row.step, at.count);
-  const Shorts bits = (SignExtended(codes) << 7) & int16_t{~0x4000};
-  // Only NaN's code carries into the exponent's top bit.
-  return bits | ((bits + 0x80) & 0x4000);
+  // This leaves a copy of the sign in the exponent's top bit. Only NaN's code
+  // carries into that bit, so only there does the sum not cancel it.
+  const Shorts bits = SignExtended<7>(codes);
+  return bits ^ ((bits + Read<Shorts>(&kBitMasks.float8_last_place)) &
+                 Read<Shorts>(&kBitMasks.top_of_exponent));
 }
 
 // Likewise, widened.
 template <typename At>
 Pack LoadSmallFloat8(const Vector& row, At at) {
   const Shorts halves = Float8InFloat16(row, at);
+#ifdef TREADLE_ISA_NEON
+  const auto values = As<float16x8_t>(halves);
+  return {vcvt_f32_f16(vget_low_f16(values)), vcvt_high_f32_f16(values)};
+#else
   return {FromFloat16(HalfOf<0>(halves)), FromFloat16(HalfOf<1>(halves))};
+#endif
 }
 
 template <typename At>

@@ -61,7 +61,7 @@ template <int kRows, bool kPairs>
   constexpr int kRowsInVec = kLanes / 4;
   constexpr int kVectors = (kRows + kRowsInVec - 1) / kRowsInVec;
   const Fp8ProductProblem p = problem;  // No store can change a copy.
-  const GroupDecoder<Codes::kFloat8, kPairs> decode(Splat(1), Vec{});
+  const GroupDecoder<Codes::kFloat8, kPairs> decode(Splat(1), 0);
   const int64_t ahead = std::max(kCodesAhead, kColumns * p.k);
   for (int64_t first = columns.begin; first < columns.end; first += kColumns) {
     const auto column = [&](int j) { return std::min(first + j, p.n - 1); };

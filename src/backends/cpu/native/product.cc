@@ -27,7 +27,7 @@ void StreamDots(const Product& p, Range columns, float* scratch) {
   const Floats sums{scratch, kStreamedSums / p.m / kPack * kPack};
   for (int64_t j = columns.begin; j < columns.end; j += sums.stride) {
     const int64_t width = std::min(sums.stride, columns.end - j);
-    DotRows(x, w[j], width, sums);
+    DotStreamedRows(x, w[j], width, sums);
     Finish(p, {0, p.m}, {j, j + width}, sums);
   }
 }

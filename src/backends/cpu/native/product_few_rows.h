@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "backends/cpu/native/tasks.h"
 
@@ -109,44 +110,78 @@ struct DotTile {
       for (int j = 0; j < kColumns; ++j) {
         w[j].Prefetch(Whole{later + (at.index >> slower)});
       }
-      AddPack(x, [&](int j) {
-        if constexpr (kPairs) {
-          return w[j].LoadBits(at);
-        } else {
-          return w[j].Load(at);
-        }
-      });
+      AddStored(x, w, at);
       x += kRows * FewRows::Size(kPairs);
+    });
+  }
+
+  template <Format F, typename At>
+  void AddStored(const float* x, const Rows<F>* w, At at) {
+    AddPack(x, [&](int j) {
+      if constexpr (kPairs) {
+        return w[j].LoadBits(at);
+      } else {
+        return w[j].Load(at);
+      }
     });
   }
 
   // pack_of(j) gives a Pack of column j, or with kPairs its bits.
   template <typename PackOf>
   void AddPack(const float* x, const PackOf& pack_of) {
+    AddPacks<1>(x, [&](int j) {
+      return [&pack_of, j](int /*pack*/) { return pack_of(j); };
+    });
+  }
+
+  // Likewise, where packs_of(j) is a function that gives each of kPacks.
+  template <int kPacks, typename PacksOf>
+  void AddPacks(const float* x, const PacksOf& packs_of) {
     if constexpr (kRegisters == 16) {
-      AddByColumns(x, pack_of);
-    } else if constexpr (kPairs) {
-      AddByRows(x, pack_of);
+      AddByColumns<kPacks>(x, packs_of);
     } else {
-      AddByRows(x, [&](int j) { return pack_of(j).a; });
-      AddByRows(x + kLanes, [&](int j) { return pack_of(j).b; });
+#pragma GCC unroll 2
+      for (int p = 0; p < kPacks; ++p, x += kRows * FewRows::Size(kPairs)) {
+        if constexpr (kPairs) {
+          AddByRows(x, [&](int j) { return packs_of(j)(p); });
+        } else {
+          AddByRows(x, [&](int j) { return packs_of(j)(p).a; });
+          AddByRows(x + kLanes, [&](int j) { return packs_of(j)(p).b; });
+        }
+      }
     }
   }
 
   // Reads x again for each column, and so needs the fewest registers.
-  template <typename PackOf>
-  void AddByColumns(const float* x, const PackOf& pack_of) {
+  template <int kPacks, typename PacksOf>
+  void AddByColumns(const float* x, const PacksOf& packs_of) {
 #pragma GCC unroll 4
     for (int j = 0; j < kColumns; ++j) {
-      const Pack weight = pack_of(j);
-      if (kRows > 1)
+      const auto pack_at = packs_of(j);
+      if (kRows * kPacks > 1)
         asm("" : "+r"(x));  // Stops GCC from holding x and spilling sums.
+#pragma GCC unroll 2
+      for (int p = 0; p < kPacks; ++p) {
+        const Pack weight = pack_at(p);
 #pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
-        const Pack value = ReadPack(x + i * kPack);
-        sums[i][j] = InRegister(
-            Fma(value.b, weight.b, Fma(value.a, weight.a, sums[i][j])));
+        for (int i = 0; i < kRows; ++i) {
+          const Pack value = ReadPack(x + (p * kRows + i) * kPack);
+          sums[i][j] = InRegister(
+              Fma(value.b, weight.b, Fma(value.a, weight.a, sums[i][j])));
+        }
       }
+    }
+  }
+
+  // Adds another tile, whose column j is multiplied by factor_of(j).
+  template <typename FactorOf>
+  void AddScaled(const DotTile& other, const FactorOf& factor_of) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kColumns; ++j) {
+      const Vec factor = factor_of(j);
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i)
+        sums[i][j] = Fma(other.sums[i][j], factor, sums[i][j]);
     }
   }
 
@@ -176,8 +211,22 @@ struct DotTile {
     return SumQuads(quads);
   }
 
+  // Stores four totals, times `factor`, in each row of `out`.
+  void Store(Floats out, float factor = 1) const {
+    float totals[RoundUp(4 * kRows, kLanes)];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; i += kLanes / 4)
+      Write(totals + 4 * i, Totals(i) * factor);
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kRows; ++i)
+      std::memcpy(out[i], totals + 4 * i, 4 * sizeof(float));
+  }
+
   Vec sums[kRows][4] = {};
 };
+
+// The most floats of x that stay in L1 while w passes through it.
+inline constexpr int64_t kCachedFloats = 8192;
 
 // A group of rows of w is read in slices, so that a slice of x stays in L1.
 class Slicing {
@@ -187,7 +236,7 @@ class Slicing {
   Slicing(const FewRows& x, int64_t stride, int64_t element_size, int64_t next)
       : k_(x.width), stride_(stride) {
     const int64_t floats = x.At(x.passes, 0) - x.data;
-    const int64_t slices = floats <= 8192 ? 1 : CeilDiv(floats, 6144);
+    const int64_t slices = floats <= kCachedFloats ? 1 : CeilDiv(floats, 6144);
     width_ = RoundUp(CeilDiv(std::max<int64_t>(k_, 1), slices), kPack);
     // A tile of many rows loads nothing while it reduces its sums, so it
     // prefetches further ahead if L1 has room.
@@ -280,6 +329,61 @@ void DotRows(const FewRows& x, const Rows<F>& w, int64_t n, Floats out,
   constexpr bool kMayPair = kHasPairs && F == Format::kBFloat16;
   (x.pairs ? DotTilesOf<F, kMayPair>(x.height)
            : DotTilesOf<F, false>(x.height))(x, w, n, out, next);
+}
+
+// As DotTiles for one row of x, but reads the rows of w one after another, as
+// one run of memory.
+template <Format F, bool kPairs>
+[[gnu::flatten, gnu::noinline]] void DotOneRun(const FewRows& x,
+                                               const Rows<F> w, int64_t n,
+                                               Floats out) {
+  // A single sum would wait for its own results.
+  constexpr int kChains = kPairs ? 2 : 4;
+  const int64_t width = x.width;
+  const float* const memory = x.data;
+  for (int64_t first = 0; first < n; first += 4) {
+    DotTile<1, 4, kPairs> tile;
+#pragma GCC unroll 1
+    for (int j = 0; j < 4; ++j) {
+      const Rows<F> row = w[std::min(first + j, n - 1)];
+      DotTile<1, 1, kPairs> chains[kChains];
+      const float* values = memory;
+      const auto add = [&](int chain, auto at) {
+        row.Prefetch(at, PrefetchBytes(1));
+        chains[chain].AddStored(values, &row, at);
+        values += FewRows::Size(kPairs);
+      };
+      int64_t k = 0;
+      for (; k + kChains * kPack <= width; k += kChains * kPack) {
+#pragma GCC unroll 2
+        for (int chain = 0; chain < kChains; chain += 2) {
+          add(chain, Whole{k + chain * kPack});
+          add(chain + 1, Second{k + (chain + 1) * kPack});
+        }
+      }
+      ForPacks(k, width, [&](auto at) { add(0, at); });
+      Vec sum = chains[0].sums[0][0];
+#pragma GCC unroll 4
+      for (int i = 1; i < kChains; ++i) sum += chains[i].sums[0][0];
+      tile.sums[0][j] = sum;
+    }
+    tile.Store({out.data + first, out.stride});
+  }
+}
+
+// As DotRows, for a matrix that comes from memory. It also writes up to three
+// floats after each row of `out`.
+template <Format F>
+void DotStreamedRows(const FewRows& x, const Rows<F>& w, int64_t n,
+                     Floats out) {
+  if constexpr (F != Format::kAny && kIsa != Isa::kNeon) {
+    constexpr bool kMayPair = kHasPairs && F == Format::kBFloat16;
+    if (PrefersOneRun() && x.count == 1 &&
+        x.At(1, 0) - x.data <= kCachedFloats && w.stride() == x.width)
+      return (x.pairs ? DotOneRun<F, kMayPair> : DotOneRun<F, false>)(x, w, n,
+                                                                      out);
+  }
+  DotRows(x, w, n, out);
 }
 
 // Adds kAddedRows rows of b, scaled by x, to each row of the sums. Prefetches

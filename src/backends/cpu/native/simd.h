@@ -70,6 +70,8 @@ inline Vec Broadcast(const float* address) {
 inline Vec InRegister(Vec value) {
 #ifdef TREADLE_AVX
   asm("" : "+v"(value));
+#elif defined(TREADLE_ISA_NEON)
+  asm("" : "+w"(value));
 #endif
   return value;
 }
@@ -346,15 +348,18 @@ inline Halves LowBytes(Shorts x) {
 #endif
 }
 
-// Each byte of x, as a signed number.
-inline Shorts SignExtended(Halves x) {
+// Each byte of x, as a signed number, shifted left.
+template <int kShift>
+Shorts SignExtended(Halves x) {
 #if defined(TREADLE_ISA_AVX512)
-  return As<Shorts>(_mm512_cvtepi8_epi16(As<__m256i>(x)));
+  return As<Shorts>(_mm512_cvtepi8_epi16(As<__m256i>(x))) << kShift;
 #elif defined(TREADLE_ISA_AVX2)
-  return As<Shorts>(_mm256_cvtepi8_epi16(As<__m128i>(x)));
+  return As<Shorts>(_mm256_cvtepi8_epi16(As<__m128i>(x))) << kShift;
+#elif defined(TREADLE_ISA_NEON)
+  return vshll_n_s8(As<int8x8_t>(x), kShift);
 #else
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(As<Bytes>(x), Shorts);
+  return __builtin_convertvector(As<Bytes>(x), Shorts) << kShift;
 #endif
 }
 

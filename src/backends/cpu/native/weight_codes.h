@@ -13,50 +13,77 @@ namespace treadle::cpu::TREADLE_ISA {
 TREADLE_BEGIN_KERNELS
 
 // A kernel is compiled for each.
-enum class Codes { kFloat8, kInt8, kInt4, kSymmetricInt4 };
+enum class Codes { kFloat8, kInt8, kSymmetricInt8, kInt4, kSymmetricInt4 };
 
-#define TREADLE_CODES_INSTANCE(kernel, w, ...)                                \
-  ((w).format == WeightFormat::kFloat8 ? &kernel<Codes::kFloat8, __VA_ARGS__> \
-   : (w).format == WeightFormat::kInt8 ? &kernel<Codes::kInt8, __VA_ARGS__>   \
-   : (w).zero_point ? &kernel<Codes::kInt4, __VA_ARGS__>                      \
-                    : &kernel<Codes::kSymmetricInt4, __VA_ARGS__>)
+constexpr bool AreNibbles(Codes codes) {
+  return codes == Codes::kInt4 || codes == Codes::kSymmetricInt4;
+}
+constexpr bool HaveZeroPoints(Codes codes) {
+  return codes == Codes::kInt4 || codes == Codes::kInt8;
+}
+
+// Returns choose.operator()<the weight's codes>().
+template <typename Choose>
+auto ChooseCodes(const QuantizedWeight& w, const Choose& choose) {
+  if (w.format == WeightFormat::kFloat8)
+    return choose.template operator()<Codes::kFloat8>();
+  if (w.format == WeightFormat::kInt8) {
+    return w.zero_point ? choose.template operator()<Codes::kInt8>()
+                        : choose.template operator()<Codes::kSymmetricInt8>();
+  }
+  return w.zero_point ? choose.template operator()<Codes::kInt4>()
+                      : choose.template operator()<Codes::kSymmetricInt4>();
+}
+
+inline const char* RowOfCodes(const QuantizedWeight& w, int64_t row) {
+  return static_cast<const char*>(w.codes.data) +
+         row * w.codes.strides[0] * (w.format == WeightFormat::kInt4 ? 4 : 1);
+}
 
 // Whether each pack of a row's codes is contiguous and lies within one group.
 inline bool HasPacks(const QuantizedWeight& w) {
   return w.codes.step == 1 && (w.groups == 1 || w.group % kPack == 0);
 }
 
-// Decodes the packs of one group. Each weight is rounded to f32, and with
-// kPairs then to bf16.
-template <Codes kCodes, bool kPairs>
+// Decodes the packs of one group. With kScalesWeights each weight is rounded to
+// f32, and with kPairs then to bf16. Without, it is exact, but still lacks its
+// scale and kFactor.
+template <Codes kCodes, bool kPairs, bool kScalesWeights = true>
 class GroupDecoder {
  public:
-  static constexpr bool kNibbles =
-      kCodes == Codes::kInt4 || kCodes == Codes::kSymmetricInt4;
-  static constexpr bool kHasZeroPoints =
-      kCodes == Codes::kInt4 || kCodes == Codes::kInt8;
-  static constexpr int64_t kPackBytes = kNibbles ? kPack / 2 : kPack;
+  static constexpr bool kScales = kScalesWeights;
+  static constexpr float kFactor =
+      kCodes == Codes::kFloat8 && !kScales ? kFloat8InFloat16 : 1;
+  static constexpr bool kNibbles = AreNibbles(kCodes);
+  static constexpr bool kHasZeroPoints = HaveZeroPoints(kCodes);
+  static constexpr int32_t kZeroPointFactor = 1;
+  static constexpr int kPacks = 1;  // In a step, which has kBytes.
+  static constexpr int64_t kBytes = kNibbles ? kPack / 2 : kPack;
   // A byte's two nibbles are an even element and an odd one.
   static constexpr Format kArrangement =
       kNibbles ? Format::kBFloat16 : Format::kFloat32;
 
-  static const char* RowOf(const QuantizedWeight& w, int64_t row) {
-    return static_cast<const char*>(w.codes.data) +
-           row * w.codes.strides[0] * (kNibbles ? 4 : 1);
-  }
-
   GroupDecoder() = default;
-  GroupDecoder(Vec scale, Vec zero_point) : scale_(scale), zero_(zero_point) {
+  GroupDecoder(const float* scale, const int32_t* zero_point)
+      : GroupDecoder(Broadcast(scale), kHasZeroPoints ? *zero_point : 0) {}
+  GroupDecoder(Vec scale, int32_t zero_point)
+      : scale_(scale), zero_(zero_point + Ints{}) {
     // This overflows only for a scale whose largest weight would.
     if (kCodes == Codes::kFloat8) scale_ *= kFloat8InFloat16;
-    if (kNibbles) zero_ += float{kInt4Offset};
+    if (kNibbles) zero_ += kInt4Offset;
 #ifdef TREADLE_ISA_AVX512
     if (!kNibbles) return;
-    Vec codes = Columns<Format::kFloat32>().a - float{kInt4Offset};
+    Ints codes = __builtin_convertvector(Columns<Format::kFloat32>().a, Ints) -
+                 kInt4Offset;
     if (kHasZeroPoints) codes -= zero_point;
-    table_ = codes * scale;
+    table_ = Scaled(__builtin_convertvector(codes, Vec));
     if (kPairs) table_ = ToPairs(table_, table_);
 #endif
+  }
+
+  // As Int4Lookup's.
+  auto Step(const char* codes) const {
+    return [this, codes](int /*pack*/) { return (*this)(codes); };
   }
 
   // A Pack, or with kPairs a vector of bf16 values in order.
@@ -72,10 +99,22 @@ class GroupDecoder {
   Pack Widened(const char* codes) const {
     if constexpr (kCodes == Codes::kFloat8) {
       const Vector row{const_cast<char*>(codes), DataType::kFloat8E4M3FN};
-      return LoadSmallFloat8(row, Whole{0}) * Pack(scale_, scale_);
-    } else if constexpr (kCodes == Codes::kInt8) {
-      return {Scaled(WidenBytes<int8_t>(codes)),
-              Scaled(WidenBytes<int8_t>(codes + kLanes))};
+      const Pack values = LoadSmallFloat8(row, Whole{0});
+      return {Scaled(values.a), Scaled(values.b)};
+    } else if constexpr (!kNibbles) {
+#ifdef TREADLE_ISA_NEON
+      // Arm's cores convert integers on few of their units. So a code, made
+      // positive, becomes the low half of the f32 2^23 instead.
+      constexpr int kOffset = 256;
+      const int16x8_t low =
+          vaddw_s8(vdupq_n_s16(kOffset - zero_[0]), Read<int8x8_t>(codes));
+      const int16x8_t high = vdupq_n_s16(As<uint32_t>(0x1p23F) >> 16);
+      return {Scaled(As<Vec>(vzip1q_s16(low, high)) - (0x1p23F + kOffset)),
+              Scaled(As<Vec>(vzip2q_s16(low, high)) - (0x1p23F + kOffset))};
+#else
+      return {Weights(WidenBytes<int8_t>(codes)),
+              Weights(WidenBytes<int8_t>(codes + kLanes))};
+#endif
     } else {
       const Ints bytes = WidenBytes<uint8_t>(codes);
 #ifdef TREADLE_ISA_AVX512
@@ -83,18 +122,17 @@ class GroupDecoder {
       return {_mm512_permutexvar_ps(As<Raw>(bytes), table_),
               _mm512_permutexvar_ps(As<Raw>(bytes >> 4), table_)};
 #else
-      return {Scaled(bytes & 15), Scaled(bytes >> 4)};
+      return {Weights(bytes & 15), Weights(bytes >> 4)};
 #endif
     }
   }
 
-  Vec Scaled(Ints codes) const {
-    const Vec values = __builtin_convertvector(codes, Vec);
-    // Multiplying by 8 is exact, so this too rounds once.
-    if (kCodes == Codes::kSymmetricInt4 && kIsa != Isa::kBaseline)
-      return Fma(values, scale_, scale_ * -float{kInt4Offset});
-    return (values - zero_) * scale_;
+  Vec Weights(Ints codes) const {
+    if (kNibbles || kHasZeroPoints) codes -= zero_;
+    return Scaled(__builtin_convertvector(codes, Vec));
   }
+
+  Vec Scaled(Vec values) const { return kScales ? values * scale_ : values; }
 
   Vec Pairs([[maybe_unused]] const char* codes) const {
 #ifdef TREADLE_ISA_AVX512
@@ -113,7 +151,8 @@ class GroupDecoder {
 #endif
   }
 
-  Vec scale_, zero_;
+  Vec scale_;
+  Ints zero_;
   Vec table_;  // Under AVX-512, the group's sixteen int4 weights.
 };
 
@@ -137,16 +176,17 @@ template <Codes kCodes, Format F, bool kPairs>
   const int64_t first_group = packs.begin / group_packs;
   const Rows<F> out(to.first, to.stride, (packs.end - packs.begin) * kPack);
   for (int64_t i = rows.begin; i < rows.end; ++i) {
-    const char* const codes = Decoder::RowOf(w, i);
+    const char* const codes = RowOfCodes(w, i);
     const Rows<F> target = out[i - rows.begin];
     int64_t pack = packs.begin;
     for (int64_t group = first_group; pack < packs.end; ++group) {
-      const Decoder decode(
-          ScaleOf(w, i, group),
-          Splat(Decoder::kHasZeroPoints ? ZeroPointOf(w, i, group) : 0));
+      const Decoder decode(ScaleOf(w, i, group),
+                           Decoder::kHasZeroPoints
+                               ? static_cast<int32_t>(ZeroPointOf(w, i, group))
+                               : 0);
       const int64_t end = std::min((group + 1) * group_packs, packs.end);
       do {
-        const auto values = decode(codes + pack * Decoder::kPackBytes);
+        const auto values = decode(codes + pack * Decoder::kBytes);
         const Whole at{(pack - packs.begin) * kPack};
         if constexpr (kPairs) {
           target.StoreBits(at, values);
@@ -167,11 +207,12 @@ inline void DequantizeBlock(const QuantizedWeight& w, Range rows, Range columns,
   constexpr Format kHalf = Compiled(Format::kBFloat16);
   int64_t done = columns.begin;
   if (HasPacks(w)) {
-    const auto kernel =
-        pairs ? TREADLE_CODES_INSTANCE(DequantizePacks, w, kHalf, kHasPairs)
-        : FormatOf(to.first) == Format::kBFloat16
-            ? TREADLE_CODES_INSTANCE(DequantizePacks, w, kHalf, false)
-            : TREADLE_CODES_INSTANCE(DequantizePacks, w, Format::kAny, false);
+    const auto kernel = ChooseCodes(w, [&]<Codes kCodes>() {
+      if (pairs) return &DequantizePacks<kCodes, kHalf, kHasPairs>;
+      return FormatOf(to.first) == Format::kBFloat16
+                 ? &DequantizePacks<kCodes, kHalf, false>
+                 : &DequantizePacks<kCodes, Format::kAny, false>;
+    });
     kernel(w, rows, {columns.begin / kPack, columns.end / kPack}, to);
     done = columns.end / kPack * kPack;
   }
