@@ -11,6 +11,7 @@
 #include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/attention_steps.h"
 #include "backends/ascend/aclnn/provider.h"
+#include "backends/ascend/aclnn/sort.h"
 
 namespace treadle::ascend {
 namespace {
@@ -35,7 +36,7 @@ class KeyPadding {
     const int64_t queries = sequence.queries.size();
     const int64_t keys = sequence.keys.size();
     const auto plus = [&](const Tensor& x, int64_t term) {
-      return Apply(s, aclnn::kAdds, x, static_cast<float>(term), 1.0F);
+      return Shifted(s, x, static_cast<float>(term));
     };
     const auto bound = [&](int64_t column) {
       const Tensor given = s.Input(Tensor(key_spans).Slice(1, column, 1), kF32);
@@ -45,14 +46,15 @@ class KeyPadding {
     };
     const Tensor first = bound(0);
     const Tensor last = plus(bound(1), -1);
-    const Tensor key =
-        Reshape(Progression(s, sequence.keys.begin, keys), {1, 1, keys});
+    const Tensor key = Reshape(
+        plus(Counting(s, keys, kF32), sequence.keys.begin), {1, 1, keys});
     const Tensor padded = Outside(s, key, first, last);
 
     // The keys that each query would see without padding.
-    const Tensor position = Reshape(
-        Progression(s, sequence.queries.begin + sequence.diagonal, queries),
-        {1, queries, 1});
+    const Tensor position =
+        Reshape(plus(Counting(s, queries, kF32),
+                     sequence.queries.begin + sequence.diagonal),
+                {1, queries, 1});
     const int64_t any = queries + keys;
     const Tensor earliest =
         plus(position,
@@ -108,9 +110,7 @@ class FlashPlan {
     if (p.packed() && p.key_width > 512) {
       s.Refuse("CANN's packed gradient takes head sizes up to 512");
     }
-    if (a.key_spans != nullptr && p.key_tokens > kMostAttentionTokens) {
-      s.Refuse("CANN's attention takes at most 1048576 tokens");
-    }
+    if (a.key_spans != nullptr) RequireFewTokens(s, p.key_tokens);
     if (!s.ok()) return;
     p.query_starts = VectorOf(a.host_query_starts);
     p.key_starts = VectorOf(a.key_starts != nullptr ? a.host_key_starts
@@ -221,9 +221,7 @@ class FlashPlan {
 // The lse of a query that sees no key, which broadcasts over [..., heads, 1].
 Tensor LseWithoutKeys(Sequence& s, const treadle_tensor* sinks) {
   if (sinks != nullptr) return s.Input(WithUnitAxis(*sinks, 1), kF32);
-  const Tensor lse = s.Temporary({1}, kF32);
-  s.Fill(lse, kLseOfNothing);
-  return lse;
+  return Full(s, {1}, kF32, kLseOfNothing);
 }
 
 // total -= exp(sink - lse) * (grad_out . out), summed over the queries.
@@ -231,17 +229,14 @@ void AddGradientOfSinks(Sequence& s, const treadle_tensor& sinks,
                         const Tensor& grad_out, const Tensor& out,
                         const Tensor& lse, const Tensor& total) {
   const Tensor products = Times(s, s.Input(grad_out, kF32), s.Input(out, kF32));
-  const Tensor dots = s.TemporaryLike(lse, kF32);
-  s.Call(aclnn::kReduceSum, products, std::vector<int64_t>{out.rank - 1},
-         /*keep axes*/ true, kAclFloat32, dots);
+  const Tensor dots = SumAlong(s, products, out.rank - 1);
   const Tensor weights =
       Apply(s, aclnn::kExp,
             Plus(s, Scaled(s, lse, -1), s.Input(WithUnitAxis(sinks, 1), kF32)));
   const int64_t heads = total.shape[0];
-  const Tensor sum = s.Temporary({1, heads}, kF32);
-  s.Call(aclnn::kReduceSum,
-         Reshape(Times(s, weights, dots), {ElementCount(lse) / heads, heads}),
-         std::vector<int64_t>{0}, /*keep axes*/ true, kAclFloat32, sum);
+  const Tensor sum = SumAlong(
+      s, Reshape(Times(s, weights, dots), {ElementCount(lse) / heads, heads}),
+      0);
   s.Call(aclnn::kInplaceAdd, total, Reshape(sum, {heads}), -1.0F);
 }
 
@@ -257,20 +252,21 @@ struct FlashAttention : AclnnProvider<FlashAttention> {
       const Destination out(s, TokensOf(*a.out, part.queries), dtype);
       std::optional<Tensor> lse;
       if (all_lse || a.sinks != nullptr) {
-        lse = s.TemporaryLike(out.dense().Slice(a.out->rank - 1, 0, 1), kF32);
+        lse = s.TemporaryLike(out.dense.Slice(a.out->rank - 1, 0, 1), kF32);
       }
-      Attend(s, plan.OperandsOf(part, out.dense()), lse);
-      if (lse && a.sinks != nullptr) AddSinks(s, *a.sinks, out.dense(), *lse);
+      Attend(s, plan.OperandsOf(part, out.dense), lse);
+      if (lse && a.sinks != nullptr) AddSinks(s, *a.sinks, out.dense, *lse);
       const Tensor* keyless = plan.keyless_queries();
-      FillWhere(s, out.dense(), keyless, 0);
+      FillWhere(s, out.dense, keyless, 0);
+      out.Store(s);
       if (!lse || !all_lse) continue;
-      const Destination result(s, TokensOf(*all_lse, part.queries), kF32);
-      if (keyless == nullptr) {
-        s.Copy(result.dense(), *lse);
-      } else {
+      Tensor result = *lse;
+      if (keyless != nullptr) {
+        result = s.TemporaryLike(*lse, kF32);
         s.Call(aclnn::kSWhere, *keyless, LseWithoutKeys(s, a.sinks), *lse,
-               result.dense());
+               result);
       }
+      s.Copy(TokensOf(*all_lse, part.queries), result);
     }
     plan.ZeroGaps(*a.out, &FlashPart::queries);
     if (!all_lse) return;
@@ -313,11 +309,12 @@ struct FlashAttention : AclnnProvider<FlashAttention> {
       const Destination key(s, TokensOf(*a.grad_key, part.keys), dtype);
       const Destination value(s, TokensOf(*a.grad_value, part.keys), dtype);
       AttendBackward(s, plan.OperandsOf(part, out), lse,
-                     {grad_out, query.dense(), key.dense(), value.dense()});
+                     {grad_out, query.dense, key.dense, value.dense});
       // These stay zeros even if their row has a NaN.
-      FillWhere(s, query.dense(), plan.keyless_queries(), 0);
-      FillWhere(s, key.dense(), plan.padded_keys(), 0);
-      FillWhere(s, value.dense(), plan.padded_keys(), 0);
+      FillWhere(s, query.dense, plan.keyless_queries(), 0);
+      FillWhere(s, key.dense, plan.padded_keys(), 0);
+      FillWhere(s, value.dense, plan.padded_keys(), 0);
+      for (const Destination& each : {query, key, value}) each.Store(s);
       if (grad_sinks) {
         AddGradientOfSinks(s, *a.sinks, grad_out, out, lse, *grad_sinks);
       }

@@ -48,16 +48,19 @@ void ForEachRunOfStatistics(const FlashOperands& f, const Tensor& by_token,
   }
 }
 
-void RequireFewTokens(Sequence& s, const FlashOperands& f) {
-  for (const Tensor& heads : {f.query, f.key}) {
-    if (ElementCount(heads) / (Extent(heads, -2) * Extent(heads, -1)) >
-        kMostAttentionTokens) {
-      s.Refuse("CANN's attention takes at most 1048576 tokens");
-    }
-  }
+// Of a whole batch.
+int64_t MostTokensOf(const FlashOperands& f) {
+  return std::max(Extent(f.query, -3), Extent(f.key, -3)) *
+         (f.packed() ? 1 : f.query.shape[0]);
 }
 
 }  // namespace
+
+void RequireFewTokens(Sequence& s, int64_t tokens) {
+  if (tokens > kMostAttentionTokens) {
+    s.Refuse("CANN's attention takes at most 1048576 tokens");
+  }
+}
 
 void RequireHostCopy(Sequence& s, const char* name,
                      const treadle_tensor* member, const treadle_tensor* copy) {
@@ -106,12 +109,6 @@ void FillView(Sequence& s, const treadle_tensor& view, float value) {
   s.Copy(view, element);
 }
 
-Tensor Progression(Sequence& s, int64_t first, int64_t count, int64_t step) {
-  const Tensor values = s.Temporary({count}, kF32);
-  s.Call(aclnn::kArange, first, first + count * step, step, values);
-  return values;
-}
-
 Tensor Outside(Sequence& s, const Tensor& x, const Tensor& first,
                const Tensor& last) {
   Tensor like = x;
@@ -125,15 +122,6 @@ Tensor Outside(Sequence& s, const Tensor& x, const Tensor& first,
   s.Call(aclnn::kGtTensor, x, last, above);
   s.Call(aclnn::kInplaceMaskedFillScalar, outside, above, int64_t{1});
   return outside;
-}
-
-Destination::Destination(Sequence& s, const Tensor& view, DataType dtype)
-    : sequence_(s),
-      view_(view),
-      dense_(IsReady(view, dtype) ? view : s.TemporaryLike(view, dtype)) {}
-
-Destination::~Destination() {
-  if (dense_.data != view_.data) sequence_.Copy(view_, dense_);
 }
 
 Visibility VisibilityOf(Sequence& s, const Scoring& scoring,
@@ -157,7 +145,7 @@ Visibility VisibilityOf(Sequence& s, const Scoring& scoring,
 
 void Attend(Sequence& s, FlashOperands f, const std::optional<Tensor>& lse) {
   const Sequence::Scope scope(s);
-  RequireFewTokens(s, f);
+  RequireFewTokens(s, MostTokensOf(f));
   f.softmax_max = SoftmaxStatistic(s, f);
   f.softmax_sum = SoftmaxStatistic(s, f);
   RunFlashAttention(s, f);
@@ -177,7 +165,7 @@ void Attend(Sequence& s, FlashOperands f, const std::optional<Tensor>& lse) {
 void AttendBackward(Sequence& s, FlashOperands f, const Tensor& lse,
                     const FlashGradients& grad) {
   const Sequence::Scope scope(s);
-  RequireFewTokens(s, f);
+  RequireFewTokens(s, MostTokensOf(f));
   f.softmax_max = SoftmaxStatistic(s, f);
   f.softmax_sum = SoftmaxStatistic(s, f);
   ForEachRunOfStatistics(f, lse, f.softmax_max,

@@ -15,6 +15,8 @@ namespace treadle::ascend {
 // In one call of CANN's attention, of either the queries or the keys.
 inline constexpr int64_t kMostAttentionTokens = int64_t{1} << 20;
 
+void RequireFewTokens(Sequence& s, int64_t tokens);
+
 // Refuses a call that has the member `name` without its copy on the host.
 void RequireHostCopy(Sequence& s, const char* name,
                      const treadle_tensor* member, const treadle_tensor* copy);
@@ -42,28 +44,24 @@ Tensor WithUnitAxis(const treadle_tensor& tensor, int axis);
 // Takes any layout.
 void FillView(Sequence& s, const treadle_tensor& view, float value);
 
-// first, first + step and so on, as an f32 vector. They must be exact in it.
-Tensor Progression(Sequence& s, int64_t first, int64_t count, int64_t step = 1);
-
 // A mask of x < first or x > last, with the shape to which the three broadcast.
 // They are dense and of one rank, and the bounds have one shape.
 Tensor Outside(Sequence& s, const Tensor& x, const Tensor& first,
                const Tensor& last);
 
-// Where a step writes its part of an output. Unlike with Sequence::Output, the
-// values are in place as soon as this has been destroyed.
-class Destination {
- public:
-  Destination(Sequence& s, const Tensor& view, DataType dtype);
-  Destination(const Destination&) = delete;
-  Destination& operator=(const Destination&) = delete;
-  ~Destination();
+// Where a step writes its part of an output: the view if it is ready, else a
+// temporary. Unlike with Sequence::Output, that may be in a scope.
+struct Destination {
+  Destination(Sequence& s, const Tensor& part, DataType dtype)
+      : view(part),
+        dense(IsReady(part, dtype) ? part : s.TemporaryLike(part, dtype)) {}
 
-  const Tensor& dense() const { return dense_; }
+  // After `dense` has been written.
+  void Store(Sequence& s) const {
+    if (dense.data != view.data) s.Copy(view, dense);
+  }
 
- private:
-  Sequence& sequence_;
-  Tensor view_, dense_;
+  Tensor view, dense;
 };
 
 // For sequences that have no idle query. Its mask is a temporary.

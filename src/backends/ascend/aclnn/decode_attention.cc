@@ -48,8 +48,9 @@ struct DecodeInFloat32 : AclnnProvider<DecodeInFloat32> {
       f.value =
           AppendToCache(s, *a.value, *a.value_cache, first, count, length);
       f.scale = AttentionScale(a);
-      f.out = result.dense();
+      f.out = result.dense;
       Attend(s, f, std::nullopt);
+      result.Store(s);
     }
   }
 

@@ -10,6 +10,7 @@
 #include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/attention_steps.h"
 #include "backends/ascend/aclnn/provider.h"
+#include "backends/ascend/aclnn/sort.h"
 #include "ops/paged.h"
 
 namespace treadle::ascend {
@@ -147,9 +148,7 @@ void AttendToGatheredPages(Sequence& s, const PagedAttentionArgs& a,
     const Tensor pages = s.Input(Reshape(row, {count}), DataType::kInt64);
     const auto seen_in = [&](const treadle_tensor& whole) {
       const int64_t width = whole.shape[3];
-      const Tensor gathered = s.Temporary(
-          {count, cache.page_size, cache.kv_heads, width}, TypeOf(whole));
-      s.Call(aclnn::kIndexSelect, whole, 0, pages, gathered);
+      const Tensor gathered = SelectRows(s, Tensor(whole), pages);
       return s.Input(
           Reshape(gathered, {1, count * cache.page_size, cache.kv_heads, width})
               .Slice(1, sequence.keys.begin % cache.page_size,
@@ -162,11 +161,12 @@ void AttendToGatheredPages(Sequence& s, const PagedAttentionArgs& a,
         s.Input(WithUnitAxis(TokensOf(*a.query, sequence.queries), 0), dtype);
     f.key = seen_in(*a.key_cache);
     f.value = seen_in(*a.value_cache);
-    f.out = result.dense();
+    f.out = result.dense;
     std::optional<Tensor> lse;
     if (a.sinks != nullptr) lse = s.TemporaryLike(f.out.Slice(3, 0, 1), kF32);
     Attend(s, f, lse);
     if (lse) AddSinks(s, *a.sinks, f.out, *lse);
+    result.Store(s);
   }
 }
 
@@ -227,7 +227,7 @@ void AttendToPages(Sequence& s, const PagedAttentionArgs& a,
     const Destination result(s, TokensOf(out, queries), TypeOf(out));
     f.block_table = SeenPages(s, r, table, first, end);
     f.query = s.Input(TokensOf(*a.query, queries), TypeOf(out));
-    f.out = result.dense();
+    f.out = result.dense;
     std::optional<Tensor> lse;
     if (a.sinks != nullptr) lse = s.Temporary({tokens, heads, 1}, kF32);
     f.lse = lse;
@@ -238,7 +238,8 @@ void AttendToPages(Sequence& s, const PagedAttentionArgs& a,
       if (lse) f.lse = Reshape(*lse, {tokens, heads, 1, 1});
     }
     RunInferAttention(s, f);
-    if (lse) AddSinks(s, *a.sinks, result.dense(), *lse);
+    if (lse) AddSinks(s, *a.sinks, result.dense, *lse);
+    result.Store(s);
   }
 }
 
@@ -249,17 +250,12 @@ void SpoilResultsOfBadPages(Sequence& s, const PagedAttentionArgs& a,
   const int64_t batch = is_bad.shape[0];
   const int64_t page_size = a.key_cache->shape[1];
   const auto plus = [&](const Tensor& x, int64_t term) {
-    return Apply(s, aclnn::kAdds, x, static_cast<float>(term), 1.0F);
+    return Shifted(s, x, static_cast<float>(term));
   };
   const auto column_of = [&](const treadle_tensor& vector, int64_t first) {
     return s.Input(WithUnitAxis(vector, 1).Slice(0, first, batch), kF32);
   };
-  const auto sum = [&](const Tensor& matrix, int axis) {
-    const Tensor sums = s.TemporaryLike(matrix.Slice(axis, 0, 1), kF32);
-    s.Call(aclnn::kReduceSum, matrix, std::vector<int64_t>{axis},
-           /*keep axes*/ true, kAclFloat32, sums);
-    return sums;
-  };
+
   const Tensor last_key = plus(column_of(*a.lengths, 0), -1);
   Tensor first_query, last_query;
   Tensor first_position = last_key;
@@ -271,22 +267,22 @@ void SpoilResultsOfBadPages(Sequence& s, const PagedAttentionArgs& a,
   const int64_t window = a.window > 0 ? std::min(a.window, kMostAttentionTokens)
                                       : kMostAttentionTokens;
   const Tensor page_starts = Reshape(
-      Progression(s, 0, is_bad.shape[1], page_size), {1, is_bad.shape[1]});
+      Counting(s, is_bad.shape[1], kF32, page_size), {1, is_bad.shape[1]});
   s.Call(aclnn::kInplaceMaskedFillScalar, is_bad,
          Outside(s, page_starts, plus(first_position, 2 - window - page_size),
                  last_key),
          int64_t{0});
-  Tensor bad_pages = sum(s.Clone(is_bad, kF32), 1);
+  Tensor bad_pages = SumAlong(s, s.Clone(is_bad, kF32), 1);
 
   const int64_t tokens = out.shape[0];
   if (a.query_starts != nullptr) {
     const Tensor by_token = s.Temporary({batch, tokens}, kF32);
     s.Copy(by_token, bad_pages);
     s.Call(aclnn::kInplaceMaskedFillScalar, by_token,
-           Outside(s, Reshape(Progression(s, 0, tokens), {1, tokens}),
+           Outside(s, Reshape(Counting(s, tokens, kF32), {1, tokens}),
                    first_query, last_query),
            0.0F);
-    bad_pages = sum(by_token, 0);
+    bad_pages = SumAlong(s, by_token, 0);
   }
   s.Call(aclnn::kInplaceMaskedFillScalar, out,
          Compare(s, aclnn::kGtScalar, Reshape(bad_pages, {tokens, 1, 1}), 0.0F),
@@ -304,10 +300,8 @@ struct AttentionOverPages : AclnnProvider<AttentionOverPages> {
     if (!s.ok()) return;
     const PagedRequests r(a);
     const PagedCache& cache = r.problem.cache;
-    if (std::max(r.table_width * cache.page_size, r.problem.query_tokens) >
-        kMostAttentionTokens) {
-      return s.Refuse("CANN's attention takes at most 1048576 tokens");
-    }
+    RequireFewTokens(
+        s, std::max(r.table_width * cache.page_size, r.problem.query_tokens));
     const Tensor out =
         s.Output(*a.out, SharedType({a.query, a.key_cache, a.out}));
     int64_t queries = 0;
