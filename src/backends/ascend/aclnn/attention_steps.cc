@@ -40,10 +40,14 @@ void ForEachRunOfStatistics(const FlashOperands& f, const Tensor& by_token,
     first += count * length;
   };
   if (!f.packed()) return visit_next(f.query.shape[0], f.query.shape[1]);
-  for (auto end = f.query_ends.begin(); end != f.query_ends.end();) {
-    const int64_t length = *end - first;
-    int64_t count = 1;
-    while (++end != f.query_ends.end() && *end - end[-1] == length) ++count;
+  const std::vector<int64_t>& ends = f.query_ends;
+  for (int64_t i = 0, count = 0; i < std::ssize(ends); i += count) {
+    const int64_t length = ends[i] - first;
+    count = 1;
+    while (i + count < std::ssize(ends) &&
+           ends[i + count] - ends[i + count - 1] == length) {
+      ++count;
+    }
     visit_next(count, length);
   }
 }
