@@ -25,6 +25,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import treadle
 from treadle._patch import kernels
+from treadle._torch import npu
 
 pytestmark = pytest.mark.filterwarnings("error:treadle.patch")
 
@@ -287,24 +288,23 @@ def test_tracers_and_transforms_see_the_stock_code():
 
 
 def test_a_device_that_serves_only_some_operators(monkeypatch):
-    """The CPU stands in for an NPU which lacks one operator and one gradient, and refuses one."""
+    """The CPU stands in for an NPU which lacks two operators and a gradient, and refuses one."""
     providers = treadle.providers
 
     def refuse(*args, **kwargs):
         raise treadle.UnsupportedError("no provider serves this call")
 
-    missing = ("qk_norm_rotary", "swiglu_backward")
-    monkeypatch.setattr(
-        kernels, "providers", lambda op, on: providers(op, on) * (op not in missing)
-    )
+    missing = ("qk_norm_rotary", "swiglu_backward", "linear_cross_entropy")
+    monkeypatch.setattr(npu, "providers", lambda op, on: providers(op, on) * (op not in missing))
     monkeypatch.setattr(kernels, "add_rms_norm", functools.wraps(treadle.add_rms_norm)(refuse))
     monkeypatch.setattr(kernels, "_COMPLETE", kernels.Kernels(is_complete=False))
     stock, patched = make_pair()
     counts = assert_same_logits(patched, stock, make_ids(length=2))
-    assert counts == {"rms_norm": 4 * LAYERS + 1, "apply_rotary": LAYERS}
+    assert counts == {"rms_norm": 4 * LAYERS + 1, "apply_rotary": LAYERS, "attention": LAYERS}
     with counted_calls() as counts:
         assert assert_trains_alike(patched, stock, make_ids()).logits is not None
-    assert set(counts) == {"rms_norm", "rms_norm_backward", "apply_rotary", "apply_rotary_backward"}
+    served = ("rms_norm", "apply_rotary", "attention")
+    assert set(counts) == {*served, *(f"{name}_backward" for name in served)}
 
 
 def test_a_subclass_with_its_own_forward_is_left_alone():

@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from treadle import _policy
-from treadle._native import AUTOGRAD, Operator, empty_for_attention, empty_per_head, route
+from treadle._native import (
+    AUTOGRAD,
+    Operator,
+    UnsupportedError,
+    empty_for_attention,
+    empty_per_head,
+    route,
+)
 from treadle._ops.attention import attention
 from treadle._patch.functions import begin_backward, caller_of
 from treadle._torch.functional import Context
@@ -102,6 +109,7 @@ def attend_through_torch(
     spans: Tensor | None,
     starts: Tensor | None,
     options: Options,
+    host_starts: Tensor | None = None,
 ) -> Tensor:
     window, scale, softcap, longest = options
     heads = _by_token((query, key, value), starts is not None)
@@ -118,5 +126,14 @@ def attend_through_torch(
         query_starts=starts,
         max_query=longest,
         max_key=longest,
+        host_query_starts=host_starts,
     )
     return out if starts is None else out.unflatten(0, (query.shape[0], query.shape[2]))
+
+
+def attend_on_npu(*arguments: Any, host_starts: Tensor | None) -> Tensor | None:
+    """None if its providers refuse this mask or these sizes."""
+    try:
+        return attend_through_torch(*arguments, host_starts=host_starts)
+    except UnsupportedError:
+        return None

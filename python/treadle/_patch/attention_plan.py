@@ -89,7 +89,7 @@ def why_stock(
         return "it has dropout"
     widths = _widths(attention)
     weight = next((each for each in weights_of(attention) if kernels_for(each)), None)
-    if widths is None or weight is None or not (weight.is_cpu or weight.device.type == "cuda"):
+    if widths is None or weight is None:
         return "its head size, dtype or device is not known to be one of ours"
     dtype = autocast_dtype(weight) or weight.dtype
     return why_slow(weight.device, dtype, *widths, suits_sdpa=is_plain and name == "sdpa")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._ops.experts import MOST_EXPERTS, experts
+from treadle._ops.experts import MOST_EXPERTS
 from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, as_in_forward
 from treadle._patch.forms import ExpertGate
 from treadle._patch.kernels import autocast_dtype, kernels_for
@@ -158,8 +158,7 @@ def most_tokens_of(module: Module, cls: Any) -> float:
     if isinstance(block, str):
         raise UnknownFormError(block)
     down = block["down"]
-    kernels = kernels_for(down)
-    if kernels is None or not kernels.is_complete or not (most := _most_tokens(block)):
+    if kernels_for(down) is None or not (most := _most_tokens(block)):
         kind = str(down.dtype).removeprefix("torch.")
         raise UnknownFormError(
             f"no provider is tuned for its {kind} products on {down.device.type}"
@@ -177,7 +176,7 @@ def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | No
 
     def run(module: Module, x: Any, ids: Any, weights: Any) -> Tensor | None:
         kernels = kernels_for(x)
-        if kernels is None or not kernels.is_complete or stock.forward is not stock_forward:
+        if kernels is None or stock.forward is not stock_forward:
             return None
         block = _read_block(module, known, activations)
         if isinstance(block, str) or block["down"].dtype != x.dtype:
@@ -189,7 +188,7 @@ def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | No
         is_faster = most == torch.inf or ids.numel() <= most * len(block["down"])
         if not as_in_forward((module, "experts"), is_faster):
             return None
-        return experts(x.contiguous(), weights, ids, **block)
+        return kernels.experts(x.contiguous(), weights, ids, **block)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Tensor:
         inputs = [*args, *[kwargs[name] for name in _INPUTS[len(args) :] if name in kwargs]]

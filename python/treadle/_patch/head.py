@@ -22,6 +22,7 @@ from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.logits import DeferredLogits, Tape
 from treadle._patch.projections import project
 from treadle._patch.recognition import Known, UnknownFormError, is_transformers_code
+from treadle._torch.npu import has_providers
 
 # Attributes of the model: patch's `fused_loss`, and the names that lead to its output layer.
 FUSED_LOSS_OPTION = "_treadle_fused_loss"
@@ -92,7 +93,8 @@ def _logits(layer: Module, hidden: Tensor) -> Tensor:
 
 def _deferred_logits(tapes: list[Tape], layer: Module, hidden: Tensor) -> Any:
     kernels = kernels_for(hidden)
-    parameters = fusable_parameters(layer, hidden) if kernels and kernels.is_complete else None
+    has_loss = kernels and (kernels.is_complete or has_providers("linear_cross_entropy", hidden))
+    parameters = fusable_parameters(layer, hidden) if has_loss else None
     if parameters is None:
         return _logits(layer, hidden)
     tapes.append(Tape(lambda: _logits(layer, hidden), *parameters))

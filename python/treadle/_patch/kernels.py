@@ -10,25 +10,23 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from treadle._native import UnsupportedError
+from treadle._ops.experts import experts, route
 from treadle._ops.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from treadle._ops.gated_norm import gated_rms_norm
 from treadle._ops.norm import add_rms_norm, rms_norm
 from treadle._ops.rotary import apply_rotary, qk_norm_rotary
 from treadle._providers import providers
+from treadle._torch.npu import is_cuda, is_npu, where_served
 from treadle._torch.plain import FLOAT_DTYPES, PLAIN_TYPES, is_plain_tensor
 
 Operator = Callable[..., Any]
-
-# Not Tensor's own is_cuda, which torch_npu's transfer_to_npu makes true of its tensors.
-_is_cuda: Callable[[Tensor], bool] = vars(torch._C.TensorBase)["is_cuda"].__get__
 
 
 class Kernels:
     """The operators for one kind of device. Each returns None where the device does not serve."""
 
     def __init__(self, *, is_complete: bool) -> None:
-        # The CPU and CUDA answer every valid call, and also get the products and the loss.
+        # The CPU and CUDA answer every valid call, and also get the products.
         self.is_complete = is_complete
         self.rms_norm = self._offer(rms_norm)
         self.add_rms_norm = self._offer(add_rms_norm)
@@ -39,20 +37,11 @@ class Kernels:
         self.gated_rms_norm = self._offer(gated_rms_norm)
         self.apply_rotary = self._offer(apply_rotary)
         self.qk_norm_rotary = self._offer(qk_norm_rotary)
+        self.route = self._offer(route)
+        self.experts = self._offer(experts)
 
     def _offer(self, function: Operator) -> Operator:
-        return function if self.is_complete else functools.partial(_where_served, function)
-
-
-def _where_served(function: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    name, device = function.__name__, x.device.type
-    # Also with gradients off, where the bits must be the same.
-    if not (providers(name, device) and providers(f"{name}_backward", device)):
-        return None
-    try:
-        return function(x, *args, **kwargs)
-    except UnsupportedError:
-        return None
+        return function if self.is_complete else functools.partial(where_served, function)
 
 
 _COMPLETE = Kernels(is_complete=True)
@@ -81,7 +70,7 @@ def kernels_for(x: Any) -> Kernels | None:
     ):
         return None
     # Naming a device costs as much as a small kernel.
-    device = "cuda" if not is_compiling and _is_cuda(x) else "cpu" if x.is_cpu else x.device.type
+    device = "cuda" if not is_compiling and is_cuda(x) else "cpu" if x.is_cpu else x.device.type
     if device in ("cuda", "cpu"):
         return _COMPLETE if _has_back_end(device) else None
     # A refusal cannot be caught inside a compiled graph.
@@ -89,8 +78,8 @@ def kernels_for(x: Any) -> Kernels | None:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """For a tensor on the CPU or CUDA."""
-    device = "cpu" if x.is_cpu else "cuda"
+    """For a tensor on the CPU, CUDA or an NPU."""
+    device = "cpu" if x.is_cpu else "npu" if is_npu(x) else "cuda"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 

@@ -209,7 +209,6 @@ def make_linear_attention_forward(stock: Any, known: Known) -> Callable[..., Ten
         layer = None if cache is None else states.layer_of(cache, self.layer_idx)
         if (
             kernels is None
-            or not kernels.is_complete
             or len(args) > 1
             or other_keyword in named
             or x.dim() != 3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from treadle._ops.loss import linear_cross_entropy
 from treadle._patch.kernels import autocast_dtype
+from treadle._torch.npu import is_npu, where_served
 
 _CROSS_ENTROPY = functional.cross_entropy
 
@@ -182,8 +184,10 @@ class DeferredLogits:
         scale = self._outer if self._inner is None else self._outer * self._inner
         if abs(scale - 1.0) > 1e-12:
             hidden, bias = hidden * scale, None if bias is None else bias * scale
-        self.tape.has_fused_loss = True
-        loss = linear_cross_entropy(
+        fused: Any = linear_cross_entropy
+        if is_npu(hidden):
+            fused = functools.partial(where_served, fused)
+        loss = fused(
             hidden,
             self.tape.weight,
             target,
@@ -193,6 +197,9 @@ class DeferredLogits:
             softcap=None if self._inner is None else self._outer,
             label_smoothing=label_smoothing,
         )
+        if loss is None:
+            return None
+        self.tape.has_fused_loss = True
         return loss if autocast_dtype(hidden) is not None else loss.to(self._dtype)
 
     @classmethod

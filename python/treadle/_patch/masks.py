@@ -32,6 +32,8 @@ class CausalMask:
         self.used_keys, self.window = used_keys, window
         self.key_spans: Tensor | None = None
         self.starts: Tensor | None = None
+        # An NPU's attention also reads the starts on the host.
+        self.host_starts: Tensor | None = None
         self.longest: int | None = None
         # Once other code has had the tensor, that may no longer be what is described here.
         self.is_exposed = False

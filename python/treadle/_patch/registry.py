@@ -19,7 +19,12 @@ from torch.nn.modules.module import _global_forward_hooks
 
 from treadle import _policy
 from treadle._patch.aliases import can_alias
-from treadle._patch.attend import attend_directly, attend_through_torch, can_attend_directly
+from treadle._patch.attend import (
+    attend_directly,
+    attend_on_npu,
+    attend_through_torch,
+    can_attend_directly,
+)
 from treadle._patch.bypass import as_in_forward
 from treadle._patch.decoding import NotServedError, StepMask
 from treadle._patch.forms import AttentionFunction, Role
@@ -27,6 +32,7 @@ from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask
 from treadle._patch.recognition import EAGER_NAME, REGISTRY_NAME, Known, is_from, recognize_function
 from treadle._patch.tuning import why_slow
+from treadle._torch.npu import is_npu
 from treadle._torch.plain import is_plain_tensor
 
 _TORCHS_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -189,8 +195,7 @@ def _scoring(
     options: dict[str, Any],
 ) -> dict[str, Any] | None:
     """The scale, the cap and the sinks, or None if our operators do not take the call."""
-    kernels = kernels_for(query)
-    if kernels is None or not kernels.is_complete or not _are_heads(query, key, value):
+    if kernels_for(query) is None or not _are_heads(query, key, value):
         return None
     scale, softcap = options.get("scaling"), options.get("softcap") if form.has_cap else None
     sinks: Any = module.sinks if form.has_sinks else None
@@ -240,6 +245,9 @@ def _attend_if_faster(
         key, value = key[:, :, :used_keys], value[:, :, :used_keys]
     is_direct = as_in_forward((module, "route"), can_attend_directly(query, key, value, dtype))
     attend = direct if is_direct else attend_through_torch
+    if is_npu(query):
+        host_starts = None if mask is None else mask.host_starts
+        attend = functools.partial(attend_on_npu, host_starts=host_starts)
     if mask is None:
         return attend(query, key, value, sinks, None, None, (None, scale, softcap, None))
     numbers = (mask.window, scale, softcap, mask.longest)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from treadle._ops.experts import MOST_EXPERTS, route
+from treadle._ops.experts import MOST_EXPERTS
 from treadle._ops.product import linear
-from treadle._patch.kernels import autocast_dtype, kernels_for
+from treadle._patch.kernels import Kernels, autocast_dtype, kernels_for
 from treadle._patch.projections import takes_over
 from treadle._patch.recognition import Known
 from treadle._torch.plain import is_plain_tensor
@@ -34,7 +34,7 @@ def _chooses_alike(count: int, top_k: Any, options: dict[str, Any]) -> bool:
 def make_router_forward(stock: Any, known: Known) -> Callable[..., Any]:
     form, names = known.form, known.names
 
-    def run(module: Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    def run(kernels: Kernels, module: Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         if "parametrizations" in module._modules:
             return None
         tensors = {slot: getattr(module, names[slot]) for slot in _TENSORS if slot in names}
@@ -51,16 +51,19 @@ def make_router_forward(stock: Any, known: Known) -> Callable[..., Any]:
         # Under autocast the stock weights' dtype depends on the device.
         if x.dim() != 2 or x.dtype != weight.dtype or autocast_dtype(x) not in (None, x.dtype):
             return None
-        product: Any = linear if takes_over(x) else torch.nn.functional.linear
+        is_ours = kernels.is_complete and takes_over(x)
+        product: Any = linear if is_ours else torch.nn.functional.linear
         logits = product(x, weight, tensors.get("linear_bias"))
         options["renormalize"] = bool(options.get("renormalize", True))
-        weights, ids = route(logits, top_k, score=form.score, bias=tensors.get("bias"), **options)
+        chosen = kernels.route(logits, top_k, score=form.score, bias=tensors.get("bias"), **options)
+        if chosen is None:
+            return None
+        weights, ids = chosen
         return logits, weights.to(logits.dtype) if form.rounds_weights else weights, ids.long()
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         kernels = kernels_for(args[0]) if len(args) == 1 and not kwargs else None
-        is_ours = kernels is not None and kernels.is_complete and known.holds(self)
-        results = run(self, args[0]) if is_ours else None
+        results = run(kernels, self, args[0]) if kernels is not None and known.holds(self) else None
         return stock.forward(self, *args, **kwargs) if results is None else results
 
     return forward

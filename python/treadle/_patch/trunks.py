@@ -27,6 +27,7 @@ from treadle._patch.masks import CausalMask, covering_starts, padded_starts_of, 
 from treadle._patch.recognition import is_transformers_code
 from treadle._patch.registry import REGISTRIES
 from treadle._patch.tuning import why_slow
+from treadle._torch.npu import is_npu
 
 # The attribute of a trunk that holds, for each kind of its causal attentions, the name of the
 # modeling file and the widths of a key and of a value. It is empty if they need dense masks.
@@ -126,8 +127,8 @@ class _Call:
         return False
 
     def _may_describe(self, config: Any, x: Any) -> bool:
-        kernels, name = kernels_for(x), config._attn_implementation
-        if kernels is None or not kernels.is_complete or 0 in x.shape[:2]:
+        name = config._attn_implementation
+        if kernels_for(x) is None or 0 in x.shape[:2]:
             return False
         if not (getattr(config, "is_causal", True) and takes_place_of(name, self._trunk, config)):
             return False
@@ -169,8 +170,7 @@ class _Call:
         packs_by_position = self._packs_by_position(arguments)
         has_offsets = self._offsets is not None and padding is None and key_length == length
         if has_offsets:
-            mask.starts = covering_starts(self._offsets, batch, length, x.device)
-            mask.longest = self._longest if isinstance(self._longest, int) else None
+            self._add_offsets(mask, x)
         if not self._runs_ours(config, x):
             # The stock mask ignores offsets, and sequences must stay apart whichever code runs.
             return mask.dense() if has_offsets else NotImplemented
@@ -182,6 +182,16 @@ class _Call:
             return NotImplemented
         is_plain = mask.window is None and mask.key_spans is None and mask.starts is None
         return None if is_sdpa and is_plain and used_keys == length else mask
+
+    def _add_offsets(self, mask: CausalMask, x: Tensor) -> None:
+        batch, length = x.shape[:2]
+        if is_npu(x) and _can_wait_for(self._offsets):
+            offsets = self._on_host(self._offsets)
+            mask.host_starts = covering_starts(offsets, batch, length, offsets.device).unique()
+            mask.starts = mask.host_starts.to(x.device, non_blocking=True)
+        else:
+            mask.starts = covering_starts(self._offsets, batch, length, x.device)
+        mask.longest = self._longest if isinstance(self._longest, int) else None
 
     def _add_padding(self, mask: CausalMask, padding: Any, first_key: int, has_cache: bool) -> bool:
         # Only its values tell whether it has holes.
@@ -213,7 +223,7 @@ class _Call:
             return True
         starts = starts_of(self._on_host(positions).expand(batch, length))
         if len(starts) > batch + 1:
-            mask.starts = starts.to(mask.device, non_blocking=True)
+            mask.starts, mask.host_starts = starts.to(mask.device, non_blocking=True), starts
             mask.longest = int(starts.diff().max())
         return True
 
@@ -221,6 +231,8 @@ class _Call:
 def _can_wait_for(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
+    if is_npu(tensor):
+        return not torch.get_device_module("npu").is_current_stream_capturing()
     return tensor.is_cpu or not torch.cuda.is_current_stream_capturing()
 
 

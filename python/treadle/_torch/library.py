@@ -12,9 +12,14 @@ from treadle._torch.tensors import refuse_tangents
 _LIBRARY = torch.library.Library("treadle", "DEF")
 
 
-def _check_devices(name: str, arguments: Sequence[Any]) -> None:
+def _check_devices(name: str, parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
     """One meta tensor sends a call to the fake kernel, which would leave real outputs unwritten."""
-    devices = {each.device for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)}
+    placed = [
+        argument
+        for parameter, argument in zip(parameters, arguments, strict=False)
+        if not (parameter.is_host_copy and argument is not None and argument.is_cpu)
+    ]
+    devices = {each.device for each in tree_leaves(placed) if isinstance(each, torch.Tensor)}
     if len(devices) > 1:
         raise ValueError(
             f"{name.removesuffix('_out')}: the tensors are on "
@@ -36,7 +41,7 @@ def register(
         return kernel(*arguments)
 
     def checked_fake_kernel(*arguments: Any) -> Any:
-        _check_devices(name, arguments)
+        _check_devices(name, parameters, arguments)
         return fake_kernel(*arguments)
 
     returns = results[0] if len(results) == 1 else f"({', '.join(results)})"

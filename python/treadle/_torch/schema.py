@@ -25,6 +25,11 @@ class Parameter(NamedTuple):
     def is_tensor(self) -> bool:
         return self.schema_type.startswith("Tensor")
 
+    @property
+    def is_host_copy(self) -> bool:
+        """Such a tensor is on the CPU, wherever the others are."""
+        return self.is_tensor and self.name.startswith("host_")
+
 
 PROVIDER = Parameter("str?", "provider", has_default=True)
 POLICY = Parameter("str?", "policy", has_default=True)
