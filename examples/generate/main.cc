@@ -92,8 +92,8 @@ void Generate(const Options& options) {
   Model model(config, weights, runtime, prompt_size + options.tokens,
               options.sampling);
 
-  // A GPU loads each kernel at its first use, which is no part of the speed.
-  if (options.device == DeviceType::kCuda) model.Prefill(options.prompt);
+  // A device loads each kernel at its first use, which is no part of the speed.
+  if (options.device != DeviceType::kCpu) model.Prefill(options.prompt);
   int64_t steps = 0;
   const double prefill =
       Seconds(runtime, [&] { model.Prefill(options.prompt); });
@@ -109,6 +109,11 @@ void Generate(const Options& options) {
   }
   std::printf("\nprefill: %.1f tokens/s\n", prompt_size / prefill);
   if (steps == 0) return;
+  // An NPU has no provider of `stream_probe`, which measures the limit.
+  if (options.device == DeviceType::kAscend) {
+    std::printf("decode: %.1f tokens/s\n", steps / decode);
+    return;
+  }
   const double bandwidth = Bandwidth(runtime, weights.bytes_per_token);
   const double limit = bandwidth / weights.bytes_per_token;
   std::printf("decode: %.1f tokens/s, %.0f%% of the limit\n", steps / decode,

@@ -59,6 +59,7 @@ Model::Model(const Config& config, const Weights& weights, Runtime& runtime,
       narrowest_window_(std::ranges::min(config.windows)),
       has_attention_(HasAttention(config, weights.dtype, runtime)),
       fuses_steps_(CanFuseSteps(weights)),
+      is_on_npu_(weights.embedding.device_type == TREADLE_DEVICE_ASCEND),
       chunk_tokens_(has_attention_ ? kChunkTokens : kChunkTokensWithScores) {
   const int64_t chunk = std::min(chunk_tokens_, capacity);
   const int64_t query_width = config.heads * config.head_size;
@@ -171,11 +172,12 @@ void Model::Decode() {
 void Model::Step(int64_t position) {
   runtime_.Copy(counting_.Slice(0, position, 1), position_);
   SetOffset(position);
-  if (position < narrowest_window_) {
+  if (position < narrowest_window_ && !is_on_npu_) {
     step_();
     return;
   }
-  // A window's address moves with each step, which a graph cannot follow.
+  // A graph cannot follow a window's address, nor the length that an NPU
+  // reads on the host.
   const Chunk step{token_, position_, position, true};
   Forward(step);
   ChooseToken(step);
@@ -277,14 +279,39 @@ void Model::ChooseToken(const Chunk& chunk) {
     runtime_.Run(treadle::ArgmaxArgs{.x = &logits_, .out = &token_});
     return;
   }
-  runtime_.Run(treadle::SampleArgs{.logits = &logits_,
-                                   .seeds = &seed_,
-                                   .offsets = &offset_,
-                                   .out = &token_,
-                                   .temperature = sampling_.temperature,
-                                   .top_k = sampling_.top_k,
-                                   .top_p = sampling_.top_p,
-                                   .min_p = sampling_.min_p});
+  const treadle::SampleArgs args{.logits = &logits_,
+                                 .seeds = &seed_,
+                                 .offsets = &offset_,
+                                 .out = &token_,
+                                 .temperature = sampling_.temperature,
+                                 .top_k = sampling_.top_k,
+                                 .top_p = sampling_.top_p,
+                                 .min_p = sampling_.min_p};
+  if (is_on_npu_) return SampleOnHost(args, chunk.start + chunk.size() - 1);
+  runtime_.Run(args);
+}
+
+// An NPU has no provider of `sample`.
+void Model::SampleOnHost(treadle::SampleArgs args, int64_t position) {
+  std::vector<char> bytes(ByteCount(logits_));
+  runtime_.Download(logits_, bytes.data());
+  int32_t id = 0;
+  const Tensor logits(bytes.data(), weights_.dtype, {1, config_.vocabulary});
+  const Tensor seed(&sampling_.seed, DataType::kInt64, {1});
+  const Tensor offset(&position, DataType::kInt64, {1});
+  const Tensor token(&id, DataType::kInt32, {1});
+  args.logits = &logits;
+  args.seeds = &seed;
+  args.offsets = &offset;
+  args.out = &token;
+  size_t size = 0;
+  Check(treadle::WorkspaceSize({}, args, &size));
+  std::vector<char> workspace(size);
+  treadle::Context context;
+  context.workspace = workspace.data();
+  context.workspace_size = size;
+  Check(treadle::Sample(context, args));
+  runtime_.Upload(&id, DataType::kInt32, token_);
 }
 
 // From qkv_ to attended_, adding the chunk's keys and values to the cache.
@@ -309,13 +336,17 @@ void Model::Attend(const Chunk& chunk, size_t layer_index) {
   const Tensor cached =
       first == 0 ? chunk.positions : counting_.Slice(0, chunk.start - first, 1);
   const Tensor out = View(attended_, {1, config_.heads, size});
-  runtime_.Run(treadle::DecodeAttentionArgs{.query = &query,
-                                            .key = &key,
-                                            .value = &value,
-                                            .key_cache = &keys,
-                                            .value_cache = &values,
-                                            .lengths = &cached,
-                                            .out = &out});
+  const auto count = static_cast<int32_t>(chunk.start - first);
+  const Tensor on_host(&count, DataType::kInt32, {1});
+  runtime_.Run(treadle::DecodeAttentionArgs{
+      .query = &query,
+      .key = &key,
+      .value = &value,
+      .key_cache = &keys,
+      .value_cache = &values,
+      .lengths = &cached,
+      .out = &out,
+      .host_lengths = is_on_npu_ ? &on_host : nullptr});
 }
 
 void Model::AttendToPrompt(const Chunk& chunk, size_t layer_index) {

@@ -61,6 +61,7 @@ class Model {
   void Forward(const Chunk& chunk);
   void RunFusedLayers(const Chunk& chunk);
   void ChooseToken(const Chunk& chunk);
+  void SampleOnHost(treadle::SampleArgs args, int64_t position);
   // Runs token_ at this position, and leaves the next token there.
   void Step(int64_t position);
   void Attend(const Chunk& chunk, size_t layer_index);
@@ -83,6 +84,7 @@ class Model {
   int64_t narrowest_window_;
   bool has_attention_;
   bool fuses_steps_;
+  bool is_on_npu_;
   int64_t chunk_tokens_;
   int64_t length_ = 0;
 

@@ -74,8 +74,10 @@ Options ParseOptions(const std::vector<std::string>& words) {
     } else if (word == "--seed") {
       sampling.seed = ParseNumber(value(), int64_t{0});
     } else if (word == "--device") {
-      options.device = Choose<DeviceType>(
-          value(), {{"cpu", DeviceType::kCpu}, {"cuda", DeviceType::kCuda}});
+      options.device =
+          Choose<DeviceType>(value(), {{"cpu", DeviceType::kCpu},
+                                       {"cuda", DeviceType::kCuda},
+                                       {"ascend", DeviceType::kAscend}});
     } else if (word == "--dtype") {
       options.dtype =
           Choose<DataType>(value(), {{"f32", DataType::kFloat32},

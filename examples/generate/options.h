@@ -14,7 +14,7 @@ namespace generate {
 
 inline constexpr const char* kUsage =
     "usage: generate FOLDER TOKEN_ID... [--tokens COUNT] [--stop-at-end]\n"
-    "  [--device cpu|cuda] [--dtype f32|f16|bf16]\n"
+    "  [--device cpu|cuda|ascend] [--dtype f32|f16|bf16]\n"
     "  [--temperature T] [--top-k K] [--top-p P] [--min-p P] [--seed N]";
 
 struct Options {
