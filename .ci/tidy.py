@@ -64,6 +64,8 @@ def flag_sets(source: str, scratch: Path) -> list[list[str]]:
     if source == "tests/ascend/declarations.cc":
         include = ASCEND_TOOLS / "torch_npu/include"
         return [[*flags[:6], f"-isystem{include}", f"-isystem{include}/third_party/acl/inc"]]
+    if source.startswith("tests/ascend/imitation/"):
+        flags += [f"-isystem{package('torch')}/include"]
     if fnmatch(source, "src/backends/ascend/native/kernels/*"):
         return [[*flags, "-D__DAV_VEC__", f"-I{ROOT}/tests/ascend/kernels/cxx17"]]
     if fnmatch(source, "tests/ascend/kernels/checke*_*"):
