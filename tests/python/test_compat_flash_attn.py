@@ -166,7 +166,7 @@ def test_an_option_that_treadle_lacks_is_refused(options):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"num_splits": 1}, "no num_splits"),
+        ({"num_splits": 2}, "no num_splits"),
         ({"alibi_slopes": torch.ones(4)}, "no alibi_slopes"),
         ({"window_size": (1, 1)}, "without causal"),
         ({"v": None}, "both k and v"),
@@ -227,3 +227,12 @@ def test_install_serves_the_imports(monkeypatch):
     assert imported is flash_attn_varlen_func
     # transformers asks this as it loads, and a module with no spec would raise.
     assert importlib.util.find_spec("flash_attn")
+
+
+@pytest.mark.parametrize(("num_splits", "op"), [(0, "paged_attention"), (1, "attention")])
+def test_one_split_takes_the_operator_that_never_splits_keys(num_splits, op, device):
+    q, k, v, _ = random_heads(device, F32, [1, 1], [1, 9])
+    treadle.reset_call_counts()
+    out = flash_attn_with_kvcache(q, k, v, cache_seqlens=7, num_splits=num_splits)
+    assert [name for name, _, _ in treadle.call_counts()] == [op]
+    assert_close(out[0], expected_of(q[0], k[0, :7], v[0, :7])[0])

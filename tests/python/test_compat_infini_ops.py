@@ -18,6 +18,15 @@ CLASSES = {
     ops.Linear: "linear",
     ops.Gemm: "gemm",
     ops.CausalSoftmax: "causal_softmax",
+    ops.FlashAttnVarlenFunc: "attention",
+    ops.FlashAttnWithKvcache: "paged_attention",
+    ops.ReshapeAndCacheFlash: "write_cache",
+    ops.TopkSoftmax: "route",
+    ops.TopkSigmoid: "route",
+    ops.GroupedTopk: "route",
+    ops.TopKTopPSamplingFromLogits: "sample",
+    ops.Embedding: "embedding",
+    ops.CutlassScaledMm: "linear_quantized",
 }
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import treadle
 from treadle.bench import formulas
 from treadle.compat import te_fl
+from treadle.compat._te_fl import adam
 
 
 class DType(enum.IntEnum):
@@ -38,9 +39,50 @@ def gemm(A, transA, B, transB, **given):
     return te_fl.generic_gemm(A, transA, B, transB, **defaults | given)
 
 
-def test_gelu_is_the_tanh_form(random):
+def tanh_gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def quick_gelu(x):
+    return x * torch.sigmoid(1.702 * x)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("gelu", tanh_gelu),
+        ("geglu", tanh_gelu),
+        ("qgelu", quick_gelu),
+        ("qgeglu", quick_gelu),
+        ("silu", F.silu),
+        ("swiglu", F.silu),
+    ],
+)
+def test_an_activation_and_its_gradient(random, name, function):
     x = 3 * random(2, 3, 40).requires_grad_()
-    close(te_fl.gelu(x, None), F.gelu(x.detach().double(), approximate="tanh"))
+    exact = x.detach().double().requires_grad_()
+    gate, up = exact.chunk(2, -1) if name.endswith("glu") else (exact, 1)
+    expected = function(gate) * up
+    close(getattr(te_fl, name)(x, None), expected)
+    grad = random(*expected.shape)
+    expected.backward(grad.double())
+    for upstream in (grad, grad.flatten(0, 1)):
+        close(getattr(te_fl, f"d{name}")(upstream, x, None), exact.grad)
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_layernorm_and_its_gradients(random, zero_centered):
+    x, gamma, beta, dy = random(2, 3, 16) + 2, random(16), random(16), random(2, 3, 16)
+    y, mu, rsigma = te_fl.layernorm_fwd(x, gamma, beta, 0.1, None, None, 4, 0, zero_centered)
+    exact = [each.double().requires_grad_() for each in (x, gamma, beta)]
+    expected = F.layer_norm(exact[0], (16,), exact[1] + zero_centered, exact[2], 0.1)
+    close(y, expected)
+    close(mu, x.mean(-1))
+    grads = te_fl.layernorm_bwd(dy.flatten(0, 1), x, mu, rsigma, gamma, 0, zero_centered)
+    for got, wanted in zip(grads, torch.autograd.grad(expected, exact, dy.double()), strict=True):
+        close(got, wanted)
+    with pytest.raises(ValueError, match=r"bias has shape \(1,\)"):
+        te_fl.layernorm_fwd(x, gamma, beta[:1], 0.1, None, None, 4, 0, False)
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])
@@ -185,6 +227,55 @@ def test_adam_skips_on_the_noop_flag(device, dtype):
     assert state.eq(1).all()
 
 
+ADAM = 0.8, 0.9, 1e-3
+
+
+def adam_lists(random):
+    """[g, p, m, v] of two tensors, and a copy."""
+    states = [random(4, 3, 5), random(4, 700)]
+    for state in states:
+        state[3].square_()
+    copies = [state.clone() for state in states]
+    return ([list(each) for each in zip(*both, strict=True)] for both in (states, copies))
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("masters", [False, True])
+def test_capturable_adam_unscales_and_takes_the_plain_step(random, device, masters, skips):
+    lists, expected = adam_lists(random)
+    if not skips:
+        expected[0] = [grad / 4 for grad in expected[0]]
+        te_fl.multi_tensor_adam(2048, None, expected, 0.1, *ADAM, 3, 1, 1, 0.3)
+    flag, step = (torch.tensor([each], dtype=torch.int32, device=device) for each in (skips, 3))
+    lr, inv_scale = torch.tensor(0.1, device=device), torch.tensor([0.25], device=device)
+    function, given = te_fl.multi_tensor_adam_capturable, lists
+    if masters:
+        function = te_fl.multi_tensor_adam_capturable_master
+        given = [lists[0], [each.bfloat16() for each in lists[1]], *lists[2:], lists[1]]
+    function(2048, flag, given, lr, *ADAM, step, 1, 1, 0.3, inv_scale)
+    torch.testing.assert_close(lists, expected)
+    assert step.item() == 3
+
+
+def test_adam_keeps_a_masters_low_bits_in_the_remainder(random):
+    lists, expected = adam_lists(random)
+    lists[1] = [each.bfloat16() for each in lists[1]]
+    expected[1] = [each.float() for each in lists[1]]
+    lists.append([torch.zeros_like(each, dtype=torch.int16) for each in lists[1]])
+    for step in (1, 2, 3):
+        te_fl.multi_tensor_adam(2048, None, expected, 0.01, *ADAM, step, 1, 1, 0.3)
+        te_fl.multi_tensor_adam_param_remainder(2048, None, lists, 0.01, *ADAM, step, 1, 1, 0.3)
+    for param, remainder, master in zip(lists[1], lists[4], expected[1], strict=True):
+        torch.testing.assert_close(param.float(), master, rtol=2**-8, atol=0)
+        joined = (param.float().view(torch.int32) + remainder).view(torch.float32)
+        torch.testing.assert_close(joined, master, rtol=1e-6, atol=1e-7)
+
+    lists[4][1], before = lists[4][1].int(), lists[1][0].clone()
+    with pytest.raises(ValueError, match="expected bfloat16 and int16"):
+        te_fl.multi_tensor_adam_param_remainder(2048, None, lists, 1.0, *ADAM, 4, 1, 1, 0.3)
+    assert torch.equal(lists[1][0], before)
+
+
 @pytest.mark.parametrize(("count", "mode", "message"), [(3, 1, "3 lists"), (4, 2, "mode is 2")])
 def test_adam_refuses(count, mode, message):
     lists = [[torch.ones(2)] for _ in range(count)]
@@ -207,7 +298,7 @@ def test_adam_keeps_16_bit_moments_sound(device):
 
 
 def test_adam_warns_where_16_bit_moments_are_rounded_to_nearest(monkeypatch):
-    monkeypatch.setattr(te_fl, "rounds_stochastically", lambda _: False)
+    monkeypatch.setattr(adam, "rounds_stochastically", lambda _: False)
     lists = [[tensor] for tensor in torch.ones(4, 8, dtype=torch.bfloat16)]
     with pytest.warns(UserWarning, match="rounds 16-bit moments to nearest"):
         te_fl.multi_tensor_adam(2048, None, lists, 0.1, 0.9, 0.999, 1e-8, 1, 1, 1, 0.0)
@@ -218,9 +309,16 @@ def test_register(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_engine.plugin.core", host)
     registered = []
     te_fl.register(types.SimpleNamespace(register_many=registered.extend))
-    names = ["gelu", "rmsnorm_fwd", "rmsnorm_bwd", "generic_gemm", "multi_tensor_adam"]
-    common = {"impl_id": "vendor.treadle", "kind": "kind", "vendor": "treadle", "priority": 110}
-    assert registered == [{"op_name": name, "fn": getattr(te_fl, name), **common} for name in names]
+    priorities = {each["op_name"]: each.pop("priority") for each in registered}
+    assert priorities.keys() == set(te_fl.__all__) - {"register", "set_policy"}
+    later = dict.fromkeys(
+        ("layernorm_fwd", "layernorm_bwd", "multi_tensor_adam_param_remainder"), 90
+    )
+    assert priorities == dict.fromkeys(priorities, 110) | later
+    common = {"impl_id": "vendor.treadle", "kind": "kind", "vendor": "treadle"}
+    assert registered == [
+        {"op_name": name, "fn": getattr(te_fl, name), **common} for name in priorities
+    ]
 
 
 @pytest.fixture
@@ -262,6 +360,7 @@ def translated(monkeypatch):
             {"per_op": "geglu=generated|native;gemm=vendor:nvidia|reference"},
         ),
         ({"te_fl_per_op": "rmsnorm_fwd=vendor:treadle|flagos"}, {}),
+        ({"te_fl_per_op": "swiglu=reference"}, {"per_op": "silu_and_mul=reference"}),
         (
             {"te_fl_per_op": {"rmsnorm_bwd": ["reference", "vendor:treadle"]}},
             {"per_op": "rms_norm_backward=reference|native|vendor|generated"},

@@ -126,10 +126,12 @@ def _over_pages(
     causal: bool,
     first_keys: Tensor | None = None,
     lse_out: Tensor | None = None,
+    may_split_keys: bool = True,
     **options: Any,
 ) -> Tensor:
     """Packed queries over a cache. What `paged_attention` lacks takes a copy of their pages."""
-    if causal and first_keys is None and lse_out is None and not records(q, *caches):
+    is_plain = causal and first_keys is None and lse_out is None
+    if is_plain and may_split_keys and not records(q, *caches):
         return treadle.paged_attention(
             q, caches[0], caches[1], table, lengths, query_starts=query_starts, **options
         )
@@ -268,7 +270,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends any k and v to the caches, in place, and attends to those. It has no gradient."""
     name = "flash_attn_with_kvcache"
-    _refuse(name, alibi_slopes=alibi_slopes is not None, num_splits=num_splits != 0)
+    _refuse(name, alibi_slopes=alibi_slopes is not None, num_splits=num_splits not in (0, 1))
     _check_rank(name, 4, q=q, k_cache=k_cache, v_cache=v_cache)
     for is_wrong, expected in (
         ((k is None) != (v is None), "both k and v, or neither"),
@@ -331,6 +333,7 @@ def flash_attn_with_kvcache(
     lse = _empty_lse(packed, return_softmax_lse)
     options |= _scoring(softmax_scale, softcap)
     options |= {"max_query": queries, "first_keys": cache_leftpad, "lse_out": lse}
+    options["may_split_keys"] = num_splits == 0  # Only `paged_attention` ever does.
     out = _over_pages(packed, (k_cache, v_cache), block_table, ends, starts, **options)
     out = out.unflatten(0, (batch, queries))
     return out if lse is None else (out, _heads_first(lse.unflatten(0, (batch, queries))))

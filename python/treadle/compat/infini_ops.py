@@ -6,46 +6,52 @@ InfiniOps' revisions differ, the number and types of the arguments choose the fo
 
 from __future__ import annotations
 
-import functools
 import numbers
 import sys
 import types
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-import treadle
-from treadle import _native
+from treadle.compat._infini.dispatch import Call, Descriptor, composed, translated
 
 __all__ = [
     "AddRmsNorm",
     "CausalSoftmax",
+    "CutlassScaledMm",
+    "Embedding",
+    "FlashAttnVarlenFunc",
+    "FlashAttnWithKvcache",
     "FusedAddRmsNorm",
     "Gemm",
+    "GroupedTopk",
     "Linear",
+    "ReshapeAndCacheFlash",
     "RmsNorm",
     "RotaryEmbedding",
     "SiluAndMul",
     "Swiglu",
+    "TopKTopPSamplingFromLogits",
+    "TopkSigmoid",
+    "TopkSoftmax",
     "add_rms_norm",
     "causal_softmax",
+    "cutlass_scaled_mm",
+    "embedding",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "fused_add_rms_norm",
     "gemm",
+    "grouped_topk",
     "install",
     "linear",
+    "reshape_and_cache_flash",
     "rms_norm",
     "rotary_embedding",
     "silu_and_mul",
     "swiglu",
+    "top_k_top_p_sampling_from_logits",
+    "topk_sigmoid",
+    "topk_softmax",
 ]
-
-_GENERATED_INDEX = 9
-_GENERATED = "ninetoothed"
-_DEVICES = {"cpu": "cpu", "cuda": "cuda", "nvidia": "cuda", "npu": "ascend", "ascend": "ascend"}
-
-# The name of a C operator, and the members of its arguments in order.
-_Call = tuple[str, tuple[Any, ...]]
-
-_operator = functools.cache(_native.Operator)
 
 
 def install() -> None:
@@ -55,65 +61,13 @@ def install() -> None:
     vars(package)["ops"] = sys.modules["infini.ops"] = sys.modules[__name__]
 
 
-def _providers(op: str, device: Any) -> list[str]:
-    name = _DEVICES.get(str(device).partition(":")[0])
-    return treadle.providers(op, name) if name else []
-
-
-@functools.cache
-def _refuse_tangents() -> Callable[..., None]:
-    """Imported late, since NumPy's users need no torch."""
-    from treadle._torch.tensors import refuse_tangents
-
-    return refuse_tangents
-
-
-def _run(op: str, members: tuple[Any, ...], stream: int | None, index: int | None) -> None:
-    if "torch.autograd.forward_ad" in sys.modules:
-        _refuse_tangents()(op, members)
-    values = [each.detach() if getattr(each, "requires_grad", False) else each for each in members]
-    run = functools.partial(_operator(op), *values, stream=stream)
-    if index is None or index == 0:
-        run()
-        return
-    device = getattr(members[0], "device", "cpu")
-    providers = _providers(op, device)
-    if index == _GENERATED_INDEX:
-        if _GENERATED not in providers:
-            raise treadle.UnsupportedError(f"{op}: {_GENERATED} is not available on {device}")
-        run(provider=_GENERATED)
-        return
-    if not isinstance(index, int) or not 0 < index < len(providers):
-        raise ValueError(
-            f"{op}: implementation_index is {index!r}; expected an index into {providers}, "
-            f"or {_GENERATED_INDEX} for {_GENERATED}"
-        )
-    try:
-        run(provider=providers[index])
-    except treadle.UnsupportedError:  # A refusal writes nothing.
-        run()
-
-
-def _function(translate: Callable[..., _Call]) -> Callable[..., None]:
-    """Runs the call that `translate` describes, and adds the keywords that all functions take."""
-
-    @functools.wraps(translate, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
-    def function(
-        *args: Any, stream: int | None = None, implementation_index: int | None = None, **named: Any
-    ) -> None:
-        _run(*translate(*args, **named), stream, implementation_index)
-
-    del function.__wrapped__  # Its signature lacks the keywords.
-    return function
-
-
 def _no_form(name: str, args: tuple[Any, ...], *counts: int) -> TypeError:
     expected = " or ".join(map(str, counts))
     return TypeError(f"{name}: got {len(args)} positional arguments; expected {expected}")
 
 
-@_function
-def rms_norm(*args: Any) -> _Call:
+@translated
+def rms_norm(*args: Any) -> Call:
     """`(input, weight, [eps,] out)`."""
     if len(args) not in (3, 4):
         raise _no_form("rms_norm", args, 3, 4)
@@ -121,8 +75,8 @@ def rms_norm(*args: Any) -> _Call:
     return "rms_norm", (input, weight, out, None, eps[0] if eps else 1e-6, 0.0, False)
 
 
-@_function
-def add_rms_norm(*args: Any) -> _Call:
+@translated
+def add_rms_norm(*args: Any) -> Call:
     """`(input, residual, weight, eps, out, residual_out)`, or in place without the last two."""
     if len(args) not in (4, 6):
         raise _no_form("add_rms_norm", args, 4, 6)
@@ -130,20 +84,20 @@ def add_rms_norm(*args: Any) -> _Call:
     return "add_rms_norm", (input, residual, weight, *(outputs or args[:2]), None, eps, 0.0, False)
 
 
-@_function
-def fused_add_rms_norm(input: Any, residual: Any, weight: Any, eps: float) -> _Call:
+@translated
+def fused_add_rms_norm(input: Any, residual: Any, weight: Any, eps: float) -> Call:
     """`(input, residual, weight or None, eps)`, in place."""
     return "add_rms_norm", (input, residual, weight, input, residual, None, eps, 0.0, False)
 
 
-@_function
-def swiglu(input: Any, gate: Any, out: Any) -> _Call:
+@translated
+def swiglu(input: Any, gate: Any, out: Any) -> Call:
     """`(input, gate, out)`."""
     return "swiglu", (input, gate, out)
 
 
-@_function
-def silu_and_mul(*args: Any) -> _Call:
+@translated
+def silu_and_mul(*args: Any) -> Call:
     """`(input, [dim,] out)`."""
     if len(args) not in (2, 3):
         raise _no_form("silu_and_mul", args, 2, 3)
@@ -151,8 +105,8 @@ def silu_and_mul(*args: Any) -> _Call:
     return "silu_and_mul", (input, out, dim[0] if dim else -1)
 
 
-@_function
-def causal_softmax(input: Any, out: Any) -> _Call:
+@translated
+def causal_softmax(input: Any, out: Any) -> Call:
     """`(input, out)`."""
     return "causal_softmax", (input, out, 1.0)
 
@@ -168,7 +122,7 @@ def _rotary_with_outputs(
     query_out: Any = None,
     key_out: Any = None,
     pre_gathered: bool = False,
-) -> _Call:
+) -> Call:
     outputs = query if query_out is None else query_out, key if key_out is None else key_out
     settings = head_size, rotary_dim, not is_neox_style, pre_gathered, False
     return "rotary_embedding", (positions, query, key, cos_sin_cache, *outputs, *settings)
@@ -183,7 +137,7 @@ def _rotary_with_offset(
     is_neox: bool,
     rope_dim_offset: int = 0,
     inverse: bool = False,
-) -> _Call:
+) -> Call:
     def window(name: str, heads: Any) -> Any:
         is_flat = heads.ndim == positions.ndim + 1
         if heads.shape[-1] % head_size if is_flat else heads.shape[-1] != head_size:
@@ -206,8 +160,8 @@ def _rotary_with_offset(
     return "rotary_embedding", (positions, query, key, cos_sin_cache, query, key, *settings)
 
 
-@_function
-def rotary_embedding(*args: Any, **named: Any) -> _Call:
+@translated
+def rotary_embedding(*args: Any, **named: Any) -> Call:
     """Takes `(positions, query, key, ...)` and then one of
 
     `cos_sin_cache, head_size, is_neox, rope_dim_offset=0, inverse=False`, which is in place;
@@ -219,8 +173,8 @@ def rotary_embedding(*args: Any, **named: Any) -> _Call:
     return _rotary_with_offset(*args, **named)
 
 
-@_function
-def linear(*args: Any) -> _Call:
+@translated
+def linear(*args: Any) -> Call:
     """`(input, weight, bias, out)` or `(a, b, bias, trans_a, trans_b, out)`."""
     match args:
         case (input, weight, bias, out) if getattr(weight, "ndim", 0) > 2:
@@ -232,8 +186,8 @@ def linear(*args: Any) -> _Call:
     raise _no_form("linear", args, 4, 6)
 
 
-@_function
-def gemm(*args: Any) -> _Call:
+@translated
+def gemm(*args: Any) -> Call:
     """`(a, b, [alpha, beta, [trans_a, trans_b,]] c)`, which adds `beta * c` to the product, or
     `(a, b, c or None, alpha, beta, trans_a, trans_b, y)`. A missing or None scalar is 1.
     """
@@ -247,52 +201,90 @@ def gemm(*args: Any) -> _Call:
     return "gemm", (a, b, c, None, out, alpha, beta, bool(trans_a), bool(trans_b), False)
 
 
-class _Implementations:
-    _op: ClassVar[str]
-
-    @staticmethod
-    def clear_cache() -> None:
-        """Does nothing: Treadle keeps nothing of a call."""
-
-    @classmethod
-    def active_implementation_indices(cls, device: Any) -> list[int]:
-        """The values of `implementation_index` that this device serves."""
-        providers = _providers(cls._op, device)
-        positions = range(min(len(providers), _GENERATED_INDEX))
-        return [*positions, *([_GENERATED_INDEX] if _GENERATED in providers else [])]
-
-
-class RmsNorm(_Implementations):
-    _op = "rms_norm"
+flash_attn_varlen_func = composed(
+    "attention", "flash_attn_varlen_func", "attention", "paged_attention"
+)
+flash_attn_with_kvcache = composed(
+    "attention", "flash_attn_with_kvcache", "paged_attention", "attention"
+)
+reshape_and_cache_flash = composed("attention", "reshape_and_cache_flash", "write_cache")
+topk_softmax = composed("routing", "topk_softmax", "route")
+topk_sigmoid = composed("routing", "topk_sigmoid", "route")
+grouped_topk = composed("routing", "grouped_topk", "route")
+top_k_top_p_sampling_from_logits = composed("tokens", "top_k_top_p_sampling_from_logits", "sample")
+embedding = composed("tokens", "embedding", "embedding")
+cutlass_scaled_mm = composed("product", "cutlass_scaled_mm", "linear_quantized")
 
 
-class AddRmsNorm(_Implementations):
-    _op = "add_rms_norm"
+class RmsNorm(Descriptor, op="rms_norm", function=rms_norm):
+    pass
 
 
-class FusedAddRmsNorm(_Implementations):
-    _op = "add_rms_norm"
+class AddRmsNorm(Descriptor, op="add_rms_norm", function=add_rms_norm):
+    pass
 
 
-class Swiglu(_Implementations):
-    _op = "swiglu"
+class FusedAddRmsNorm(Descriptor, op="add_rms_norm", function=fused_add_rms_norm):
+    pass
 
 
-class SiluAndMul(_Implementations):
-    _op = "silu_and_mul"
+class Swiglu(Descriptor, op="swiglu", function=swiglu):
+    pass
 
 
-class CausalSoftmax(_Implementations):
-    _op = "causal_softmax"
+class SiluAndMul(Descriptor, op="silu_and_mul", function=silu_and_mul):
+    pass
 
 
-class RotaryEmbedding(_Implementations):
-    _op = "rotary_embedding"
+class CausalSoftmax(Descriptor, op="causal_softmax", function=causal_softmax):
+    pass
 
 
-class Linear(_Implementations):
-    _op = "linear"
+class RotaryEmbedding(Descriptor, op="rotary_embedding", function=rotary_embedding):
+    pass
 
 
-class Gemm(_Implementations):
-    _op = "gemm"
+class Linear(Descriptor, op="linear", function=linear):
+    pass
+
+
+class Gemm(Descriptor, op="gemm", function=gemm):
+    pass
+
+
+class FlashAttnVarlenFunc(Descriptor, op="attention", function=flash_attn_varlen_func):
+    pass
+
+
+class FlashAttnWithKvcache(Descriptor, op="paged_attention", function=flash_attn_with_kvcache):
+    pass
+
+
+class ReshapeAndCacheFlash(Descriptor, op="write_cache", function=reshape_and_cache_flash):
+    pass
+
+
+class TopkSoftmax(Descriptor, op="route", function=topk_softmax):
+    pass
+
+
+class TopkSigmoid(Descriptor, op="route", function=topk_sigmoid):
+    pass
+
+
+class GroupedTopk(Descriptor, op="route", function=grouped_topk):
+    pass
+
+
+class TopKTopPSamplingFromLogits(
+    Descriptor, op="sample", function=top_k_top_p_sampling_from_logits
+):
+    pass
+
+
+class Embedding(Descriptor, op="embedding", function=embedding):
+    pass
+
+
+class CutlassScaledMm(Descriptor, op="linear_quantized", function=cutlass_scaled_mm):
+    pass

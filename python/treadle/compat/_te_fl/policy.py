@@ -8,8 +8,18 @@ from typing import Any
 
 import treadle
 
+# The host's operators that each have one of Treadle's to themselves.
 OPERATORS = {
     "gelu": "geglu",
+    "dgelu": "geglu_backward",
+    "geglu": "gelu_and_mul",
+    "dgeglu": "gelu_and_mul_backward",
+    "silu": "swiglu",
+    "dsilu": "swiglu_backward",
+    "swiglu": "silu_and_mul",
+    "dswiglu": "silu_and_mul_backward",
+    "fused_attn_fwd": "attention",
+    "fused_attn_bwd": "attention_backward",
     "rmsnorm_fwd": "rms_norm",
     "rmsnorm_bwd": "rms_norm_backward",
     "generic_gemm": "gemm",
@@ -90,8 +100,8 @@ def set_policy(config: Any) -> None:
     translation = _Translation()
     orders = translation.per_op(setting("per_op"))
     if prefer == "flagos":
-        # `prefer` moves one kind only. Products keep their order, which is by size as well.
-        for op in set(OPERATORS.values()) - {"gemm"}:
+        # `prefer` moves one kind only. These three keep their order, which is by size as well.
+        for op in set(OPERATORS.values()) - {"gemm", "attention", "attention_backward"}:
             orders.setdefault(op, list(dict.fromkeys((*_KINDS[prefer], *_EVERY_KIND))))
     allow_list = _words(setting("allow_vendors"), ",")
     allowed = translation.vendors(allow_list)

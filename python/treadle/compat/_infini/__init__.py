@@ -1,0 +1,1 @@
+"""What runs the functions of `treadle.compat.infini_ops`."""

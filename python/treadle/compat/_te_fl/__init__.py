@@ -1,0 +1,1 @@
+"""The operators of `treadle.compat.te_fl`, by family."""
