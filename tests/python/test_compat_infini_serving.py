@@ -282,10 +282,10 @@ def test_embedding(random, device, options):
 def test_embedding_shrinks_the_rows_that_it_reads(random, device, norm_type):
     ids, weight, out = int32([3, 1, 3, 2], device), 3 * random(5, 8), random(4, 8)
     weight[2] /= 100
-    expected = weight.clone()
+    expected = weight.to("cpu", copy=True)  # On CUDA, torch is wrong for the infinite norm.
     ops.embedding(ids, weight, None, 1.5, norm_type, False, False, out)
-    close(out, F.embedding(ids, expected, max_norm=1.5, norm_type=norm_type))
-    close(weight, expected)
+    close(out.cpu(), F.embedding(ids.cpu(), expected, max_norm=1.5, norm_type=norm_type))
+    close(weight.cpu(), expected)
 
 
 def test_a_bad_id_shrinks_no_row(device):
