@@ -33,6 +33,23 @@ def _refuse(function: str, **is_given: bool) -> None:
             raise NotImplementedError(f"{function}: Treadle has no {name}; leave it at its default")
 
 
+def _is_on_npu(tensor: Tensor) -> bool:
+    return tensor.device.type == "npu"
+
+
+def _with_host_copies(q: Tensor, **lengths: Tensor | None) -> dict[str, Any]:
+    """An NPU plans from lengths on the host, which flash-attn's callers do not pass. This waits."""
+    if not _is_on_npu(q):
+        return lengths
+    copies = {f"host_{name}": each.cpu() for name, each in lengths.items() if each is not None}
+    return lengths | copies
+
+
+def _refuse_varying_gradients(function: str, deterministic: bool, *inputs: Tensor) -> None:
+    if deterministic and _is_on_npu(inputs[0]) and records(*inputs):
+        raise NotImplementedError(f"{function}: Treadle has no deterministic backward on an NPU")
+
+
 def _masking(
     function: str, causal: bool, window_size: Sequence[int], queries: int, keys: int
 ) -> dict[str, Any]:
@@ -132,9 +149,8 @@ def _over_pages(
     """Packed queries over a cache. What `paged_attention` lacks takes a copy of their pages."""
     is_plain = causal and first_keys is None and lse_out is None
     if is_plain and may_split_keys and not records(q, *caches):
-        return treadle.paged_attention(
-            q, caches[0], caches[1], table, lengths, query_starts=query_starts, **options
-        )
+        options |= _with_host_copies(q, lengths=lengths, query_starts=query_starts)
+        return treadle.paged_attention(q, caches[0], caches[1], table, **options)
     pages, page_size = caches[0].shape[:2]
     # The table's unused entries may hold anything.
     keys, values = (cache[table.clamp(0, pages - 1)].flatten(0, 2) for cache in caches)
@@ -143,8 +159,8 @@ def _over_pages(
     spans = torch.stack((rows if first_keys is None else rows + first_keys, rows + lengths), 1)
     # What lies between two sequences' keys becomes a sequence with no query.
     starts = (counted if query_starts is None else query_starts).repeat_interleave(2)[1:-1]
-    options |= {"query_starts": starts, "key_starts": spans.flatten(), "lse_out": lse_out}
-    return treadle.attention(q, keys, values, causal=causal, **options)
+    options |= _with_host_copies(q, query_starts=starts, key_starts=spans.flatten())
+    return treadle.attention(q, keys, values, causal=causal, lse_out=lse_out, **options)
 
 
 def flash_attn_func(
@@ -160,9 +176,10 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention over a batch, [B, S, heads, D]. Its backward is always deterministic."""
+    """Attention over a batch, [B, S, heads, D]."""
     name = "flash_attn_func"
     _refuse(name, dropout_p=dropout_p != 0, alibi_slopes=alibi_slopes is not None)
+    _refuse_varying_gradients(name, deterministic, q, k, v)
     _check_rank(name, 4, q=q, k=k)
     options = _masking(name, causal, window_size, q.shape[1], k.shape[1])
     lse = _empty_lse(q, return_attn_probs)
@@ -191,12 +208,13 @@ def flash_attn_varlen_func(
     """Attention over packed sequences, [T, heads, D]. With `block_table`, k and v are pages."""
     name = "flash_attn_varlen_func"
     _refuse(name, dropout_p=dropout_p != 0, alibi_slopes=alibi_slopes is not None)
+    _refuse_varying_gradients(name, deterministic, q, k, v)
     max_query, max_key = int(max_seqlen_q), int(max_seqlen_k)
     lse = _empty_lse(q, return_attn_probs)
     options = _masking(name, causal, window_size, max_query, max_key)
     options |= _scoring(softmax_scale, softcap) | {"max_query": max_query, "lse_out": lse}
     if block_table is None:
-        offsets = {"query_starts": cu_seqlens_q, "key_starts": cu_seqlens_k}
+        offsets = _with_host_copies(q, query_starts=cu_seqlens_q, key_starts=cu_seqlens_k)
         out = treadle.attention(q, k, v, max_key=max_key, **offsets | options)
     else:
         _check_rank(name, 4, k=k, v=v)

@@ -87,8 +87,8 @@ def _varlen_by_default(
 ) -> None:
     name = "flash_attn_varlen_func"
     check_output(name, "out", out, (*q.shape[:-1], *v.shape[-1:]), q.dtype, beside=q)
-    offsets = {"query_starts": cu_seqlens_q, "key_starts": cu_seqlens_k}
-    treadle.attention(q, k, v, max_query=max_seqlen_q, max_key=max_seqlen_k, out=out, **offsets)
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    out.copy_(flash_attn.flash_attn_varlen_func(q, k, v, *sequences))
 
 
 def _with_kvcache(
