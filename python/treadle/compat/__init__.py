@@ -1,1 +1,1 @@
-"""Other projects' interfaces, served by Treadle: `infini_ops`, `te_fl`, `sgl` and `trl`."""
+"""Other projects' interfaces, served by Treadle, each in the module of its name."""
