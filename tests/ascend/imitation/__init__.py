@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
+
+from . import for_bench
 
 ND = 2
 
@@ -15,8 +18,6 @@ _DEVICE.NpuStream.restype = ctypes.c_void_p
 
 # How often the host has read the device since the last call.
 take_waits = _DEVICE.NpuTakeWaits
-# transformers imports it, for an attention that no test chooses.
-npu_fusion_attention = None
 
 npu = ModuleType("npu")
 vars(npu).update(
@@ -32,6 +33,7 @@ vars(npu).update(
 )
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
+for_bench.add_to(sys.modules[__name__])
 
 
 def get_npu_format(tensor):
