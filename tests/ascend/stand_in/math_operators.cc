@@ -60,13 +60,6 @@ int PlanBinary(Plan& p, Handle self, Handle other, Handle result,
   });
 }
 
-bool IsDenseOrTransposed(View view) {
-  if (view.is_dense()) return true;
-  std::swap(view.shape.end()[-1], view.shape.end()[-2]);
-  std::swap(view.strides.end()[-1], view.strides.end()[-2]);
-  return view.is_dense();
-}
-
 // Whether the view is a box within its storage, once that is cut into whole
 // rows at each stride. A broadcast axis does not count.
 bool IsSliceOfItsStorage(const View& view) {
@@ -159,7 +152,7 @@ int PlanProduct(Plan& p, Handle self, Handle other, Handle addend,
   const int64_t m = a.extent(-2), k = a.extent(-1), n = b.extent(-1);
   for (const View& factor : {a, b}) {
     p.Require(factor.shape.size() >= 2 && factor.shape.size() <= 6 &&
-                  IsDenseOrTransposed(factor),
+                  (factor.is_dense() || factor.is_transposed()),
               "dense or transposed matrices with up to 4 batch axes");
     p.Require(factor.is_float() && factor.type == out.type, "one float dtype");
   }

@@ -90,8 +90,10 @@ STAND_IN_OPERATOR(WeightQuantBatchMatmulV2, Handle input, Handle codes,
             "dense or transposed factors");
   p.Require(std::max(k, n) <= 65535 || (Is950() && packed == 1),
             "widths of at most 65535");
-  p.Require(!Is950() || packed == 1 || (k % 64 == 0 && n % 64 == 0),
-            "int4 widths of whole blocks, on the 950");
+  const int64_t block = packed == 1 ? 32 : 64;
+  p.Require(!Is950() || (packed == 1 && group == 0) ||
+                (k % block == 0 && n % block == 0),
+            "widths of whole blocks for int4 or groups, on the 950");
   p.Require(group == 0 || (group % 32 == 0 && group >= 32 && group < k),
             "a group that 32 divides, and that is less than a row");
   const Shape of_scales{group > 0 ? (k + group - 1) / group : 1, n};

@@ -137,8 +137,7 @@ struct ExpertsOnCann : AclnnProvider<ExpertsOnCann> {
     if (p.gate.is_interleaved) grads = TransposeEachRow(s, grads, p.gate.inner);
 
     if (a.grad_weights != nullptr) {
-      const Tensor sums = s.Temporary({count, 1}, kF32);
-      s.Fill(sums, 0.0F);
+      const Tensor sums = Full(s, {count, 1}, kF32, 0.0F);
       AddDots(s, unweighted, hidden, sums);
       if (a.down_bias != nullptr) {
         const Sequence::Scope scope(s);
@@ -162,9 +161,8 @@ struct ExpertsOnCann : AclnnProvider<ExpertsOnCann> {
                             s.Output(*a.grad_gate_up, p.dtype));
     }
     if (a.grad_gate_up_bias != nullptr) {
-      const Tensor ones = s.TemporaryLike(weights, kF32);
-      s.Fill(ones, 1.0F);
-      SumByExpert(s, sorted, grads, ones, *a.grad_gate_up_bias);
+      SumByExpert(s, sorted, grads, Full(s, {count, 1}, kF32, 1.0F),
+                  *a.grad_gate_up_bias);
     }
     if (a.grad_x != nullptr) {
       const Tensor terms = sorted.Multiply(grads, Tensor(*a.gate_up));

@@ -44,8 +44,7 @@ Tensor CodesOf(Sequence& s, const Tensor& rows) {
          PairOf(s, 0x0f, 0xf0, DataType::kInt32), masked);
   const Tensor nibbles =
       Apply(s, aclnn::kDiv, s.Clone(masked, kF32), PairOf(s, 1, 16, kF32));
-  return Reshape(Apply(s, aclnn::kAdds, nibbles, float{-kInt4Offset}, 1.0F),
-                 {count, 2 * pairs});
+  return Reshape(Shifted(s, nibbles, -kInt4Offset), {count, 2 * pairs});
 }
 
 // Writes W to `out`, which may have any layout.
@@ -105,10 +104,12 @@ const char* CodesObstacle(const LinearQuantizedArgs& a) {
   if (w.k == 0 || std::max(w.n, w.k) > kLongestInnerAxis) {
     return "CANN multiplies by codes only with widths from 1 to 65535";
   }
-  if (w.format == WeightFormat::kInt4 &&
-      (w.n % kInt4WidthMultiple != 0 || w.k % kInt4WidthMultiple != 0)) {
-    return "on this chip, CANN 8.5 multiplies by int4 codes only with widths "
-           "that 64 divides";
+  const bool is_int4 = w.format == WeightFormat::kInt4;
+  const int64_t block = is_int4 ? 2 * kBlockBytes : kBlockBytes;
+  if (kCodesNeedWholeBlocks && (is_int4 || w.groups > 1) &&
+      (w.n % block != 0 || w.k % block != 0)) {
+    return "on this chip, CANN 8.5 multiplies by int4 only with widths that 64 "
+           "divides, and by groups of int8 only with widths that 32 divides";
   }
   return nullptr;
 }
@@ -118,8 +119,8 @@ const char* CodesObstacle(const LinearQuantizedArgs& a) {
 Tensor SignedCodes(Sequence& s, const treadle_tensor& weight) {
   const Tensor codes = s.Input(weight, TypeOf(weight));
   if (TypeOf(weight) == DataType::kInt8) return codes;
-  const Tensor top_bits = s.Temporary({1}, DataType::kInt32);
-  s.Fill(top_bits, int64_t{std::bit_cast<int32_t>(0x88888888U)});
+  const Tensor top_bits = Full(s, {1}, DataType::kInt32,
+                               int64_t{std::bit_cast<int32_t>(0x88888888U)});
   return Apply(s, aclnn::kBitwiseXorTensor, codes, top_bits);
 }
 

@@ -17,7 +17,7 @@ Tensor FirstColumns(Sequence& s, const Tensor& x, int64_t count) {
 
 // With infinity for NaN, and 0 for -0.
 Tensor SortKeys(Sequence& s, const Tensor& x) {
-  const Tensor keys = Apply(s, aclnn::kAdds, x, 0.0F, 1.0F);
+  const Tensor keys = Shifted(s, x, 0);
   s.Call(aclnn::kInplaceMaskedFillScalar, keys,
          Compare(s, aclnn::kNeTensor, x, x),
          std::numeric_limits<float>::infinity());
@@ -39,9 +39,9 @@ Tensor ChosenScores(Sequence& s, const RouteProblem& p, const Tensor& logits,
   if (!p.renormalizes) return SelectInRows(s, ExpertScores(s, p, logits), ids);
   const Tensor scores = ExpertScores(s, p, SelectInRows(s, logits, ids));
   if (!p.is_sigmoid) return scores;
-  return Apply(s, aclnn::kDiv, scores,
-               Apply(s, aclnn::kAdds, SumAlong(s, scores, 1),
-                     RouteProblem::kLeastSigmoidSum, 1.0F));
+  return Apply(
+      s, aclnn::kDiv, scores,
+      Shifted(s, SumAlong(s, scores, 1), RouteProblem::kLeastSigmoidSum));
 }
 
 Tensor BestOfBestGroups(Sequence& s, const RouteProblem& p,

@@ -209,7 +209,10 @@ void Sequence::Run(const treadle_operator* op, const void* args) {
   treadle_status status = TREADLE_OK;
   if (launching()) {
     context.workspace_size -= used_;
-    status = treadle_call(op, &context, args);
+    // Too late for a refusal, since an earlier step may have written an output.
+    if (treadle_call(op, &context, args) != TREADLE_OK) {
+      status = TREADLE_DEVICE_ERROR;
+    }
   } else {
     size_t size = 0;
     status = treadle_workspace_size(op, &context, args, &size);

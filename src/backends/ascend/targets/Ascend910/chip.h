@@ -15,8 +15,9 @@ inline constexpr int kVectorBufferBytes = 184 * 1024;
 inline constexpr const char* kOperatorPackage =
     "Ascend-cann-910b-ops, or Ascend-cann-A3-ops for a 910C";
 
-// What divides both widths of an int4 weight that CANN 8.5 multiplies by.
-inline constexpr int kInt4WidthMultiple = 1;
+// Whether CANN 8.5 wants both widths of a weight to fill whole blocks, if its
+// codes are int4 or in groups.
+inline constexpr bool kCodesNeedWholeBlocks = false;
 
 // Why ATB's rotation cannot be used, if it cannot.
 inline constexpr const char* kAtbObstacle = nullptr;

@@ -14,8 +14,9 @@ inline constexpr int kVectorBufferBytes = 248 * 1024;
 // The part of CANN that holds its operators, installed apart from the toolkit.
 inline constexpr const char* kOperatorPackage = "Ascend-cann-950-ops";
 
-// What divides both widths of an int4 weight that CANN 8.5 multiplies by.
-inline constexpr int kInt4WidthMultiple = 64;
+// Whether CANN 8.5 wants both widths of a weight to fill whole blocks, if its
+// codes are int4 or in groups.
+inline constexpr bool kCodesNeedWholeBlocks = true;
 
 // Why ATB's rotation cannot be used, if it cannot.
 inline constexpr const char* kAtbObstacle =
