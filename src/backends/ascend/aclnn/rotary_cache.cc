@@ -74,7 +74,7 @@ struct RotaryCache : AclnnProvider<RotaryCache> {
     const RotaryProblem p = Lower(a);
     if (IsEmpty(p)) return;
     if (const char* obstacle = Obstacle(p)) return s.Refuse(obstacle);
-    const SafePositions positions = ClampPositions(s, p);
+    const ClampedIndices positions = ClampPositions(s, p);
     const Rows query = RowsOf(s, p, p.query);
     const Rows key = RowsOf(s, p, p.key);
     // CANN reads three sections even of a null array. Zeros mean none.

@@ -30,7 +30,7 @@ Tensor GatherRows(Sequence& s, const RotaryProblem& p) {
   const Tensor table =
       Tensor(p.cos.data, p.cos.dtype, {p.max_position, p.rotary_dim}, p.device)
           .WithStrides({p.cos.token_stride, p.cos.step});
-  const SafePositions positions = ClampPositions(s, p);
+  const ClampedIndices positions = ClampPositions(s, p);
   s.Call(aclnn::kIndexSelect, s.Input(table, p.cos.dtype), 0, positions.inside,
          rows);
   s.Call(aclnn::kInplaceMaskedFillScalar, rows,
@@ -53,15 +53,8 @@ Tensor PairMembers(const RotaryProblem& p, const Tensor& heads, int member) {
   return members;
 }
 
-SafePositions ClampPositions(Sequence& s, const RotaryProblem& p) {
-  const Tensor given =
-      Reshape(s.Input(ViewOf(p, p.positions, 1, 1), DataType::kInt64),
-              {p.batch * p.tokens});
-  const SafePositions safe{s.TemporaryLike(given, DataType::kInt64),
-                           s.TemporaryLike(given, kMask)};
-  s.Call(aclnn::kClamp, given, int64_t{0}, p.max_position - 1, safe.inside);
-  s.Call(aclnn::kNeTensor, given, safe.inside, safe.outside);
-  return safe;
+ClampedIndices ClampPositions(Sequence& s, const RotaryProblem& p) {
+  return ClampIndices(s, ViewOf(p, p.positions, 1, 1), p.max_position);
 }
 
 Angles AnglesOf(Sequence& s, const RotaryProblem& p) {

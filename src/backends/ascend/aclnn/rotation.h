@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/sequence.h"
 #include "ops/rotary.h"
 
@@ -21,13 +22,8 @@ Tensor HeadsView(const RotaryProblem& p, const RotarySide& side,
 // The first (0) or the second (1) channel of each rotated pair.
 Tensor PairMembers(const RotaryProblem& p, const Tensor& heads, int member);
 
-// One entry for each token. They are clamped because CANN does not check an
-// index.
-struct SafePositions {
-  Tensor inside;   // The positions, clamped to a table that has rows; int64.
-  Tensor outside;  // A mask of those that this changed.
-};
-SafePositions ClampPositions(Sequence& s, const RotaryProblem& p);
+// One entry for each token, clamped to a table that has rows.
+ClampedIndices ClampPositions(Sequence& s, const RotaryProblem& p);
 
 // One head of one value for each pair, in the dtypes of the tables. They allow
 // for `inverse`, and are NaN for a position outside the table.
