@@ -101,10 +101,6 @@ template <typename T>
 T Larger(T a, T b) {
   return std::isnan(b) || a < b ? b : a;
 }
-template <typename T>
-T Smaller(T a, T b) {
-  return std::isnan(b) || b < a ? b : a;
-}
 
 // In the vector buffer a burst takes whole blocks, and a gap counts blocks.
 inline void CopyBursts(void* to, int64_t to_stride, const void* from,
@@ -187,8 +183,10 @@ TREADLE_BINARY_INTRINSIC(vdiv, x / y)
 TREADLE_BINARY_INTRINSIC(vmax, model::Larger(x, y))
 TREADLE_SCALAR_INTRINSIC(vadds, x + y)
 TREADLE_SCALAR_INTRINSIC(vmuls, x* y)
-TREADLE_SCALAR_INTRINSIC(vmaxs, model::Larger(x, y))
-TREADLE_SCALAR_INTRINSIC(vmins, model::Smaller(x, y))
+// These two drop a NaN, which PTO's simulator keeps, so a kernel that depends
+// on either fails a test.
+TREADLE_SCALAR_INTRINSIC(vmaxs, x > y ? x : y)
+TREADLE_SCALAR_INTRINSIC(vmins, x < y ? x : y)
 TREADLE_UNARY_INTRINSIC(vabs, std::abs(x))
 TREADLE_UNARY_INTRINSIC(vexp, std::exp(x))
 TREADLE_UNARY_INTRINSIC(vsqrt, std::sqrt(x))

@@ -75,12 +75,25 @@ class GatedKernel {
     }
   }
 
-  // The value after its limit and offset. It is value_ itself or t_.
+  // PTO does not say that a clamp keeps a NaN. -0 * exp(-|x|) is NaN for a NaN,
+  // and -0 for anything else, infinities included.
+  AICORE static void KeepNans(const Region& tile, Buffer clamped, Buffer x,
+                              Buffer scratch) {
+    tile.Abs(scratch, x);
+    tile.Scale(scratch, scratch, -1);
+    tile.Exp(scratch, scratch);
+    tile.Scale(scratch, scratch, -0.0F);
+    tile.Add(clamped, clamped, scratch);
+  }
+
+  // The value after its limit and offset. It is value_ itself or t_, and may
+  // use u_.
   AICORE Buffer Up(const Region& tile) const {
     Buffer up = value_;
     if (a_.silu.has_limit) {
       tile.AtLeast(t_, up, -a_.silu.limit);
       tile.AtMost(t_, t_, a_.silu.limit);
+      KeepNans(tile, t_, value_, u_);
       up = t_;
     }
     if (a_.silu.up_offset == 0) return up;
@@ -94,6 +107,7 @@ class GatedKernel {
     Buffer capped = gate_;
     if (a_.silu.has_limit) {
       tile.AtMost(active_, gate_, a_.silu.limit);
+      KeepNans(tile, active_, gate_, t_);
       capped = active_;
     }
     if (a_.silu.alpha == 1) {
