@@ -202,6 +202,19 @@ def test_an_operator_with_no_provider_is_left_to_the_stock_code(operator, suffix
     assert calls == expected
 
 
+@pytest.mark.parametrize(
+    "per_op", [{"route": "reference"}, {"qk_norm_rotary": "reference", "apply_rotary": "native"}]
+)
+def test_a_recomputation_takes_the_path_of_its_forward(per_op):
+    """It runs on the device's autograd thread, which a `policy` block does not reach."""
+    stock = make_moe()
+    model = patched_on_npu(stock)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with treadle.policy(per_op=per_op):
+        calls = assert_same_step(model, stock)
+    assert next(iter(per_op)) not in calls
+
+
 def test_more_experts_than_cann_takes_are_left_to_the_stock_code():
     stock = make_moe(experts=1025).model.layers[0].mlp
     block, x = patched_on_npu(stock), torch.randn(1, 3, 32)

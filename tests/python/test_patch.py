@@ -24,8 +24,7 @@ from tiny_models import (
 from transformers.models.qwen3 import modeling_qwen3
 
 import treadle
-from treadle._patch import kernels
-from treadle._torch import npu
+from treadle._patch import kernels, npu
 
 pytestmark = pytest.mark.filterwarnings("error:treadle.patch")
 

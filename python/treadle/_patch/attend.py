@@ -6,6 +6,7 @@ it. Tracers and autocast get the public operator, which gives the same bits.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +14,10 @@ import torch
 from torch import Tensor
 
 from treadle import _policy
-from treadle._native import (
-    AUTOGRAD,
-    Operator,
-    UnsupportedError,
-    empty_for_attention,
-    empty_per_head,
-    route,
-)
+from treadle._native import AUTOGRAD, Operator, empty_for_attention, empty_per_head, route
 from treadle._ops.attention import attention
 from treadle._patch.functions import begin_backward, caller_of
+from treadle._patch.npu import is_npu, where_served
 from treadle._torch.functional import Context
 from treadle._torch.operators import OPERATORS
 
@@ -110,10 +105,12 @@ def attend_through_torch(
     starts: Tensor | None,
     options: Options,
     host_starts: Tensor | None = None,
-) -> Tensor:
+) -> Tensor | None:
+    """None if an NPU's providers refuse the call."""
     window, scale, softcap, longest = options
     heads = _by_token((query, key, value), starts is not None)
-    out = attention(
+    attend: Any = functools.partial(where_served, attention) if is_npu(query) else attention
+    out = attend(
         heads[0],
         heads[1],
         heads[2],
@@ -128,12 +125,6 @@ def attend_through_torch(
         max_key=longest,
         host_query_starts=host_starts,
     )
-    return out if starts is None else out.unflatten(0, (query.shape[0], query.shape[2]))
-
-
-def attend_on_npu(*arguments: Any, host_starts: Tensor | None) -> Tensor | None:
-    """None if its providers refuse this mask or these sizes."""
-    try:
-        return attend_through_torch(*arguments, host_starts=host_starts)
-    except UnsupportedError:
-        return None
+    if starts is None or out is None:
+        return out
+    return out.unflatten(0, (query.shape[0], query.shape[2]))

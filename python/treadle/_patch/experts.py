@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from treadle._ops.experts import MOST_EXPERTS
-from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD, as_in_forward
+from treadle._patch.bypass import KNOWN_AS, OUR_FORWARD
 from treadle._patch.forms import ExpertGate
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.mlps import (
@@ -24,6 +24,7 @@ from treadle._patch.mlps import (
 )
 from treadle._patch.parallel import wrapped_forwards
 from treadle._patch.recognition import EXPERT_GATE, Known, UnknownFormError, is_from, recognize
+from treadle._patch.recomputation import as_in_forward
 from treadle._patch.tuning import most_tuned_tokens
 from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._torch.plain import is_plain_tensor

@@ -20,9 +20,9 @@ from treadle._patch.bypass import KNOWN_AS, fusable_parameters, need_not_call
 from treadle._patch.generation import replayed_output
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.logits import DeferredLogits, Tape
+from treadle._patch.npu import has_providers
 from treadle._patch.projections import project
 from treadle._patch.recognition import Known, UnknownFormError, is_transformers_code
-from treadle._torch.npu import has_providers
 
 # Attributes of the model: patch's `fused_loss`, and the names that lead to its output layer.
 FUSED_LOSS_OPTION = "_treadle_fused_loss"

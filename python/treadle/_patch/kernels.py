@@ -15,8 +15,8 @@ from treadle._ops.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from treadle._ops.gated_norm import gated_rms_norm
 from treadle._ops.norm import add_rms_norm, rms_norm
 from treadle._ops.rotary import apply_rotary, qk_norm_rotary
+from treadle._patch.npu import is_cuda, is_npu, where_served
 from treadle._providers import providers
-from treadle._torch.npu import is_cuda, is_npu, where_served
 from treadle._torch.plain import FLOAT_DTYPES, PLAIN_TYPES, is_plain_tensor
 
 Operator = Callable[..., Any]

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from treadle._ops.linear_attention import MOST_TAPS, MOST_WIDTH, causal_conv1d, gated_delta_rule
 from treadle._patch import states
-from treadle._patch.bypass import as_in_forward, is_untraced
+from treadle._patch.bypass import is_untraced
 from treadle._patch.decoding import STEP, NotServedError
 from treadle._patch.documents import (
     DOCUMENTS,
@@ -33,6 +33,7 @@ from treadle._patch.joined_heads import (
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.projections import child, project
 from treadle._patch.recognition import Known
+from treadle._patch.recomputation import as_in_forward
 from treadle._patch.tuning import why_delta_rule_is_slow
 from treadle._torch.plain import is_plain_tensor
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from treadle._ops.loss import linear_cross_entropy
 from treadle._patch.kernels import autocast_dtype
-from treadle._torch.npu import is_npu, where_served
+from treadle._patch.npu import is_npu, where_served
 
 _CROSS_ENTROPY = functional.cross_entropy
 

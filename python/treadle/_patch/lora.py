@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import Dropout, Identity, Linear, Module
 
-from treadle._patch.bypass import as_in_forward, is_untraced, linear_parameters, need_not_call
+from treadle._patch.bypass import is_untraced, linear_parameters, need_not_call
 from treadle._patch.fp8_linear import Fp8Linear, is_decoding_step
 from treadle._patch.kernels import autocast_dtype
 from treadle._patch.recognition import Known, UnknownFormError, recognize_lora
+from treadle._patch.recomputation import as_in_forward
 from treadle._patch.shared_input import Projection
 from treadle._torch.plain import can_bypass
 

@@ -19,20 +19,15 @@ from torch.nn.modules.module import _global_forward_hooks
 
 from treadle import _policy
 from treadle._patch.aliases import can_alias
-from treadle._patch.attend import (
-    attend_directly,
-    attend_on_npu,
-    attend_through_torch,
-    can_attend_directly,
-)
-from treadle._patch.bypass import as_in_forward
+from treadle._patch.attend import attend_directly, attend_through_torch, can_attend_directly
 from treadle._patch.decoding import NotServedError, StepMask
 from treadle._patch.forms import AttentionFunction, Role
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask
+from treadle._patch.npu import is_npu
 from treadle._patch.recognition import EAGER_NAME, REGISTRY_NAME, Known, is_from, recognize_function
+from treadle._patch.recomputation import as_in_forward
 from treadle._patch.tuning import why_slow
-from treadle._torch.npu import is_npu
 from treadle._torch.plain import is_plain_tensor
 
 _TORCHS_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -247,7 +242,7 @@ def _attend_if_faster(
     attend = direct if is_direct else attend_through_torch
     if is_npu(query):
         host_starts = None if mask is None else mask.host_starts
-        attend = functools.partial(attend_on_npu, host_starts=host_starts)
+        attend = functools.partial(attend_through_torch, host_starts=host_starts)
     if mask is None:
         return attend(query, key, value, sinks, None, None, (None, scale, softcap, None))
     numbers = (mask.window, scale, softcap, mask.longest)

@@ -24,10 +24,10 @@ from treadle._patch.documents import DOCUMENTS, Documents
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask, covering_starts, padded_starts_of, spans_of, starts_of
+from treadle._patch.npu import is_npu
 from treadle._patch.recognition import is_transformers_code
 from treadle._patch.registry import REGISTRIES
 from treadle._patch.tuning import why_slow
-from treadle._torch.npu import is_npu
 
 # The attribute of a trunk that holds, for each kind of its causal attentions, the name of the
 # modeling file and the widths of a key and of a value. It is empty if they need dense masks.

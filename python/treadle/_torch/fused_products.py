@@ -32,7 +32,7 @@ def _fuses_on(device: torch.device, policies: object) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _has_hopper(device: torch.device, policies: object) -> bool:
-    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
     return is_hopper and providers("linear", device)[:1] == ["hopper"]
 
 

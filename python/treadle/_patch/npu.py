@@ -1,5 +1,6 @@
 """An NPU's providers refuse some valid calls, which other code then computes."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle._native import UnsupportedError
+from treadle._patch.recomputation import as_in_forward
 from treadle._providers import providers
 
 # Not Tensor's own is_cuda, which torch_npu's transfer_to_npu makes true of its tensors.
@@ -27,9 +29,11 @@ def has_providers(op: str, x: Tensor) -> bool:
 
 def where_served(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The result of the operator that `function` is named for, or None if it is refused."""
-    if not has_providers(function.__name__, x):
-        return None
-    try:
-        return function(x, *args, **kwargs)
-    except UnsupportedError:
-        return None
+    op, result = function.__name__, None
+    # A recomputation may run under another policy. It gets the forward's list, as that was left.
+    is_served = as_in_forward(op, [has_providers(op, x)])
+    if is_served[0]:
+        with contextlib.suppress(UnsupportedError):
+            result = function(x, *args, **kwargs)
+    is_served[0] = result is not None
+    return result
