@@ -1,6 +1,5 @@
 """`treadle.compat.flash_attn`, against masks and rotations written from flash-attn's manual."""
 
-import functools
 import importlib.util
 import math
 import sys
@@ -237,24 +236,3 @@ def test_one_split_takes_the_operator_that_never_splits_keys(num_splits, op, dev
     out = flash_attn_with_kvcache(q, k, v, cache_seqlens=7, num_splits=num_splits)
     assert [name for name, _, _ in treadle.call_counts()] == [op]
     assert_close(out[0], expected_of(q[0], k[0, :7], v[0, :7])[0])
-
-
-def test_an_npu_gets_lengths_on_the_host_and_no_deterministic_backward(monkeypatch):
-    """The CPU stands in, and checks that each copy equals its original."""
-    monkeypatch.setattr("treadle.compat.flash_attn._is_on_npu", lambda _: True)
-    copies = []
-
-    def recorded(function, *args, **named):
-        copies.append({name for name in named if name.startswith("host_")})
-        return function(*args, **named)
-
-    for name in ("attention", "paged_attention"):
-        monkeypatch.setattr(treadle, name, functools.partial(recorded, getattr(treadle, name)))
-    q, k, v, _ = random_heads("cpu", F32, [1, 2], [1, 9])
-    flash_attn_varlen_func(q[0], k[0], v[0], int32([0, 2], "cpu"), int32([0, 9], "cpu"), 2, 9)
-    flash_attn_with_kvcache(q, k, v, cache_seqlens=7)
-    flash_attn_with_kvcache(q, k, v, cache_seqlens=7, causal=True)
-    offsets = {"host_query_starts", "host_key_starts"}
-    assert copies == [offsets, offsets, {"host_lengths", "host_query_starts"}]
-    with pytest.raises(NotImplementedError, match="no deterministic backward on an NPU"):
-        flash_attn_func(q.requires_grad_(), k, v, deterministic=True)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle._torch.host_copies import host_copies
 from treadle.bench import attention_blocks, attention_peers, formulas
 from treadle.bench.cases import OPERATORS, Case, Shape, document_lengths, without_variant
 from treadle.bench.memory import Memory
 from treadle.bench.results import UNQUANTISED
-from treadle.bench.work import Builder, Work, host_copies, native_call, native_work, size_of
+from treadle.bench.work import Builder, Work, native_call, native_work, size_of
 
 _WINDOW = 1024  # Gemma 3's.
 _SOFTCAP = 50.0  # Gemma 2's.

@@ -10,19 +10,12 @@ from typing import Any
 import torch
 
 import treadle
+from treadle._torch.host_copies import host_copies
 from treadle.bench import formulas
 from treadle.bench.cases import OPERATORS, QUANTIZED, Shape
 from treadle.bench.memory import Memory
 from treadle.bench.results import UNQUANTISED
-from treadle.bench.work import (
-    Builder,
-    Function,
-    Work,
-    host_copies,
-    native_call,
-    native_work,
-    size_of,
-)
+from treadle.bench.work import Builder, Function, Work, native_call, native_work, size_of
 
 # Up to this many rows, reading the weight takes a product longer than the arithmetic does.
 _MEMORY_BOUND_ROWS = 8

@@ -42,15 +42,6 @@ def size_of(*values: Any) -> int:
     return sum({id(tensor): tensor.nbytes for tensor in tensors_in(values)}.values())
 
 
-def host_copies(**members: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    """An NPU's attention also takes its lengths and offsets from the host."""
-    return {
-        f"host_{name}": tensor.cpu()
-        for name, tensor in members.items()
-        if tensor is not None and tensor.device.type == "npu"
-    }
-
-
 def first_result(function: Function) -> Function:
     return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs)[0])
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle._torch.host_copies import host_copies
 from treadle._torch.plain import FLOAT_DTYPES
 from treadle._torch.tensors import records
 
@@ -33,20 +34,12 @@ def _refuse(function: str, **is_given: bool) -> None:
             raise NotImplementedError(f"{function}: Treadle has no {name}; leave it at its default")
 
 
-def _is_on_npu(tensor: Tensor) -> bool:
-    return tensor.device.type == "npu"
-
-
-def _with_host_copies(q: Tensor, **lengths: Tensor | None) -> dict[str, Any]:
-    """An NPU plans from lengths on the host, which flash-attn's callers do not pass. This waits."""
-    if not _is_on_npu(q):
-        return lengths
-    copies = {f"host_{name}": each.cpu() for name, each in lengths.items() if each is not None}
-    return lengths | copies
+def _with_host_copies(**lengths: Tensor | None) -> dict[str, Any]:
+    return lengths | host_copies(**lengths)
 
 
 def _refuse_varying_gradients(function: str, deterministic: bool, *inputs: Tensor) -> None:
-    if deterministic and _is_on_npu(inputs[0]) and records(*inputs):
+    if deterministic and inputs[0].device.type == "npu" and records(*inputs):
         raise NotImplementedError(f"{function}: Treadle has no deterministic backward on an NPU")
 
 
@@ -149,7 +142,7 @@ def _over_pages(
     """Packed queries over a cache. What `paged_attention` lacks takes a copy of their pages."""
     is_plain = causal and first_keys is None and lse_out is None
     if is_plain and may_split_keys and not records(q, *caches):
-        options |= _with_host_copies(q, lengths=lengths, query_starts=query_starts)
+        options |= _with_host_copies(lengths=lengths, query_starts=query_starts)
         return treadle.paged_attention(q, caches[0], caches[1], table, **options)
     pages, page_size = caches[0].shape[:2]
     # The table's unused entries may hold anything.
@@ -159,7 +152,7 @@ def _over_pages(
     spans = torch.stack((rows if first_keys is None else rows + first_keys, rows + lengths), 1)
     # What lies between two sequences' keys becomes a sequence with no query.
     starts = (counted if query_starts is None else query_starts).repeat_interleave(2)[1:-1]
-    options |= _with_host_copies(q, query_starts=starts, key_starts=spans.flatten())
+    options |= _with_host_copies(query_starts=starts, key_starts=spans.flatten())
     return treadle.attention(q, keys, values, causal=causal, lse_out=lse_out, **options)
 
 
@@ -214,7 +207,7 @@ def flash_attn_varlen_func(
     options = _masking(name, causal, window_size, max_query, max_key)
     options |= _scoring(softmax_scale, softcap) | {"max_query": max_query, "lse_out": lse}
     if block_table is None:
-        offsets = _with_host_copies(q, query_starts=cu_seqlens_q, key_starts=cu_seqlens_k)
+        offsets = _with_host_copies(query_starts=cu_seqlens_q, key_starts=cu_seqlens_k)
         out = treadle.attention(q, k, v, max_key=max_key, **offsets | options)
     else:
         _check_rank(name, 4, k=k, v=v)

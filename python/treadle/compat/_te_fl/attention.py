@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle import _native
+from treadle._torch.host_copies import host_copies
 from treadle.compat._te_fl.arguments import DTYPES, refuse_unserved
 
 _attention = _native.Operator("attention")
@@ -150,7 +151,7 @@ class _Layout:
             return like.new_empty((like.shape[:-2].numel(), like.shape[-2], width))
         return self.batch_first(like.new_empty((*like.shape[:-1], width)))
 
-    def hosts(self, tensor: Tensor, like: Tensor) -> Tensor:
+    def theirs(self, tensor: Tensor, like: Tensor) -> Tensor:
         batch = tensor.view((*self.batch_first(like).shape[:-1], tensor.shape[-1]))
         return self.batch_first(batch).contiguous()
 
@@ -167,13 +168,15 @@ class _Layout:
                 place = torch.arange(batch + 1, dtype=torch.int32, device=tensor.device) * length
             places.append(count if place is None else place)
         if all(map(_is_same_tensor, places, counts)):
-            return {"query_starts": counts[0], "key_starts": counts[1]}
-        return {
-            "query_starts": _starts_around_gaps(places[0], counts[0], gap_is_last=False),
-            "key_starts": _starts_around_gaps(places[1], counts[1], gap_is_last=True),
-        }
+            starts = {"query_starts": counts[0], "key_starts": counts[1]}
+        else:
+            starts = {
+                "query_starts": _starts_around_gaps(places[0], counts[0], gap_is_last=False),
+                "key_starts": _starts_around_gaps(places[1], counts[1], gap_is_last=True),
+            }
+        return starts | host_copies(**starts)
 
-    def hosts_lse(self, lse: Tensor, q: Tensor) -> Tensor:
+    def their_lse(self, lse: Tensor, q: Tensor) -> Tensor:
         """[B, heads, S, 1], or packed [T, heads, 1]."""
         if self.axes != "THD":
             lse = lse.view(self.batch_first(q).shape[:-1]).mT.contiguous()
@@ -253,7 +256,7 @@ def fused_attn_fwd(
         **_options(op, attn_mask_type, window_size, attn_scale),
     )
     rng_state = q.new_empty(2, dtype=torch.int64)
-    return [layout.hosts(out, q), layout.hosts_lse(lse, q), rng_state, *sinks]
+    return [layout.theirs(out, q), layout.their_lse(lse, q), rng_state, *sinks]
 
 
 @torch.no_grad()
@@ -291,6 +294,8 @@ def fused_attn_bwd(
     kinds = qkv_layout, bias_type, attn_mask_type
     is_equal = _has_equal_lengths(attn_mask_type, q, k, *counts)
     _refuse(op, _unserved(*kinds, window_size, p_dropout, is_equal, False))
+    if deterministic and q.device.type == "npu":
+        _refuse(op, "a deterministic backward on an NPU")
     sinks = None if softmax_type.name == "NVTE_VANILLA_SOFTMAX" else aux_ctx_tensors[-1].flatten()
 
     layout = _Layout(qkv_layout, attn_mask_type)
@@ -311,4 +316,4 @@ def fused_attn_bwd(
         **_options(op, attn_mask_type, window_size, attn_scale),
     )
     grad_offset = None if grad_sinks is None else grad_sinks.view(1, -1, 1, 1)
-    return [*map(layout.hosts, grads.values(), inputs.values()), None, grad_offset]
+    return [*map(layout.theirs, grads.values(), inputs.values()), None, grad_offset]
