@@ -243,6 +243,10 @@ def test_sampling_follows_the_filtered_distribution(device, top_k, top_p, kept):
     torch.testing.assert_close(found, shares[:kept] / shares[:kept].sum(), rtol=0, atol=0.04)
 
 
+def test_a_top_k_of_one_draws_nothing_even_among_equal_logits(device):
+    assert drawn(torch.tensor([0.0, 2, 1, 2], device=device), 1, rows=64).eq(1).all()
+
+
 def test_sampling_follows_its_seed_and_offset(device):
     logits = torch.zeros(50, device=device)
     first = drawn(logits, seed=1, offset=5)

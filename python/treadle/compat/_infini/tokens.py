@@ -102,11 +102,13 @@ def _sample(
     seeds = torch.empty_like(counts).random_() if seed is None else torch.full_like(counts, seed)
     # InfiniOps turns a filter off where its value is out of range.
     top_p = top_p.float().masked_fill(~((top_p > 0) & (top_p < 1)), 1)
+    top_k = top_k.clamp(0, logits.shape[1]).to(logits.device)
     treadle.sample(
         logits,
         seeds,
         counts + (offset or 0),
-        top_k=top_k.clamp(0, logits.shape[1]).to(logits.device),
+        temperature=(top_k != 1).float(),  # A top_k of 1 is greedy, also among equal logits.
+        top_k=top_k,
         top_p=top_p.to(logits.device),
         out=out,
     )
