@@ -107,6 +107,8 @@ def test_varlen_attention_refuses(changes, error, message):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
+        ({"cache_seqlens": 1.5}, TypeError, "cache_seqlens is of type float"),
+        ({"softcap": None}, TypeError, "softcap is of type NoneType; expected a number"),
         ({"num_splits": 2}, NotImplementedError, "num_splits"),
         ({"out": torch.ones(1, 1, 2, 8).half()}, TypeError, "out has dtype"),
         ({"out": torch.ones(8).expand(1, 1, 2, 8)}, ValueError, "overlaps itself"),
@@ -264,6 +266,7 @@ def test_sampling_takes_the_rows_that_indices_name(device):
     ("changes", "error", "message"),
     [
         ({"filter_apply_order": "joint"}, NotImplementedError, "'joint'"),
+        ({"seed": 1.5}, TypeError, "seed is of type float; expected an integer"),
         ({"offset": -1}, ValueError, "offset is -1"),
         ({"check_nan": True}, ValueError, "holds NaN"),
         ({"indices": int32([0], "cpu")}, ValueError, "top_k has shape"),
@@ -290,6 +293,13 @@ def test_embedding_shrinks_the_rows_that_it_reads(random, device, norm_type):
     ops.embedding(ids, weight, None, 1.5, norm_type, False, False, out)
     close(out.cpu(), F.embedding(ids.cpu(), expected, max_norm=1.5, norm_type=norm_type))
     close(weight.cpu(), expected)
+
+
+def test_embedding_refuses_a_bad_norm_before_it_writes():
+    out = unset("cpu", 1, 8)
+    with pytest.raises(TypeError, match="norm_type is of type NoneType"):
+        ops.embedding(int32([0], "cpu"), torch.ones(3, 8), None, 1.0, None, False, False, out)
+    assert out.eq(UNSET).all()
 
 
 def test_a_bad_id_shrinks_no_row(device):

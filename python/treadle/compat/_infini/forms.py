@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,13 @@ import torch
 from torch import Tensor
 
 from treadle._torch.tensors import detached, may_autocast, refuse_tangents
+
+# By a parameter's annotation: the types that it takes, and their name in a message.
+_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
+    "Tensor": ((Tensor,), "a torch tensor"),
+    "int": ((int, numbers.Integral, Tensor), "an integer"),
+    "float": ((float, numbers.Real, Tensor), "a number"),
+}
 
 
 def check_tensor(
@@ -109,9 +117,11 @@ class Forms:
 
     def _check_types(self, types: dict[str, str], arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
-            is_omitted = value is None and types[name].endswith("| None")
-            if types[name].startswith("Tensor") and not (is_omitted or isinstance(value, Tensor)):
+            kind, *others = types[name].split(" | ")
+            if kind not in _KINDS or (value is None and "None" in others):
+                continue
+            accepted, expected = _KINDS[kind]
+            if not isinstance(value, accepted):
                 raise TypeError(
-                    f"{self._name}: {name} is of type {type(value).__name__}; "
-                    "expected a torch tensor"
+                    f"{self._name}: {name} is of type {type(value).__name__}; expected {expected}"
                 )
