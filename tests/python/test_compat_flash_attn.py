@@ -181,6 +181,8 @@ def test_an_option_that_treadle_lacks_is_refused(options):
         ({"q": torch.ones(2, 3, 4, 64).double()}, "q in float16"),
         ({"v": torch.ones(3, 2, 2, 64)}, "v of k's batch and length"),
         ({"softmax_scale": NAN}, "a finite softmax_scale"),
+        ({"softmax_scale": 1e300}, "a finite softmax_scale"),
+        ({"softcap": 1e-40}, "a softcap of 0"),
         ({"cache_leftpad": int32([0, 4], "cpu")}, "cache_leftpad holds 4"),
         ({"cache_leftpad": int32([0, -1], "cpu")}, "cache_leftpad holds -1"),
         ({"cache_batch_idx": int32([0, -1], "cpu")}, "page or row -1"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +18,9 @@ __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache
 
 # The release whose signatures these are. Callers compare it to learn what they may pass.
 __version__ = "2.8.4"
+
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_LEAST_SOFTCAP = 1e-30
 
 
 def install() -> None:
@@ -300,7 +302,11 @@ def flash_attn_with_kvcache(
             "only block_table or cache_batch_idx",
         ),
         (softmax_scale == 0, "a softmax_scale other than 0"),
-        (not math.isfinite((softmax_scale or 0) + softcap), "a finite softmax_scale and softcap"),
+        (
+            not all(abs(each) <= _LARGEST_FLOAT32 for each in (softmax_scale or 0, softcap)),
+            "a finite softmax_scale and softcap, in float32",
+        ),
+        (0 < softcap < _LEAST_SOFTCAP, f"a softcap of 0, or of at least {_LEAST_SOFTCAP}"),
     ):
         if is_wrong:
             raise ValueError(f"{name}: expected {expected}")
