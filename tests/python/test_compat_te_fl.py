@@ -83,6 +83,10 @@ def test_layernorm_and_its_gradients(random, zero_centered):
         close(got, wanted)
     with pytest.raises(ValueError, match=r"bias has shape \(1,\)"):
         te_fl.layernorm_fwd(x, gamma, beta[:1], 0.1, None, None, 4, 0, False)
+    with pytest.raises(TypeError, match="ln_out has dtype torch.uint8"):
+        te_fl.layernorm_fwd(x, gamma, beta, 0.1, x.byte(), None, 4, 0, False)
+    with pytest.raises(TypeError, match="x has dtype torch.int32"):
+        te_fl.layernorm_bwd(dy, x.int(), mu, rsigma, gamma, 0, False)
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])
@@ -239,14 +243,15 @@ def adam_lists(random):
     return ([list(each) for each in zip(*both, strict=True)] for both in (states, copies))
 
 
-@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("skips", [False, True, None])
 @pytest.mark.parametrize("masters", [False, True])
 def test_capturable_adam_unscales_and_takes_the_plain_step(random, device, masters, skips):
     lists, expected = adam_lists(random)
     if not skips:
         expected[0] = [grad / 4 for grad in expected[0]]
         te_fl.multi_tensor_adam(2048, None, expected, 0.1, *ADAM, 3, 1, 1, 0.3)
-    flag, step = (torch.tensor([each], dtype=torch.int32, device=device) for each in (skips, 3))
+    step = torch.tensor([3], dtype=torch.int32, device=device)
+    flag = None if skips is None else torch.full_like(step, skips)
     lr, inv_scale = torch.tensor(0.1, device=device), torch.tensor([0.25], device=device)
     function, given = te_fl.multi_tensor_adam_capturable, lists
     if masters:

@@ -99,7 +99,7 @@ def multi_tensor_adam(*args: Any, **named: Any) -> Any:
 @torch.no_grad()
 def multi_tensor_adam_capturable(
     chunk_size: int,
-    noop_flag: Tensor,
+    noop_flag: Tensor | None,
     tensor_lists: _Lists,
     lr: Tensor,
     beta1: float,
@@ -120,7 +120,10 @@ def multi_tensor_adam_capturable(
     # The operator takes each tensor's own count of the steps before this one, and advances it.
     steps = (step.reshape(1) - 1.0).repeat(len(grads)).unbind()
     _adam(**members, steps=list(steps), lr_tensor=lr, grad_scale=inv_scale.reciprocal())
-    torch._foreach_mul_(grads, inv_scale.reshape(()).masked_fill(noop_flag.reshape(()) != 0, 1))
+    factor = inv_scale.reshape(())
+    if noop_flag is not None:
+        factor = factor.masked_fill(noop_flag.reshape(()) != 0, 1)
+    torch._foreach_mul_(grads, factor)
 
 
 @torch.no_grad()

@@ -9,10 +9,17 @@ import torch
 from torch import Tensor
 
 from treadle import _native
-from treadle.compat._te_fl.arguments import dtype_of, matrix_shape, refuse_unserved
+from treadle.compat._te_fl.arguments import DTYPES, dtype_of, matrix_shape, refuse_unserved
 
 _rms_norm = _native.Operator("rms_norm")
 _rms_norm_backward = _native.Operator("rms_norm_backward")
+
+
+def _check_floats(op: str, **tensors: Tensor | None) -> None:
+    """For what only torch's steps touch, which would convert any dtype."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in DTYPES.values():
+            raise TypeError(f"{op}: {name} has dtype {tensor.dtype}; expected f32, f16 or bf16")
 
 
 def _per_row(op: str, name: str, values: Tensor, x: Tensor) -> Tensor:
@@ -78,6 +85,7 @@ def layernorm_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the norm, and each row's mean and reciprocal standard deviation in f32."""
     refuse_unserved("layernorm_fwd", quantizer, input, weight, bias, ln_out)
+    _check_floats("layernorm_fwd", input=input, bias=bias, ln_out=ln_out)
     for name, tensor, shape in (("bias", bias, input.shape[-1:]), ("ln_out", ln_out, input.shape)):
         if tensor is not None and tensor.shape != shape:
             raise ValueError(
@@ -104,6 +112,7 @@ def layernorm_bwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of `x`, `gamma` and the bias."""
     refuse_unserved("layernorm_bwd", None, dy, x, gamma)
+    _check_floats("layernorm_bwd", dy=dy, x=x)
     centred, dy = x - _per_row("layernorm_bwd", "mu", mu, x), dy.float()
     dx, dgamma = rmsnorm_bwd(dy, centred, rsigma, gamma, sm_margin, zero_centered_gamma)
     dx -= dx.mean(-1, keepdim=True)
