@@ -5,8 +5,7 @@ import functools
 import torch
 
 import treadle
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from treadle._torch.plain import FLOAT_DTYPES
 
 
 @functools.cache
@@ -16,12 +15,13 @@ def _ask_providers(op: str, device_type: str) -> bool:
 
 @torch.compiler.assume_constant_result
 def _has_provider(op: str, device_type: str) -> bool:
+    """Dynamo would trace through the cache, so it is told that the answer is constant."""
     return _ask_providers(op, device_type)
 
 
 def serves(op: str, x: torch.Tensor, *others: torch.Tensor) -> bool:
     return (
         x.ndim > 0
-        and all(tensor.dtype in _FLOATS for tensor in (x, *others))
+        and all(tensor.dtype in FLOAT_DTYPES for tensor in (x, *others))
         and _has_provider(op, x.device.type)
     )
