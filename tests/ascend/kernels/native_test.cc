@@ -145,9 +145,9 @@ TEST_F(Native, AlternatingColumnsGiveTheBitsOfAdjacentOnes) {
       const Tensor grad_out = arena.Random(kF16, {kRows, width});
       const auto pick = [&](const Tensor& both, int64_t parity) {
         const std::vector<double> all = arena.Read(both);
-        std::vector<double> some;
+        std::vector<double> some(kRows * width);
         for (int64_t i = 0; i < kRows * width; ++i) {
-          some.push_back(all[2 * (i + i / width) + parity]);
+          some[i] = all[2 * (i + i / width) + parity];
         }
         return some;
       };
@@ -172,6 +172,16 @@ TEST_F(Native, AlternatingColumnsGiveTheBitsOfAdjacentOnes) {
       EXPECT_EQ(arena.Read(grad_h)[2 * width], 5);
     }
   }
+}
+
+TEST_F(Native, AResultReplacesOneOfTwoAlternatingInputsAndNothingElse) {
+  Arena arena;
+  // SiLU leaves these gates as they are. The last pair of a row is a gap.
+  const Tensor h = arena.Filled(kF32, {2, 6}, {64, 2, 128, 3, 5, 5});
+  const Tensor gate = Alternate(h, 0, 2), x = Alternate(h, 1, 2);
+  arena.Run(SwigluArgs{.x = &x, .gate = &gate, .out = &x}, kNative);
+  EXPECT_EQ(arena.Read(h),
+            arena.Read(arena.Filled(kF32, {2, 6}, {64, 128, 128, 384, 5, 5})));
 }
 
 // Three rows of this table come closest to filling a tile.

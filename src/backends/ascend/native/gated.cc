@@ -58,9 +58,9 @@ Arrangement Arrange(const GatedBackwardProblem& p) {
   a.gradients = Pair(a.rows, &a.grad_gate, &a.grad_value);
   a.answer = AcceptAdjacent(
       {a.gate, a.value, a.out, a.grad_out, a.grad_gate, a.grad_value});
-  // A single strided row comes from dense halves of one column each. Other
-  // strided calls are left to aclnn, unless it lacks their options.
-  const bool goes_by_element = p.rows.count == 1 || p.options.AreSet();
+  // An output that replaces one of two alternating inputs has gaps, and halves
+  // of one column each are lowered to a single strided row. aclnn has the rest.
+  const bool goes_by_element = a.inputs != Pairing::kApart || p.rows.count == 1;
   if (a.answer.fit == TREADLE_FIT_NO && goes_by_element &&
       p.rows.rank <= kMaxOuterAxes) {
     return ByElement(p);
