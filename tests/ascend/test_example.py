@@ -93,5 +93,11 @@ def test_in_16_bits_each_token_is_nearly_the_best(tmp_path, format, dtype):
     assert shortfall.max() < 8 * torch.finfo(dtype).eps * logits.abs().max()
 
 
+def test_weights_in_fp8_are_refused(tmp_path):
+    treadle.quantize(make_model(), "fp8").save_pretrained(tmp_path)
+    with pytest.raises(AssertionError, match=r"(?is)generate: linear_quantized.*(fp8|float8)"):
+        generate(tmp_path, "ascend")
+
+
 def test_sampling(tmp_path):
     assert_decodes_as_the_cpu(make_model(), tmp_path, "--seed", "1", "--top-k", "20")

@@ -168,6 +168,7 @@ at::Tensor Copy(const at::Tensor& from, const at::Tensor& to,
   return to;
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): as torch declares it.
 const at::Tensor& Resize(const at::Tensor& x, c10::IntArrayRef shape,
                          std::optional<c10::MemoryFormat> /*format*/) {
   if (x.sizes() == shape) return x;
@@ -182,6 +183,7 @@ const at::Tensor& Resize(const at::Tensor& x, c10::IntArrayRef shape,
   }
   return x;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor ResizeAndCopy(const at::Tensor& from, const at::Tensor& to) {
   return Copy(from, to.resize_(from.sizes()), false);
