@@ -41,10 +41,6 @@ _PAGED_ATTENTION = define(
 )
 
 
-def given(**members: Array | None) -> dict[str, Array]:
-    return {name: array for name, array in members.items() if array is not None}
-
-
 def _refuse_zeros(op: str, **options: float | None) -> None:
     """To the struct, 0 means that the option is not given."""
     for name, value in options.items():
@@ -113,7 +109,8 @@ def attention(
         max_query=0 if max_query is None else max_query,
         max_key=0 if max_key is None else max_key,
         provider=provider,
-        **given(host_query_starts=host_query_starts, host_key_starts=host_key_starts),
+        host_query_starts=host_query_starts,
+        host_key_starts=host_key_starts,
     )[0]
 
 
@@ -196,5 +193,6 @@ def paged_attention(
         softcap=0.0 if softcap is None else softcap,
         max_query=0 if max_query is None else max_query,
         provider=provider,
-        **given(host_lengths=host_lengths, host_query_starts=host_query_starts),
+        host_lengths=host_lengths,
+        host_query_starts=host_query_starts,
     )[0]

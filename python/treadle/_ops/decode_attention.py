@@ -1,7 +1,6 @@
 """Attention for one new token, over a cache. It has no gradient."""
 
 from treadle._arrays import Array
-from treadle._ops.attention import given
 from treadle._record import Record, like
 from treadle._routing import define
 
@@ -43,5 +42,5 @@ def decode_attention(
         out=out,
         scale=scale or 0.0,
         provider=provider,
-        **given(host_lengths=host_lengths),
+        host_lengths=host_lengths,
     )[0]

@@ -17,6 +17,7 @@ class Parameter(NamedTuple):
     name: str
     has_default: bool = False
     default: Any = None
+    is_host_copy: bool = False  # It is on the CPU, wherever the other tensors are.
 
     def __str__(self) -> str:
         return f"{self.schema_type} {self.name}" + (f"={self.default}" if self.has_default else "")
@@ -24,11 +25,6 @@ class Parameter(NamedTuple):
     @property
     def is_tensor(self) -> bool:
         return self.schema_type.startswith("Tensor")
-
-    @property
-    def is_host_copy(self) -> bool:
-        """Such a tensor is on the CPU, wherever the others are."""
-        return self.is_tensor and self.name.startswith("host_")
 
 
 PROVIDER = Parameter("str?", "provider", has_default=True)
@@ -49,9 +45,10 @@ def _members(record: Record) -> list[tuple[Parameter, bool]]:
         elif kind == "tensor" and is_optional:
             schema_type += "?"
         schema_type = record.schema_types.get(name, schema_type)
-        members.append(
-            (Parameter(schema_type, name, name in operator.appended, default), is_written)
+        parameter = Parameter(
+            schema_type, name, name in operator.appended, default, name in operator.host_copies
         )
+        members.append((parameter, is_written))
     return members
 
 
