@@ -1,8 +1,10 @@
 """An imitation of torch_npu: PyTorch gets a device `npu`, whose memory is the stand-in's."""
 
+import atexit
 import ctypes
 import os
 import sys
+import time
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -33,6 +35,8 @@ vars(npu).update(
 )
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
+# The device's autograd thread aborts the process if it still needs the GIL while Python ends.
+atexit.register(time.sleep, 0.2)
 for_bench.add_to(sys.modules[__name__])
 
 
