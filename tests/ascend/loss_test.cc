@@ -10,28 +10,13 @@
 #include <vector>
 
 #include "ascend/arena.h"
+#include "ascend/unbacked.h"
 
 namespace treadle {
 namespace {
 
 using Numbers = std::vector<double>;
 using DoubleLimits = std::numeric_limits<double>;
-
-// For sizes that are only planned. Each has an address of its own.
-Tensor Unbacked(DataType dtype, Arena::Shape shape) {
-  static uintptr_t address = 0;
-  address += uintptr_t{1} << 40;
-  return {reinterpret_cast<void*>(address), dtype, shape,
-          Device{DeviceType::kAscend, 0}};
-}
-
-template <typename Args>
-size_t WorkspaceOf(const Args& args) {
-  size_t size = 0;
-  const Status status = WorkspaceSize({}, args, &size);
-  EXPECT_TRUE(status.ok()) << status.message();
-  return size;
-}
 
 void ExpectNumbers(const Numbers& actual, const Numbers& expected) {
   ASSERT_EQ(actual.size(), expected.size());
@@ -80,6 +65,44 @@ TEST_F(Losses, NeverHoldAllTheLogits) {
                                                   .grad_weight = &grad_weight}),
        }) {
     EXPECT_LT(size, kLogitsBytes / 2);
+  }
+}
+
+TEST_F(Losses, NeverWidenTheWholeWeightForABias) {
+  constexpr int64_t kRows = 128, kVocabulary = 151936, kWidth = 4096;
+  const Tensor hidden = Unbacked(kBF16, {kRows, kWidth});
+  const Tensor weight = Unbacked(kBF16, {kVocabulary, kWidth});
+  const Tensor bias = Unbacked(kBF16, {kVocabulary});
+  const Tensor target = Unbacked(kI64, {kRows}), loss = Unbacked(kF32, {});
+  EXPECT_LT(WorkspaceOf(LinearCrossEntropyArgs{.hidden = &hidden,
+                                               .weight = &weight,
+                                               .target = &target,
+                                               .loss = &loss,
+                                               .bias = &bias}),
+            kVocabulary * kWidth);
+}
+
+// The last logit is 257, which bf16 rounds to the 256 of all the others. The
+// vocabulary takes two products.
+TEST_F(Losses, RoundTheLogitsToTheDtypeOfTheHiddenStates) {
+  constexpr int64_t kVocabulary = 8200;
+  Arena arena;
+  Numbers biases(kVocabulary), weights(kVocabulary, 256);
+  biases.back() = 1;
+  weights.back() = 257;
+  const Tensor hidden = arena.Filled(kBF16, {2, 1}, {1});
+  const Tensor narrow = arena.Filled(kBF16, {kVocabulary, 1}, {256});
+  const Tensor wide = arena.Filled(kF32, {kVocabulary, 1}, weights);
+  const Tensor bias = arena.Filled(kBF16, {kVocabulary}, biases);
+  const Tensor target = arena.Filled(kI64, {2}, {kVocabulary - 1});
+  const Tensor loss = arena.Empty(kF32, {});
+  for (const bool has_bias : {true, false}) {
+    arena.Run(LinearCrossEntropyArgs{.hidden = &hidden,
+                                     .weight = has_bias ? &narrow : &wide,
+                                     .target = &target,
+                                     .loss = &loss,
+                                     .bias = has_bias ? &bias : nullptr});
+    EXPECT_NEAR(arena.Read(loss)[0], std::log(kVocabulary), 1e-4) << has_bias;
   }
 }
 

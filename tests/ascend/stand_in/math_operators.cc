@@ -145,6 +145,15 @@ Shape WithMatrix(Shape shape, int64_t rows, int64_t columns) {
   return shape;
 }
 
+// To 11 bits, which leaves f16 and bf16 as they are.
+void RoundToHf32(Values& values) {
+  for (double& value : values) {
+    int exponent = 0;
+    const double fraction = std::frexp(value, &exponent);
+    value = std::ldexp(std::round(std::ldexp(fraction, 11)), exponent - 11);
+  }
+}
+
 int PlanProduct(Plan& p, Handle self, Handle other, Handle addend,
                 Handle result, int8_t cube_math) {
   const View a = p.StridedIn(self), b = p.StridedIn(other), out = p.Out(result);
@@ -166,8 +175,12 @@ int PlanProduct(Plan& p, Handle self, Handle other, Handle addend,
       "a bias, since any other addend meets a rounded product");
   p.Require(cube_math == 0 || cube_math == 1, "a known precision");
   return p.Finish([=] {
-    const Values left = a.LoadAs(WithMatrix(out.shape, m, k));
-    const Values right = b.LoadAs(WithMatrix(out.shape, k, n));
+    Values left = a.LoadAs(WithMatrix(out.shape, m, k));
+    Values right = b.LoadAs(WithMatrix(out.shape, k, n));
+    if (cube_math == 1) {
+      RoundToHf32(left);
+      RoundToHf32(right);
+    }
     Values sums =
         addend != nullptr ? bias.LoadAs(out.shape) : Values(out.count());
     for (int64_t row = 0; row < out.count() / n; ++row) {

@@ -49,21 +49,6 @@ void FillView(Sequence& s, const treadle_tensor& view, float value);
 Tensor Outside(Sequence& s, const Tensor& x, const Tensor& first,
                const Tensor& last);
 
-// Where a step writes its part of an output: the view if it is ready, else a
-// temporary. Unlike with Sequence::Output, that may be in a scope.
-struct Destination {
-  Destination(Sequence& s, const Tensor& part, DataType dtype)
-      : view(part),
-        dense(IsReady(part, dtype) ? part : s.TemporaryLike(part, dtype)) {}
-
-  // After `dense` has been written.
-  void Store(Sequence& s) const {
-    if (dense.data != view.data) s.Copy(view, dense);
-  }
-
-  Tensor view, dense;
-};
-
 // For sequences that have no idle query. Its mask is a temporary.
 Visibility VisibilityOf(Sequence& s, const Scoring& scoring,
                         const std::vector<AttentionSequence>& sequences);

@@ -103,25 +103,38 @@ void LinearHead::PrepareGradients(const HeadGradients& gradients,
 
 Tensor LinearHead::Logits(const LogitBlock& block) const {
   Sequence& s = sequence_;
-  const DataType dtype = TypeOf(hidden_);
   const Tensor logits = s.Temporary({block.rows, block.columns}, kF32);
-  const Sequence::Scope scope(s);
   if (ElementCount(hidden_) == 0) {
     s.Fill(logits, 0.0F);
   } else {
-    const Tensor weight =
-        s.Input(weight_.Slice(0, block.first_column, block.columns), dtype);
-    const Tensor product =
-        dtype == kF32 ? logits : s.TemporaryLike(logits, dtype);
-    s.Call(aclnn::kMatmul, block.RowsOf(hidden_), weight.Transpose(0, 1),
-           product, precision_);
-    if (dtype != kF32) s.Copy(logits, product);
+    MultiplyInto(block, logits);
   }
   if (bias_) {
     s.Call(aclnn::kInplaceAdd, logits,
            bias_->Slice(0, block.first_column, block.columns), 1.0F);
   }
+  if (TypeOf(hidden_) != logits_dtype_) {
+    const Sequence::Scope scope(s);
+    s.Copy(logits, s.Clone(logits, logits_dtype_));
+  }
   return logits;
+}
+
+void LinearHead::MultiplyInto(const LogitBlock& block,
+                              const Tensor& logits) const {
+  Sequence& s = sequence_;
+  const DataType dtype = TypeOf(hidden_);
+  const int64_t most = IsReady(weight_, dtype) ? block.columns : kMostF32Rows;
+  for (int64_t first = 0; first < block.columns; first += most) {
+    const Sequence::Scope scope(s);
+    const int64_t columns = std::min(most, block.columns - first);
+    const Tensor weight =
+        s.Input(weight_.Slice(0, block.first_column + first, columns), dtype);
+    const Destination product(s, logits.Slice(1, first, columns), dtype);
+    s.Call(aclnn::kMatmul, block.RowsOf(hidden_), weight.Transpose(0, 1),
+           product.dense, precision_);
+    product.Store(s);
+  }
 }
 
 // CANN 8.5 gives an f32 product only of f32 factors, so the weight is widened.

@@ -11,12 +11,11 @@
 
 namespace treadle::ascend {
 
-// A temporary holds up to this many rows of the weight's gradient, or of the
-// weight in f32 for a gradient's product.
+// A step that copies the weight or its gradient takes this many rows at a time.
 inline constexpr int64_t kMostF32Rows = 8192;
 
-// Of the logits. It starts at multiples of 16, so its parts of dense tensors
-// are aligned.
+// A block of the logits. Its first row and column are multiples of 16, which
+// keeps the matching slices of dense tensors aligned.
 struct LogitBlock {
   Tensor RowsOf(const Tensor& tensor) const {
     return tensor.Slice(0, first_row, rows);
@@ -80,12 +79,16 @@ class LinearHead {
   template <typename Args>
   LinearHead(Sequence& s, const Args& a, const HeadTargets& targets,
              const HeadGradients& gradients, int64_t block_rows)
-      : sequence_(s), weight_(*a.weight), ignored_(targets.ignored) {
+      : sequence_(s),
+        weight_(*a.weight),
+        ignored_(targets.ignored),
+        logits_dtype_(TypeOf(*a.hidden)) {
     Prepare(*a.hidden, a.bias);
     PrepareGradients(gradients, block_rows);
   }
 
-  // In f32. An ignored row's are those of a hidden state of zeros.
+  // In f32, but rounded to the dtype of the caller's hidden states. An ignored
+  // row's are those of a hidden state of zeros.
   Tensor Logits(const LogitBlock& block) const;
 
   // Takes the f32 gradient of a block's logits. The blocks must come in order.
@@ -94,12 +97,14 @@ class LinearHead {
  private:
   void Prepare(const treadle_tensor& hidden, const treadle_tensor* bias);
   void PrepareGradients(const HeadGradients& gradients, int64_t block_rows);
+  void MultiplyInto(const LogitBlock& block, const Tensor& logits) const;
   void AddSlab(const LogitBlock& block, const Tensor& gradient) const;
   void AddProduct(const Tensor& sums, const Tensor& a, const Tensor& b,
                   bool is_first) const;
 
   Sequence& sequence_;
   Tensor weight_, ignored_;
+  DataType logits_dtype_;
   Tensor hidden_;  // [rows, H], in the dtype of the logits' product.
   std::optional<Tensor> bias_;
   int8_t precision_ = kKeepPrecision;

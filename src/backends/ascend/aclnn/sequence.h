@@ -142,6 +142,21 @@ class Sequence {
   std::string failure_;
 };
 
+// Where a step writes its part of an output: the view if it is ready, else a
+// temporary. Unlike with Sequence::Output, that may be in a scope.
+struct Destination {
+  Destination(Sequence& s, const Tensor& part, DataType dtype)
+      : view(part),
+        dense(IsReady(part, dtype) ? part : s.TemporaryLike(part, dtype)) {}
+
+  // After `dense` has been written.
+  void Store(Sequence& s) const {
+    if (dense.data != view.data) s.Copy(view, dense);
+  }
+
+  Tensor view, dense;
+};
+
 }  // namespace treadle::ascend
 
 #endif  // TREADLE_BACKENDS_ASCEND_ACLNN_SEQUENCE_H_
