@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ascend/arena.h"
+#include "ascend/unbacked.h"
 #include "backends/ascend/chip.h"
 
 namespace treadle {
@@ -120,6 +121,33 @@ TEST_F(AscendExperts, TheBackwardRefusesJustWhatTheForwardDoes) {
   }
 }
 
+// Qwen3-30B-A3B's sizes.
+TEST_F(AscendExperts, TheWorkspaceIsAFewCopiesOfTheSortedRows) {
+  constexpr int64_t kTokens = 16384, kTopK = 8, kExperts = 128;
+  constexpr int64_t kWidth = 2048, kInner = 768, kSlots = kTokens * kTopK;
+  Arena arena;
+  ExpertsCall call(arena, {}, {0});
+  for (Tensor* rows : {&call.x, &call.out, &call.grad_x}) {
+    *rows = Unbacked(kBF16, {kTokens, kWidth});
+  }
+  for (Tensor* stack : {&call.gate_up, &call.grad_gate_up}) {
+    *stack = Unbacked(kBF16, {kExperts, 2 * kInner, kWidth});
+  }
+  for (Tensor* stack : {&call.down, &call.grad_down}) {
+    *stack = Unbacked(kBF16, {kExperts, kWidth, kInner});
+  }
+  call.weights = Unbacked(kF32, {kTokens, kTopK});
+  call.ids = Unbacked(kI32, {kTokens, kTopK});
+  call.projected = Unbacked(kBF16, {kSlots, 2 * kInner});
+  const Tensor grad_weights = Unbacked(kF32, {kTokens, kTopK});
+  ExpertsBackwardArgs backward = call.backward();
+  backward.grad_weights = &grad_weights;
+  const auto values_per_slot = [](size_t bytes) { return bytes / 2 / kSlots; };
+  EXPECT_LT(values_per_slot(WorkspaceOf(call.forward())),
+            2 * kWidth + 4 * kInner);
+  EXPECT_LT(values_per_slot(WorkspaceOf(backward)), 2 * kWidth + 20 * kInner);
+}
+
 TEST_F(AscendExperts, ReportAFailureOfAnyStepAndLeakNothing) {
   Arena arena;
   const ExpertsCall call(arena, {}, {0, 1});
@@ -159,20 +187,20 @@ TEST_F(AscendExperts, RouteRanksByLogitsAndTakesTheLowerIdAmongEquals) {
   EXPECT_EQ(arena.Read(ids), (std::vector<double>{2, 1, 3, 4, 5}));
 }
 
-// One row of x, which picks the weight's second column.
+// Each row of x picks the weight's second column.
 struct QuantizedCall {
   QuantizedCall(Arena& arena, DataType dtype, const Tensor& codes,
-                int64_t group_size)
+                int64_t group_size, int64_t rows = 1)
       : weight(codes), group(group_size) {
     const int64_t n = codes.shape[0];
     const int64_t k = codes.shape[1] * (TypeOf(codes) == kI32 ? 8 : 1);
     const int64_t groups = group == 0 ? 1 : (k + group - 1) / group;
     std::vector<double> picker(k);
     picker[1] = 1;
-    x = arena.Filled(dtype, {1, k}, picker);
+    x = arena.Filled(dtype, {rows, k}, picker);
     scale = arena.Filled(dtype, {n, groups}, {0.5});
     zero_point = arena.Filled(kI8, {n, groups}, {2});
-    out = arena.Empty(dtype, {1, n});
+    out = arena.Empty(dtype, {rows, n});
   }
 
   LinearQuantizedArgs args() const {
@@ -202,15 +230,31 @@ TEST_F(AscendCodes, Int8IsOneLaunch) {
 }
 
 TEST_F(AscendCodes, Int4LosesItsOffsetAndTheZeroPointIsSubtracted) {
+  constexpr int64_t kRows = 65;
   for (const int64_t group : {0, 32}) {
     Arena arena;
     // The second nibble is 3, so its code is -5.
-    const QuantizedCall call(arena, kBF16,
-                             arena.Filled(kI32, {64, 8}, {0x7654ba3f}), group);
+    const QuantizedCall call(
+        arena, kBF16, arena.Filled(kI32, {64, 8}, {0x7654ba3f}), group, kRows);
     arena.Run(call.args());
     EXPECT_EQ(
         LaunchesOf(StandInTakeLaunches(), "aclnnWeightQuantBatchMatmulV2"), 1);
-    EXPECT_EQ(arena.Read(call.out), std::vector<double>(64, -3.5));
+    EXPECT_EQ(arena.Read(call.out), std::vector<double>(kRows * 64, -3.5));
+  }
+}
+
+// The outlier meets a weight of 0.
+TEST_F(AscendCodes, Int4KeepsTheSmallValuesOfARowWithAnOutlier) {
+  for (const int64_t rows : {1, 32, 65}) {
+    Arena arena;
+    QuantizedCall call(arena, kBF16, arena.Filled(kI32, {64, 8}, {0x7654ba3a}),
+                       0, rows);
+    std::vector<double> row(64);
+    row[0] = 4096;
+    row[1] = 1;
+    call.x = arena.Filled(kBF16, {rows, 64}, row);
+    arena.Run(call.args());
+    EXPECT_EQ(arena.Read(call.out).back(), -3.5) << rows << " rows";
   }
 }
 
@@ -234,6 +278,9 @@ TEST_F(AscendCodes, WhatCannCannotTakeIsDequantisedAndSaidToBeSlow) {
     expect_slow({arena, kF16, arena.Filled(kI32, {32, 8}, {0x30}), 0},
                 "widths that 64 divides");
     expect_slow({arena, kF16, codes, 32}, "widths that 32 divides");
+  } else {
+    expect_slow({arena, kF16, arena.Filled(kI32, {32, 8}, {0x30}), 0, 64},
+                "would quantise up to 64 rows");
   }
 }
 
@@ -251,19 +298,11 @@ TEST_F(AscendCodes, Float8IsRefused) {
 
 TEST_F(AscendCodes, DequantisingTakesAWorkspaceThatDoesNotGrowWithTheRows) {
   const auto workspace_for = [](int64_t rows) {
-    const auto at = [&](uintptr_t place, DataType dtype, int64_t width) {
-      return Tensor(reinterpret_cast<void*>(place << 40), dtype, {rows, width},
-                    {DeviceType::kAscend, 0});
-    };
-    const Tensor weight = at(1, kI32, 512), scale = at(2, kBF16, 1);
-    const Tensor out = at(3, kBF16, 4096);
-    size_t size = 0;
-    EXPECT_TRUE(
-        WorkspaceSize(
-            {}, DequantizeArgs{.weight = &weight, .scale = &scale, .out = &out},
-            &size)
-            .ok());
-    return size;
+    const Tensor weight = Unbacked(kI32, {rows, 512});
+    const Tensor scale = Unbacked(kBF16, {rows, 1});
+    const Tensor out = Unbacked(kBF16, {rows, 4096});
+    return WorkspaceOf(
+        DequantizeArgs{.weight = &weight, .scale = &scale, .out = &out});
   };
   EXPECT_EQ(workspace_for(4096), workspace_for(65536));
 }

@@ -1,7 +1,9 @@
 // The product with a quantised weight, and the operators that unpack codes.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "ascend/stand_in/plan.h"
@@ -46,6 +48,19 @@ Values RoundedTo(int type, const Values& values) {
   const View view{memory.data(), type, {std::ssize(values)}, {1}};
   view.Store(values);
   return view.Load();
+}
+
+// Rounds each row to a sum of integer digits, in units of its largest value:
+// two digits of int8, or three of int4.
+void RoundToDigits(Values& rows, int64_t width, bool of_int4) {
+  const double steps = of_int4 ? 7.49 * 14.98 * 14.98 : 127.499 * 254.998;
+  for (int64_t first = 0; first < std::ssize(rows); first += width) {
+    const std::span row = std::span(rows).subspan(first, width);
+    double unit = 0;
+    for (const double x : row) unit = std::fmax(unit, std::abs(x) / steps);
+    if (unit == 0) continue;
+    for (double& x : row) x = std::round(x / unit) * unit;
+  }
 }
 
 }  // namespace
@@ -112,8 +127,15 @@ STAND_IN_OPERATOR(WeightQuantBatchMatmulV2, Handle input, Handle codes,
   p.Require(!has_bias || bias.type == (x.type == kBF16 ? kF32 : kF16) ||
                 (Is950() && bias.type == x.type),
             "a bias in f16, or f32 for bf16");
+  // The 910 multiplies a few rows as integers, by its "MSD" kernels.
+  const bool by_digits = !Is950() && group == 0 && scale.count() > 1 &&
+                         x.is_dense() && m <= 64 && k % 32 == 0 &&
+                         n % 32 == 0 &&
+                         (packed == 1 || (is_transposed && n >= 2 * m));
   return p.Finish([=] {
-    const Values stored = StoredCodes(weight), left = x.Load();
+    const Values stored = StoredCodes(weight);
+    Values left = x.Load();
+    if (by_digits) RoundToDigits(left, k, packed > 1);
     const Values factors = scale.LoadAs(of_scales);
     const Values shifts =
         has_offset ? offset.LoadAs(of_scales) : Values(factors.size());
@@ -126,7 +148,7 @@ STAND_IN_OPERATOR(WeightQuantBatchMatmulV2, Handle input, Handle codes,
                            factors[first + j];
       }
     }
-    right = RoundedTo(x.type, right);
+    if (!by_digits) right = RoundedTo(x.type, right);
     Values sums = has_bias ? bias.LoadAs(y.shape) : Values(y.count());
     for (int64_t i = 0; i < m * k; ++i) {
       for (int64_t j = 0; j < n; ++j) {

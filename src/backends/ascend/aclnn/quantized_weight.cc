@@ -16,7 +16,7 @@
 namespace treadle::ascend {
 
 namespace aclnn {
-// With a scalar, these would widen int32 to int64.
+// The bitwise operators that take a scalar would widen int32 to int64.
 TREADLE_ACLNN_OPERATOR(BitwiseAndTensor, T, T, T);
 TREADLE_ACLNN_OPERATOR(BitwiseXorTensor, T, T, T);
 TREADLE_ACLNN_OPERATOR(WeightQuantBatchMatmulV2, T, T, T, T, T, T, T, int, T);
@@ -110,6 +110,13 @@ const char* CodesObstacle(const LinearQuantizedArgs& a) {
       (w.n % block != 0 || w.k % block != 0)) {
     return "on this chip, CANN 8.5 multiplies by int4 only with widths that 64 "
            "divides, and by groups of int8 only with widths that 32 divides";
+  }
+  // CANN then rounds x to about 12 bits of its row's largest value. For int8 it
+  // keeps 16, so that is let through.
+  if (is_int4 && w.groups == 1 &&
+      ElementCount(*a.x) / w.k <= kMostRowsMultipliedAsIntegers) {
+    return "on this chip, CANN would quantise up to 64 rows of x to multiply "
+           "them by int4 that has no groups";
   }
   return nullptr;
 }

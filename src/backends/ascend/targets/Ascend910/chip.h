@@ -19,6 +19,9 @@ inline constexpr const char* kOperatorPackage =
 // codes are int4 or in groups.
 inline constexpr bool kCodesNeedWholeBlocks = false;
 
+// CANN quantises up to this many rows to multiply them by codes with no groups.
+inline constexpr int kMostRowsMultipliedAsIntegers = 64;
+
 // Why ATB's rotation cannot be used, if it cannot.
 inline constexpr const char* kAtbObstacle = nullptr;
 

@@ -18,6 +18,9 @@ inline constexpr const char* kOperatorPackage = "Ascend-cann-950-ops";
 // codes are int4 or in groups.
 inline constexpr bool kCodesNeedWholeBlocks = true;
 
+// CANN quantises up to this many rows to multiply them by codes with no groups.
+inline constexpr int kMostRowsMultipliedAsIntegers = 0;
+
 // Why ATB's rotation cannot be used, if it cannot.
 inline constexpr const char* kAtbObstacle =
     "on the 950, ATB sets up its rotation with a copy that is out of the "
