@@ -51,7 +51,7 @@ Tensor SumAlong(Sequence& s, const Tensor& a, int axis);
 // The largest of each row of a matrix, as [rows, 1]. It may miss a NaN.
 Tensor LargestOfRows(Sequence& s, const Tensor& matrix);
 
-// Of each row of a matrix. Both are [rows, 1].
+// The largest value of each row, and where it is. Both are [rows, 1].
 struct RowMaxima {
   Tensor values;
   Tensor columns;  // int64. The first of equals.
@@ -60,7 +60,7 @@ struct RowMaxima {
 // CANN does not say what this finds in a row with a NaN.
 RowMaxima MaximaOf(Sequence& s, const Tensor& matrix);
 
-// CANN does not check indices. Both are vectors.
+// Indices that are safe to give to CANN, which checks none. Both are vectors.
 struct ClampedIndices {
   Tensor inside;   // int64.
   Tensor outside;  // A mask of those that were changed.

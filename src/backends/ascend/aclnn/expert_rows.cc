@@ -89,6 +89,8 @@ void ExpertRows::Unsort(const Tensor& rows, const Tensor& out) const {
 void ExpertRows::Combine(const Tensor& rows, const treadle_tensor* weights,
                          const Tensor& out) const {
   const Sequence::Scope scope(s_);
+  // The last rows have no expert, so no product has written them. A weight of 0
+  // would not hide a NaN that is left there.
   const Tensor rows_after = s_.Temporary({slots_}, DataType::kInt64);
   s_.Call(aclnn::kArange, slots_ - 1, int64_t{-1}, int64_t{-1}, rows_after);
   const Tensor unwritten = s_.Temporary({slots_}, kMask);

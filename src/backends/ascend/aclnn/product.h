@@ -13,10 +13,10 @@ namespace treadle::ascend {
 inline constexpr int8_t kKeepPrecision = 0;
 inline constexpr int8_t kAllowHf32 = 1;
 
-// Of a factor of a grouped or a quantised product.
+// The longest last axis of a factor in a grouped or a quantised product.
 inline constexpr int64_t kLongestInnerAxis = 65535;
 
-// What those two take beside factors of this dtype.
+// The dtype of the bias that those products take with factors of `dtype`.
 constexpr DataType BiasTypeFor(DataType dtype) {
   return dtype == DataType::kBFloat16 ? kF32 : dtype;
 }
