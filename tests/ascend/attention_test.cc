@@ -65,6 +65,7 @@ void ExpectRefusal(Arena& arena, const Args& args, const char* reason) {
 struct Batch {
   Numbers query_starts, lengths;
   int64_t page_size = 128;
+  int64_t head_size = 32;
   int64_t window = 0;
   bool has_sinks = false;
   bool shares_pages = false;
@@ -74,17 +75,17 @@ struct Batch {
 // past a length hold NaN, and the table's entries that no query sees are -7.
 class PagedCall {
  public:
-  static constexpr int64_t kHeads = 4, kKeyHeads = 2, kWidth = 32;
+  static constexpr int64_t kHeads = 4, kKeyHeads = 2;
 
   PagedCall(Arena& arena, const Batch& batch)
       : arena_(arena),
         starts_(arena, batch.query_starts),
         lengths_(arena, batch.lengths) {
     const int64_t count = std::ssize(batch.lengths);
-    const int64_t size = batch.page_size;
+    const int64_t size = batch.page_size, width = batch.head_size;
     columns_ = CeilDiv(std::ranges::max(lengths_.values), size);
     const int64_t pages = columns_ * (batch.shares_pages ? 1 : count);
-    Numbers keys(pages * size * kKeyHeads * kWidth, kNotANumber), values = keys;
+    Numbers keys(pages * size * kKeyHeads * width, kNotANumber), values = keys;
     selftest::Random random(3);
     pages_.assign(count * columns_, -7);
     for (int64_t row = 0; row < count; ++row) {
@@ -98,19 +99,19 @@ class PagedCall {
         const int64_t entry = row * columns_ + token / size;
         const int64_t page = pages - 1 - entry % pages;
         pages_[entry] = static_cast<double>(page);
-        for (int64_t i = 0; i < kKeyHeads * kWidth; ++i) {
+        for (int64_t i = 0; i < kKeyHeads * width; ++i) {
           const int64_t at =
-              (page * size + token % size) * kKeyHeads * kWidth + i;
+              (page * size + token % size) * kKeyHeads * width + i;
           keys[at] = static_cast<double>(random.Between(-99, 99)) / 25;
           values[at] = static_cast<double>(random.Between(-99, 99)) / 99;
         }
       }
     }
     const int64_t tokens = starts_.values.back();
-    query_ = arena.Random(kF16, {tokens, kHeads, kWidth});
+    query_ = arena.Random(kF16, {tokens, kHeads, width});
     out_ = arena.EmptyLike(query_);
-    keys_ = arena.Filled(kF16, {pages, size, kKeyHeads, kWidth}, keys);
-    values_ = arena.Filled(kF16, {pages, size, kKeyHeads, kWidth}, values);
+    keys_ = arena.Filled(kF16, {pages, size, kKeyHeads, width}, keys);
+    values_ = arena.Filled(kF16, {pages, size, kKeyHeads, width}, values);
     sinks_ = arena.Filled(kF32, {kHeads}, {5, -1, 7, 3});
     args = {.query = &query_,
             .key_cache = &keys_,
@@ -182,12 +183,27 @@ TEST_F(PagedAttention, DecodesOverSmallPagesInOneCall) {
 }
 
 TEST_F(PagedAttention, ReadsNoPageBeforeAWindow) {
-  ExpectInferenceCalls(
-      {.query_starts = {0, 1, 9, 10}, .lengths = {400, 300, 20}, .window = 50},
-      1);
+  ExpectInferenceCalls({.query_starts = {0, 1, 9, 10},
+                        .lengths = {400, 300, 20},
+                        .head_size = 64,
+                        .window = 50},
+                       1);
   // The window starts with a page.
   ExpectInferenceCalls({.query_starts = {0, 1}, .lengths = {300}, .window = 44},
                        1);
+}
+
+TEST_F(PagedAttention, GathersForAWindowAtHeadSizesThatThe910Lacks) {
+  const std::string launches = ExpectTheCpusResults({.query_starts = {0, 1},
+                                                     .lengths = {60},
+                                                     .head_size = 256,
+                                                     .window = 50});
+  EXPECT_EQ(CountOfLaunches(launches, "aclnnFlash"), kIs950 ? 0 : 1)
+      << launches;
+  // This window hides nothing.
+  ExpectInferenceCalls(
+      {.query_starts = {0, 2}, .lengths = {50}, .head_size = 256, .window = 50},
+      1);
 }
 
 TEST_F(PagedAttention, LeavesOutIdleSequencesAndQueriesWithoutKeys) {
@@ -226,7 +242,7 @@ TEST_F(PagedAttention, APageOutOfRangeSpoilsOnlyItsSequence) {
   call.SetPage(1, 0, 9);
   const Numbers after = call.Run();
   for (int64_t i = 0; i < std::ssize(after); ++i) {
-    const int64_t token = i / (PagedCall::kHeads * PagedCall::kWidth);
+    const int64_t token = i / (PagedCall::kHeads * batch.head_size);
     ASSERT_TRUE(token >= 2 && token < 5 ? std::isnan(after[i])
                                         : after[i] == before[i])
         << token;

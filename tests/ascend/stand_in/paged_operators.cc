@@ -128,6 +128,10 @@ int PlanInference(Plan& p, const InferenceArguments& a) {
     has_several_queries |= each.queries > 1;
   }
   RequirePageSize(p, a.block_size, width, packed, has_several_queries);
+  // vllm-ascend had to take back its band on CANN 8, for a head size of 256.
+  p.Require(Is950() || a.mask.sparse_mode != 4 || width == 64 || width == 128 ||
+                width == 192,
+            "a head size of 64, 128 or 192 with a band");
   p.Require(table.type == kI32 && table.shape.size() == 2 &&
                 table.shape[0] == std::ssize(sequences) &&
                 table.shape[1] >= columns,

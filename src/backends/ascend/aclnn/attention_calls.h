@@ -69,9 +69,9 @@ struct PagedOperands {
   std::optional<Tensor> lse;
 };
 
-// Whether the layout "TND" takes such pages and heads. Both sizes are multiples
-// of 16, up to 512.
-bool TakesPackedQueries(int64_t page_size, int64_t head_size);
+// Whether the layout "TND" takes such pages and heads, with a band or without.
+// Both sizes are multiples of 16, up to 512.
+bool TakesPackedQueries(int64_t page_size, int64_t head_size, bool has_band);
 
 void RunInferAttention(Sequence& s, const PagedOperands& f);
 

@@ -83,8 +83,14 @@ struct PagedRequests {
       columns.push_back({sequence.keys.begin / page_size,
                          CeilDiv(sequence.keys.end, page_size)});
       table_width = std::max(table_width, columns.back().end);
+      has_several_queries |= sequence.queries.size() > 1;
+      const int64_t keys = sequence.keys.end - columns.back().begin * page_size;
+      has_band |= problem.scoring.window > 0 && keys > problem.scoring.window;
     }
   }
+
+  // With one query each and every key in sight, CANN has fewer limits.
+  bool is_plain_decoding() const { return !has_several_queries && !has_band; }
 
   PagedAttentionProblem problem;
   std::vector<AttentionSequence> sequences;
@@ -92,15 +98,9 @@ struct PagedRequests {
   std::vector<int64_t> rows;
   std::vector<Span> columns;
   int64_t table_width = 0;  // No later column is seen.
+  bool has_several_queries = false;
+  bool has_band = false;  // The window hides a key in one of those columns.
 };
-
-// With one query each and every key in sight, CANN has fewer limits.
-bool IsPlainDecoding(const PagedRequests& r) {
-  return std::ranges::all_of(r.sequences, [&](const AttentionSequence& each) {
-    return each.queries.size() == 1 &&
-           each.keys.begin % r.problem.cache.page_size == 0;
-  });
-}
 
 // Null if FusedInferAttentionScore takes the call, or else the reason.
 const char* WhyPagesAreGathered(const PagedAttentionArgs& a,
@@ -117,10 +117,10 @@ const char* WhyPagesAreGathered(const PagedAttentionArgs& a,
            "heads";
   }
   if (cache.page_size % 16 != 0 || cache.page_size > 512 ||
-      !(IsPlainDecoding(r) ||
-        TakesPackedQueries(cache.page_size, cache.key_width))) {
+      !(r.is_plain_decoding() ||
+        TakesPackedQueries(cache.page_size, cache.key_width, r.has_band))) {
     return "it gathers the pages, since CANN's paged attention lacks their "
-           "size";
+           "size for such heads, queries and window";
   }
   int64_t pages_seen = 0;
   for (const Span columns : r.columns) pages_seen += columns.size();
@@ -194,7 +194,7 @@ void AttendToPages(Sequence& s, const PagedAttentionArgs& a,
   const PagedCache& cache = r.problem.cache;
   const int64_t heads = r.problem.heads;
   const int64_t count = std::ssize(r.sequences);
-  const bool decodes = IsPlainDecoding(r);
+  const bool decodes = r.is_plain_decoding();
   // CANN reads from the start of a sequence's first page.
   std::vector<AttentionSequence> sequences = r.sequences;
   for (AttentionSequence& each : sequences) {

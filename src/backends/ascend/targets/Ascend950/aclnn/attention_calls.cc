@@ -56,7 +56,8 @@ void RunFlashAttentionGrad(Sequence& s, const FlashOperands& f,
          nullptr, /*of the bias*/ nullptr, /*of the sinks*/ nullptr);
 }
 
-bool TakesPackedQueries(int64_t page_size, int64_t head_size) {
+bool TakesPackedQueries(int64_t page_size, int64_t head_size,
+                        bool /*has_band*/) {
   return head_size == 64 || head_size == 128 || page_size % 128 == 0;
 }
 
