@@ -67,6 +67,7 @@ struct Batch {
   int64_t page_size = 128;
   int64_t head_size = 32;
   int64_t window = 0;
+  double scale = 0;
   bool has_sinks = false;
   bool shares_pages = false;
 };
@@ -122,6 +123,7 @@ class PagedCall {
             .sinks = batch.has_sinks ? &sinks_ : nullptr,
             .out = &out_,
             .window = batch.window,
+            .scale = batch.scale,
             .host_lengths = &lengths_.host,
             .host_query_starts = &starts_.host};
     UploadTable();
@@ -204,6 +206,15 @@ TEST_F(PagedAttention, GathersForAWindowAtHeadSizesThatThe910Lacks) {
   ExpectInferenceCalls(
       {.query_starts = {0, 2}, .lengths = {50}, .head_size = 256, .window = 50},
       1);
+}
+
+TEST_F(PagedAttention, TakesANegativeScaleWithEitherOperator) {
+  for (const int64_t page_size : {16, 8}) {
+    ExpectTheCpusResults({.query_starts = {0, 1},
+                          .lengths = {20},
+                          .page_size = page_size,
+                          .scale = -0.25});
+  }
 }
 
 TEST_F(PagedAttention, LeavesOutIdleSequencesAndQueriesWithoutKeys) {

@@ -23,6 +23,13 @@ inline void RequireAbsent(Plan& p, std::initializer_list<Handle> arguments) {
             "none of the optional arguments that the stand-in lacks");
 }
 
+// Without a mask, the 950's 16-bit forward kernels scale a row's maximum, and
+// its padding of minus infinity.
+inline void RequireScale(Plan& p, int type, Handle mask, double scale) {
+  p.Require(!Is950() || type == kF32 || mask != nullptr || scale > 0,
+            "a positive scale");
+}
+
 // The second product takes its factor in the inputs' dtype.
 inline void RoundTo(int type, Values* values) {
   std::vector<float> memory(values->size());

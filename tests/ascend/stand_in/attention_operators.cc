@@ -122,6 +122,7 @@ class Training {
 
 int PlanTrainingForward(Plan& p, const TrainingArguments& a) {
   const Training t(p, a, /*is_backward=*/false);
+  RequireScale(p, t.query.type, a.mask.mask, a.scale);
   return p.Finish([=] {
     const AttentionResults results = ComputeAttention(t.Load());
     const auto repeated = [](const Values& statistic) {

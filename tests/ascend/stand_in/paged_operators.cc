@@ -113,6 +113,7 @@ int PlanInference(Plan& p, const InferenceArguments& a) {
                 query.count() == query.shape[0] * a.heads * width,
             "one head size up to 512, a multiple of 16 for several queries");
   p.Require(a.inner_precise == 0, "high precision");
+  RequireScale(p, query.type, a.mask.mask, a.scale);
   p.Require(!a.has_lse ||
                 (lse.type == kF32 &&
                  lse.shape == (packed ? Shape{query.shape[0], a.heads, 1}
