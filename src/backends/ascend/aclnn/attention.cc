@@ -1,5 +1,5 @@
 // attention and its gradient, by CANN's FlashAttentionScore. CANN gets only the
-// tokens that take part, since it has no use for the others or rules them out.
+// tokens that take part, since it rules out a query that sees no key.
 #include "ops/attention.h"
 
 #include <algorithm>

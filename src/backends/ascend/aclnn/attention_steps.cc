@@ -180,7 +180,7 @@ void AttendBackward(Sequence& s, FlashOperands f, const Tensor& lse,
   RunFlashAttentionGrad(s, f, grad);
 }
 
-// The 950's operator for training has no sinks, so they are applied afterwards.
+// CANN takes sinks only in some of its versions and dtypes.
 void AddSinks(Sequence& s, const treadle_tensor& sinks, const Tensor& out,
               const Tensor& lse) {
   const Sequence::Scope scope(s);

@@ -12,7 +12,7 @@
 
 namespace treadle::ascend {
 
-// In one call of CANN's attention, of either the queries or the keys.
+// The most queries, and the most keys, in one call of CANN's attention.
 inline constexpr int64_t kMostAttentionTokens = int64_t{1} << 20;
 
 void RequireFewTokens(Sequence& s, int64_t tokens);
@@ -41,7 +41,7 @@ Tensor TokensOf(const treadle_tensor& heads, Span tokens);
 // The same memory with an axis of one entry before `axis`.
 Tensor WithUnitAxis(const treadle_tensor& tensor, int axis);
 
-// Takes any layout.
+// Sequence::Fill for a view of any layout.
 void FillView(Sequence& s, const treadle_tensor& view, float value);
 
 // A mask of x < first or x > last, with the shape to which the three broadcast.

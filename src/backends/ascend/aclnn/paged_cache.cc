@@ -53,7 +53,8 @@ struct ScatterToCache : AclnnProvider<ScatterToCache> {
       s.Refuse("CANN takes no more tokens than the caches have slots");
     }
     if (!s.ok()) return;
-    // The kernels skip a negative slot, but the 910's takes any other.
+    // The kernels skip a negative slot. The 910's would write one that is too
+    // large.
     const ClampedIndices slots = ClampIndices(s, *a.slots, slot_count);
     s.Call(aclnn::kInplaceMaskedFillScalar, slots.inside, slots.outside,
            int64_t{-1});

@@ -56,8 +56,8 @@ void RunFlashAttentionGrad(Sequence& s, const FlashOperands& f,
 }
 
 // CANN asks for pages of at most 128 tokens in this layout, and for a multiple
-// of 128 where a sequence has several queries. Before CANN 9, a band goes to
-// kernels that have fewer head sizes.
+// of 128 where a sequence has several queries. On CANN 8, a band works only at
+// some head sizes.
 bool TakesPackedQueries(int64_t page_size, int64_t head_size, bool has_band) {
   return page_size == 128 &&
          (has_band ? head_size == 64 || head_size == 128 : head_size <= 256);
