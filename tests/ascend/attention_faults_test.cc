@@ -1,6 +1,5 @@
 // Breaks each limit of CANN's attention and paged cache on purpose, to show
 // that the stand-in catches it.
-#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <cstdint>
@@ -9,26 +8,23 @@
 #include <vector>
 
 #include "ascend/arena.h"
+#include "ascend/planning.h"
 #include "backends/ascend/chip.h"
 
 namespace treadle::attention_faults {
 namespace {
 
-using Handle = const void*;
 using Integers = std::vector<int64_t>;
 using selftest::kI32;
+using stand_in::DenseOperand;
+using stand_in::FaultOfRunning;
+using stand_in::IntegersOperand;
+using stand_in::ListOperand;
 
 constexpr bool kIs950 = std::string_view(ascend::kTarget) == "Ascend950";
-constexpr Handle kNone = nullptr;
+constexpr auto kNone = nullptr;
 constexpr int64_t kZero = 0, kOne = 1, kAll = 1 << 30;
 constexpr DataType kBools = DataType::kUint8;
-
-// The arguments must have exactly the types of the function's parameters.
-template <typename Result, typename... Args>
-Result CallByName(const std::string& name, Args... args) {
-  return reinterpret_cast<Result (*)(Args...)>(
-      dlsym(RTLD_DEFAULT, name.c_str()))(args...);
-}
 
 struct Training {
   DataType dtype = kF16;
@@ -44,6 +40,7 @@ struct Inference {
   int64_t heads = 2, width = 32, page_size = 128, pages = 2;
   Integers query_ends = {2, 3}, key_lengths = {2, 5};
   double page = 0;
+  bool has_band = false;
 };
 
 struct Scatter {
@@ -51,150 +48,105 @@ struct Scatter {
   std::vector<double> slots = {1, -1};
 };
 
-class AttentionFaults : public StandInTest {
- protected:
-  void SetUp() override { aclrtSetDevice(0); }
+DenseOperand Describe(const Tensor& dense) {
+  const auto type = TypeOf(dense) == kF32   ? stand_in::kF32
+                    : TypeOf(dense) == kF16 ? stand_in::kF16
+                    : TypeOf(dense) == kI32 ? stand_in::kI32
+                                            : stand_in::kBool;
+  return {.type = type,
+          .shape = {dense.shape, dense.shape + dense.rank},
+          .data = dense.data};
+}
 
-  // Each of these returns the faults of one call.
-  std::string FaultsOf(const Training& c) {
-    Arena arena;
-    const int64_t queries = c.query_ends.back(), keys = c.key_ends.back();
-    const auto input = [&](Arena::Shape shape) {
-      return Describe(arena.Random(c.dtype, shape));
-    };
-    const Handle query = input({queries, c.heads, c.width});
-    const Handle key = input({keys, 1, c.width});
-    const Handle value = input({keys, 1, c.value_width});
-    const Handle out = input({queries, c.heads, c.value_width});
-    const Handle max = Describe(arena.Empty(kF32, {queries, c.heads, 8}));
-    const Handle sum = Describe(arena.Empty(kF32, {queries, c.heads, 8}));
-    const Handle mask = Mask(arena, c.mask_side, c.has_triangle);
-    const Handle query_ends = Array(c.query_ends), key_ends = Array(c.key_ends);
-    const int64_t causal = 3;
-    if (kIs950 == c.calls_the_other_chips) {
-      return Run(arena, "FlashAttentionVarLenScore", query, key, value, kNone,
-                 kNone, kNone, mask, kNone, query_ends, key_ends, 1.0, 1.0,
-                 kAll, kAll, c.heads, "TND", kZero, causal, max, sum, kNone,
-                 out);
-    }
-    return Run(arena, "FlashAttentionScoreV4", query, key, value, kNone, kNone,
-               kNone, mask, kNone, kNone, kNone, kNone, kNone, kNone, kNone,
-               query_ends, key_ends, kNone, kNone, 1.0, 1.0, kAll, kAll,
-               c.heads, "TND", kZero, causal, kZero, kOne, "", kZero, kZero,
-               max, sum, kNone, out);
+DenseOperand Mask(Arena& arena, int64_t side, bool has_triangle) {
+  std::string bytes;
+  for (int64_t row = 0; row < side; ++row) {
+    bytes.append(row + 1, 0).append(side - row - 1, has_triangle ? 1 : 0);
   }
+  const Tensor mask = arena.Empty(kBools, {side, side});
+  treadle_device_upload(TREADLE_DEVICE_ASCEND, 0, mask.data, bytes.data(),
+                        bytes.size());
+  return Describe(mask);
+}
 
-  std::string FaultsOf(const Inference& c) {
-    Arena arena;
-    const Tensor query =
-        arena.Random(c.dtype, {c.query_ends.back(), c.heads, c.width});
-    const Tensor cache = arena.Random(c.dtype, {c.pages, c.page_size, c.width});
-    const Handle table = Describe(arena.Filled(kI32, {2, 1}, {c.page}));
-    const Handle mask = Mask(arena, 2048, true);
-    const Handle out = Describe(arena.EmptyLike(query));
-    const auto run = [&](const char* name, auto... rest) {
-      return Run(arena, name, Describe(query), List(cache), List(cache), kNone,
-                 mask, Array(c.query_ends), Array(c.key_lengths), kNone, kNone,
-                 kNone, kNone, kNone, kNone, kNone, table, kNone, kNone, kNone,
-                 kNone, kNone, kNone, kNone, kNone, kNone, kNone, kNone, kNone,
-                 rest..., out, kNone);
-    };
-    const int64_t causal = 3;
-    if (!kIs950) {
-      return run("FusedInferAttentionScoreV3", c.heads, 1.0, kAll, kAll, "TND",
-                 kOne, causal, kZero, c.page_size, kZero, false, kZero, kZero);
-    }
-    return run("FusedInferAttentionScoreV5", kNone, kNone, kNone, kNone,
-               c.heads, 1.0, kAll, kAll, "TND", kOne, causal, kZero,
-               c.page_size, kZero, false, kZero, kZero, kZero, kZero);
-  }
-
-  std::string FaultsOf(const Scatter& c) {
-    Arena arena;
-    const int64_t count = std::ssize(c.slots);
-    const Handle tokens = Describe(arena.Random(c.dtype, {count, 1, 16}));
-    const auto cache = [&] {
-      return Describe(arena.Empty(c.dtype, {1, 2, 1, 16}));
-    };
-    return Run(arena, "ScatterPaKvCache", tokens, cache(),
-               Describe(arena.Filled(kI32, {count}, c.slots)), tokens, cache(),
-               kNone, kNone, kNone, "Norm", "None", Array({1, 1}),
-               Array({0, 0}));
-  }
-
-  template <typename Case>
-  void Expect(const Case& c, const char* fault) {
-    const std::string faults = FaultsOf(c);
-    EXPECT_NE(faults.find(fault), std::string::npos)
-        << "the faults are: " << faults;
-  }
-
- private:
-  struct Owned {
-    Handle handle;
-    const char* destroyer;
+// Each of these returns the faults of one call.
+std::string FaultsOf(const Training& c) {
+  Arena arena;
+  const int64_t queries = c.query_ends.back(), keys = c.key_ends.back();
+  const auto input = [&](Arena::Shape shape) {
+    return Describe(arena.Random(c.dtype, shape));
   };
-
-  Handle Own(Handle handle, const char* destroyer) {
-    return owned_.emplace_back(Owned{handle, destroyer}).handle;
+  const auto query = input({queries, c.heads, c.width});
+  const auto key = input({keys, 1, c.width});
+  const auto value = input({keys, 1, c.value_width});
+  const auto out = input({queries, c.heads, c.value_width});
+  const auto max = Describe(arena.Empty(kF32, {queries, c.heads, 8}));
+  const auto sum = Describe(arena.Empty(kF32, {queries, c.heads, 8}));
+  const auto mask = Mask(arena, c.mask_side, c.has_triangle);
+  const auto query_ends = IntegersOperand{c.query_ends},
+             key_ends = IntegersOperand{c.key_ends};
+  const int64_t causal = 3;
+  if (kIs950 == c.calls_the_other_chips) {
+    return FaultOfRunning("FlashAttentionVarLenScore", query, key, value, kNone,
+                          kNone, kNone, mask, kNone, query_ends, key_ends, 1.0,
+                          1.0, kAll, kAll, c.heads, "TND", kZero, causal, max,
+                          sum, kNone, out);
   }
+  return FaultOfRunning("FlashAttentionScoreV4", query, key, value, kNone,
+                        kNone, kNone, mask, kNone, kNone, kNone, kNone, kNone,
+                        kNone, kNone, query_ends, key_ends, kNone, kNone, 1.0,
+                        1.0, kAll, kAll, c.heads, "TND", kZero, causal, kZero,
+                        kOne, "", kZero, kZero, max, sum, kNone, out);
+}
 
-  static Handle Create(const Tensor& dense) {
-    const int type = TypeOf(dense) == kF32   ? 0
-                     : TypeOf(dense) == kF16 ? 1
-                     : TypeOf(dense) == kI32 ? 3
-                                             : 12;
-    const auto rank = static_cast<uint64_t>(dense.rank);
-    return CallByName<Handle>("aclCreateTensor", +dense.shape, rank, type,
-                              +dense.strides, kZero, /*format*/ 2, +dense.shape,
-                              rank, dense.data);
+std::string FaultsOf(const Inference& c) {
+  Arena arena;
+  const Tensor query =
+      arena.Random(c.dtype, {c.query_ends.back(), c.heads, c.width});
+  const Tensor cache = arena.Random(c.dtype, {c.pages, c.page_size, c.width});
+  const auto table = Describe(arena.Filled(kI32, {2, 1}, {c.page}));
+  const auto mask = Mask(arena, 2048, true);
+  const auto out = Describe(arena.EmptyLike(query));
+  const auto run = [&](const char* name, auto... rest) {
+    return FaultOfRunning(name, Describe(query), ListOperand{Describe(cache)},
+                          ListOperand{Describe(cache)}, kNone, mask,
+                          IntegersOperand{c.query_ends},
+                          IntegersOperand{c.key_lengths}, kNone, kNone, kNone,
+                          kNone, kNone, kNone, kNone, table, kNone, kNone,
+                          kNone, kNone, kNone, kNone, kNone, kNone, kNone,
+                          kNone, kNone, kNone, rest..., out, kNone);
+  };
+  const int64_t mode = c.has_band ? 4 : 3;
+  if (!kIs950) {
+    return run("FusedInferAttentionScoreV3", c.heads, 1.0, kAll, kAll, "TND",
+               kOne, mode, kZero, c.page_size, kZero, false, kZero, kZero);
   }
+  return run("FusedInferAttentionScoreV5", kNone, kNone, kNone, kNone, c.heads,
+             1.0, kAll, kAll, "TND", kOne, mode, kZero, c.page_size, kZero,
+             false, kZero, kZero, kZero, kZero);
+}
 
-  Handle Describe(const Tensor& dense) {
-    return Own(Create(dense), "aclDestroyTensor");
-  }
+std::string FaultsOf(const Scatter& c) {
+  Arena arena;
+  const int64_t count = std::ssize(c.slots);
+  const auto tokens = Describe(arena.Random(c.dtype, {count, 1, 16}));
+  const auto cache = [&] {
+    return Describe(arena.Empty(c.dtype, {1, 2, 1, 16}));
+  };
+  return FaultOfRunning("ScatterPaKvCache", tokens, cache(),
+                        Describe(arena.Filled(kI32, {count}, c.slots)), tokens,
+                        cache(), kNone, kNone, kNone, "Norm", "None",
+                        IntegersOperand{{1, 1}}, IntegersOperand{{0, 0}});
+}
 
-  Handle List(const Tensor& dense) {
-    const Handle member = Create(dense);
-    return Own(CallByName<Handle>("aclCreateTensorList", &member, uint64_t{1}),
-               "aclDestroyTensorList");
-  }
+template <typename Case>
+void Expect(const Case& c, const char* fault) {
+  const std::string faults = FaultsOf(c);
+  EXPECT_NE(faults.find(fault), std::string::npos)
+      << "the faults are: " << faults;
+}
 
-  Handle Array(const Integers& values) {
-    return Own(CallByName<Handle>("aclCreateIntArray", values.data(),
-                                  uint64_t{values.size()}),
-               "aclDestroyIntArray");
-  }
-
-  Handle Mask(Arena& arena, int64_t side, bool has_triangle) {
-    std::string bytes;
-    for (int64_t row = 0; row < side; ++row) {
-      bytes.append(row + 1, 0).append(side - row - 1, has_triangle ? 1 : 0);
-    }
-    const Tensor mask = arena.Empty(kBools, {side, side});
-    treadle_device_upload(TREADLE_DEVICE_ASCEND, 0, mask.data, bytes.data(),
-                          bytes.size());
-    return Describe(mask);
-  }
-
-  template <typename... Args>
-  std::string Run(Arena& arena, const std::string& name, Args... args) {
-    uint64_t size = 0;
-    Handle executor = nullptr;
-    if (CallByName<int>("aclnn" + name + "GetWorkspaceSize", args..., &size,
-                        &executor) == 0) {
-      CallByName<int>("aclnn" + name, arena.Allocate(size), size, executor,
-                      static_cast<void*>(nullptr));
-    }
-    aclrtSynchronizeStream(nullptr);
-    for (const Owned& each : owned_)
-      CallByName<int>(each.destroyer, each.handle);
-    owned_.clear();
-    return StandInTakeFaults();
-  }
-
-  std::vector<Owned> owned_;
-};
+using AttentionFaults = StandInTest;
 
 TEST_F(AttentionFaults, OfTraining) {
   EXPECT_EQ(FaultsOf(Training{}), "");
@@ -224,7 +176,8 @@ TEST_F(AttentionFaults, OfInference) {
   Expect(Inference{.page = 2}, "a page outside the cache");
   for (const Inference& c :
        {Inference{.heads = 65}, Inference{.page_size = 256},
-        Inference{.width = 64, .page_size = 16}}) {
+        Inference{.width = 64, .page_size = 16},
+        Inference{.width = 256, .has_band = true}}) {
     EXPECT_EQ(FaultsOf(c).empty(), kIs950);
   }
 }

@@ -22,6 +22,8 @@ const void* aclCreateTensor(const int64_t* shape, uint64_t rank, int type,
                             void* storage);
 const void* aclCreateScalar(void* value, int type);
 const void* aclCreateTensorList(const void* const* tensors, uint64_t count);
+const void* aclCreateIntArray(const int64_t* values, uint64_t count);
+int aclDestroyIntArray(const void* array);
 int aclDestroyTensorList(const void* list);
 int aclDestroyTensor(const void* tensor);
 int aclDestroyScalar(const void* scalar);
@@ -47,6 +49,10 @@ struct ScalarOperand {
   int64_t value;
 };
 
+struct IntegersOperand {
+  std::vector<int64_t> values;
+};
+
 class PlanningArguments {
  public:
   PlanningArguments() = default;
@@ -56,6 +62,7 @@ class PlanningArguments {
     for (const void* tensor : tensors_) aclDestroyTensor(tensor);
     for (const void* scalar : scalars_) aclDestroyScalar(scalar);
     for (const void* list : lists_) aclDestroyTensorList(list);
+    for (const void* array : arrays_) aclDestroyIntArray(array);
   }
 
   const void* Convert(const DenseOperand& operand) {
@@ -67,6 +74,10 @@ class PlanningArguments {
   }
   const void* Convert(ScalarOperand operand) {
     return scalars_.emplace_back(aclCreateScalar(&operand.value, kI64));
+  }
+  const void* Convert(const IntegersOperand& operand) {
+    return arrays_.emplace_back(
+        aclCreateIntArray(operand.values.data(), operand.values.size()));
   }
   static const void* Convert(std::nullptr_t) { return nullptr; }
   template <typename Attribute>
@@ -92,7 +103,7 @@ class PlanningArguments {
                                 : reinterpret_cast<void*>(place));
   }
 
-  std::vector<const void*> tensors_, scalars_, lists_;
+  std::vector<const void*> tensors_, scalars_, lists_, arrays_;
 };
 
 // Plans aclnn<name>, gives the executor and its workspace's size to `finish`,

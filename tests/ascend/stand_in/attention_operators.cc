@@ -190,6 +190,16 @@ int PlanTrainingBackward(Plan& p, const TrainingArguments& a, Handle grad_out,
 
 }  // namespace
 
+// From the parameters, which every version names alike.
+#define STAND_IN_TRAINING_ARGUMENTS(query_ends, key_ends)     \
+  {query,       key,                                          \
+   value,       query_ends,                                   \
+   key_ends,    scale,                                        \
+   keep_prob,   heads,                                        \
+   layout,      {mask, sparse_mode, pre_tokens, next_tokens}, \
+   softmax_max, softmax_sum,                                  \
+   out}
+
 STAND_IN_OPERATOR(FlashAttentionScore, Handle query, Handle key, Handle value,
                   Handle bias, Handle dropout, Handle padding, Handle mask,
                   Handle prefix, double scale, double keep_prob,
@@ -200,19 +210,7 @@ STAND_IN_OPERATOR(FlashAttentionScore, Handle query, Handle key, Handle value,
   STAND_IN_PLAN(p);
   p.Require(!Is950(), "a 910");
   RequireAbsent(p, {bias, dropout, padding, prefix});
-  return PlanTrainingForward(p, {query,
-                                 key,
-                                 value,
-                                 nullptr,
-                                 nullptr,
-                                 scale,
-                                 keep_prob,
-                                 heads,
-                                 layout,
-                                 {mask, sparse_mode, pre_tokens, next_tokens},
-                                 softmax_max,
-                                 softmax_sum,
-                                 out});
+  return PlanTrainingForward(p, STAND_IN_TRAINING_ARGUMENTS(nullptr, nullptr));
 }
 
 STAND_IN_OPERATOR(FlashAttentionVarLenScore, Handle query, Handle key,
@@ -226,19 +224,8 @@ STAND_IN_OPERATOR(FlashAttentionVarLenScore, Handle query, Handle key,
   STAND_IN_PLAN(p);
   p.Require(!Is950() && std::string_view(layout) == "TND", "a 910, and TND");
   RequireAbsent(p, {bias, dropout, padding, prefix});
-  return PlanTrainingForward(p, {query,
-                                 key,
-                                 value,
-                                 query_ends,
-                                 key_ends,
-                                 scale,
-                                 keep_prob,
-                                 heads,
-                                 layout,
-                                 {mask, sparse_mode, pre_tokens, next_tokens},
-                                 softmax_max,
-                                 softmax_sum,
-                                 out});
+  return PlanTrainingForward(p,
+                             STAND_IN_TRAINING_ARGUMENTS(query_ends, key_ends));
 }
 
 STAND_IN_OPERATOR(FlashAttentionScoreV4, Handle query, Handle key, Handle value,
@@ -260,19 +247,8 @@ STAND_IN_OPERATOR(FlashAttentionScoreV4, Handle query, Handle key, Handle value,
   RequireAbsent(
       p, {bias, dropout, padding, query_rope, key_rope, query_scale, key_scale,
           value_scale, sinks, prefix, first_query, first_key});
-  return PlanTrainingForward(p, {query,
-                                 key,
-                                 value,
-                                 query_ends,
-                                 key_ends,
-                                 scale,
-                                 keep_prob,
-                                 heads,
-                                 layout,
-                                 {mask, sparse_mode, pre_tokens, next_tokens},
-                                 softmax_max,
-                                 softmax_sum,
-                                 out});
+  return PlanTrainingForward(p,
+                             STAND_IN_TRAINING_ARGUMENTS(query_ends, key_ends));
 }
 
 STAND_IN_OPERATOR(FlashAttentionScoreGrad, Handle query, Handle key,
@@ -287,20 +263,7 @@ STAND_IN_OPERATOR(FlashAttentionScoreGrad, Handle query, Handle key,
   STAND_IN_PLAN(p);
   p.Require(!Is950(), "a 910");
   RequireAbsent(p, {bias, dropout, padding, prefix, dbias});
-  return PlanTrainingBackward(p,
-                              {query,
-                               key,
-                               value,
-                               nullptr,
-                               nullptr,
-                               scale,
-                               keep_prob,
-                               heads,
-                               layout,
-                               {mask, sparse_mode, pre_tokens, next_tokens},
-                               softmax_max,
-                               softmax_sum,
-                               out},
+  return PlanTrainingBackward(p, STAND_IN_TRAINING_ARGUMENTS(nullptr, nullptr),
                               dy, dq, dk, dv);
 }
 
@@ -316,21 +279,8 @@ STAND_IN_OPERATOR(FlashAttentionUnpaddingScoreGrad, Handle query, Handle key,
   STAND_IN_PLAN(p);
   p.Require(!Is950() && std::string_view(layout) == "TND", "a 910, and TND");
   RequireAbsent(p, {bias, dropout, padding, prefix, dbias});
-  return PlanTrainingBackward(p,
-                              {query,
-                               key,
-                               value,
-                               query_ends,
-                               key_ends,
-                               scale,
-                               keep_prob,
-                               heads,
-                               layout,
-                               {mask, sparse_mode, pre_tokens, next_tokens},
-                               softmax_max,
-                               softmax_sum,
-                               out},
-                              dy, dq, dk, dv);
+  return PlanTrainingBackward(
+      p, STAND_IN_TRAINING_ARGUMENTS(query_ends, key_ends), dy, dq, dk, dv);
 }
 
 STAND_IN_OPERATOR(FlashAttentionScoreGradV4, Handle query, Handle key,
@@ -356,21 +306,8 @@ STAND_IN_OPERATOR(FlashAttentionScoreGradV4, Handle query, Handle key,
       p, {bias, dropout, padding, sinks, query_rope, key_rope, query_scale,
           key_scale, value_scale, dy_scale, out_scale, prefix, first_query,
           first_key, dq_rope, dk_rope, dbias, dsinks});
-  return PlanTrainingBackward(p,
-                              {query,
-                               key,
-                               value,
-                               query_ends,
-                               key_ends,
-                               scale,
-                               keep_prob,
-                               heads,
-                               layout,
-                               {mask, sparse_mode, pre_tokens, next_tokens},
-                               softmax_max,
-                               softmax_sum,
-                               out},
-                              dy, dq, dk, dv);
+  return PlanTrainingBackward(
+      p, STAND_IN_TRAINING_ARGUMENTS(query_ends, key_ends), dy, dq, dk, dv);
 }
 
 }  // namespace treadle::stand_in::attention

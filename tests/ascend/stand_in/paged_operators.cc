@@ -175,6 +175,23 @@ int PlanInference(Plan& p, const InferenceArguments& a) {
       quant_offset2, cache_scale, cache_offset, query_padding, key_padding, \
       key_scale, key_offset, value_scale, value_offset, key_prefix,         \
       value_prefix, prefix_length, query_rope, key_rope, key_rope_scale
+#define STAND_IN_INFERENCE_ARGUMENTS             \
+  {query,                                        \
+   keys,                                         \
+   values,                                       \
+   block_table,                                  \
+   query_lengths,                                \
+   key_lengths,                                  \
+   heads,                                        \
+   kv_heads,                                     \
+   scale,                                        \
+   layout,                                       \
+   {mask, sparse_mode, pre_tokens, next_tokens}, \
+   inner_precise,                                \
+   block_size,                                   \
+   has_lse,                                      \
+   out,                                          \
+   lse}
 
 STAND_IN_OPERATOR(FusedInferAttentionScoreV3, STAND_IN_INFERENCE_INPUTS,
                   int64_t heads, double scale, int64_t pre_tokens,
@@ -186,22 +203,7 @@ STAND_IN_OPERATOR(FusedInferAttentionScoreV3, STAND_IN_INFERENCE_INPUTS,
   STAND_IN_PLAN(p);
   p.Require(!Is950(), "a 910");
   RequireAbsent(p, {STAND_IN_ABSENT_INFERENCE_INPUTS});
-  return PlanInference(p, {query,
-                           keys,
-                           values,
-                           block_table,
-                           query_lengths,
-                           key_lengths,
-                           heads,
-                           kv_heads,
-                           scale,
-                           layout,
-                           {mask, sparse_mode, pre_tokens, next_tokens},
-                           inner_precise,
-                           block_size,
-                           has_lse,
-                           out,
-                           lse});
+  return PlanInference(p, STAND_IN_INFERENCE_ARGUMENTS);
 }
 
 STAND_IN_OPERATOR(FusedInferAttentionScoreV5, STAND_IN_INFERENCE_INPUTS,
@@ -218,22 +220,7 @@ STAND_IN_OPERATOR(FusedInferAttentionScoreV5, STAND_IN_INFERENCE_INPUTS,
   p.Require(bias_type == 0, "a type of bias of 0");
   RequireAbsent(p, {STAND_IN_ABSENT_INFERENCE_INPUTS, query_scale, sinks,
                     first_query, first_key});
-  return PlanInference(p, {query,
-                           keys,
-                           values,
-                           block_table,
-                           query_lengths,
-                           key_lengths,
-                           heads,
-                           kv_heads,
-                           scale,
-                           layout,
-                           {mask, sparse_mode, pre_tokens, next_tokens},
-                           inner_precise,
-                           block_size,
-                           has_lse,
-                           out,
-                           lse});
+  return PlanInference(p, STAND_IN_INFERENCE_ARGUMENTS);
 }
 
 STAND_IN_OPERATOR(ScatterPaKvCache, Handle key_input, Handle key_output,
