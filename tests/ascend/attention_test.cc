@@ -6,11 +6,13 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "ascend/arena.h"
+#include "ascend/unbacked.h"
 #include "backends/ascend/chip.h"
 
 namespace treadle::attention_tests {
@@ -245,8 +247,10 @@ TEST_F(PagedAttention, GathersWhatThePagedOperatorDoesNotTake) {
 }
 
 TEST_F(PagedAttention, APageOutOfRangeSpoilsOnlyItsSequence) {
-  const Batch batch{
-      .query_starts = {0, 2, 5, 6}, .lengths = {300, 200, 100}, .window = 90};
+  const Batch batch{.query_starts = {0, 2, 5, 6},
+                    .lengths = {300, 200, 100},
+                    .head_size = 64,
+                    .window = 90};
   Arena arena;
   PagedCall call(arena, batch);
   const Numbers before = call.Run();
@@ -258,6 +262,44 @@ TEST_F(PagedAttention, APageOutOfRangeSpoilsOnlyItsSequence) {
                                         : after[i] == before[i])
         << token;
   }
+}
+
+TEST_F(PagedAttention, FollowsTheHostsLengthsIfTheDevicesDiffer) {
+  Arena arena;
+  PagedCall call(arena, {{0, 2, 3}, {130, 7}});
+  const Numbers expected = call.Run();
+  const Tensor lengths = arena.Filled(kI32, {2}, {2e9, -2e9});
+  const Tensor starts = arena.Filled(kI32, {3}, {-2e9, 1, 2e9});
+  call.args.lengths = &lengths;
+  call.args.query_starts = &starts;
+  EXPECT_EQ(call.Run(), expected);
+}
+
+TEST_F(PagedAttention, NeverCopiesALargeCache) {
+  constexpr int64_t kBatch = 256, kColumns = 1024, kPageSize = 128;
+  std::vector<int32_t> lengths(kBatch, kColumns * kPageSize),
+      starts(kBatch + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  starts.back() = 8192;
+  const Tensor host_lengths(lengths.data(), kI32, {kBatch});
+  const Tensor host_starts(starts.data(), kI32, {kBatch + 1});
+  const Tensor query = Unbacked(kBF16, {8192, 64, 128}),
+               out = Unbacked(kBF16, {8192, 64, 128});
+  const Tensor cache = Unbacked(kBF16, {kBatch * kColumns, kPageSize, 8, 128});
+  const Tensor table = Unbacked(kI32, {kBatch, kColumns});
+  const Tensor device_lengths = Unbacked(kI32, {kBatch}),
+               device_starts = Unbacked(kI32, {kBatch + 1});
+  // One sequence's keys take 256 MiB.
+  EXPECT_LT(WorkspaceOf(PagedAttentionArgs{.query = &query,
+                                           .key_cache = &cache,
+                                           .value_cache = &cache,
+                                           .block_table = &table,
+                                           .lengths = &device_lengths,
+                                           .query_starts = &device_starts,
+                                           .out = &out,
+                                           .host_lengths = &host_lengths,
+                                           .host_query_starts = &host_starts}),
+            size_t{256} << 20);
 }
 
 TEST_F(PagedAttention, SaysWhatItLacks) {
@@ -375,6 +417,45 @@ TEST_F(PackedAttention, DividesMoreSequencesThanOneCallTakes) {
     starts[i] = 2 * static_cast<double>(i);
   const std::string launches = ExpectTheCpusGradients(starts);
   EXPECT_EQ(CountOfLaunches(launches, "aclnnFlash"), 4) << launches;
+}
+
+TEST_F(PackedAttention, NeedsLessMemoryThanItsQueryForAMillionTokens) {
+  constexpr int64_t kTokens = 1 << 20, kHeads = 64;
+  std::vector<int32_t> offsets = {0, 1000, kTokens};
+  const Tensor host_starts(offsets.data(), kI32, {3}),
+      starts = Unbacked(kI32, {3});
+  const auto with_heads = [](int64_t heads) {
+    return Unbacked(kBF16, {kTokens, heads, 128});
+  };
+  const Tensor query = with_heads(kHeads), out = with_heads(kHeads),
+               grad_query = with_heads(kHeads);
+  const Tensor key = with_heads(8), grad_key = with_heads(8),
+               grad_value = with_heads(8);
+  const Tensor lse = Unbacked(kF32, {kTokens, kHeads});
+  const size_t query_bytes = ElementCount(query) * 2;
+  EXPECT_LT(WorkspaceOf(AttentionArgs{.query = &query,
+                                      .key = &key,
+                                      .value = &key,
+                                      .query_starts = &starts,
+                                      .out = &out,
+                                      .lse = &lse,
+                                      .causal = 1,
+                                      .host_query_starts = &host_starts}),
+            query_bytes);
+  EXPECT_LT(
+      WorkspaceOf(AttentionBackwardArgs{.grad_out = &out,
+                                        .query = &query,
+                                        .key = &key,
+                                        .value = &key,
+                                        .query_starts = &starts,
+                                        .out = &out,
+                                        .lse = &lse,
+                                        .grad_query = &grad_query,
+                                        .grad_key = &grad_key,
+                                        .grad_value = &grad_value,
+                                        .causal = 1,
+                                        .host_query_starts = &host_starts}),
+      query_bytes);
 }
 
 TEST_F(PackedAttention, ReadsTheHostsCopyOnlyDuringTheCall) {

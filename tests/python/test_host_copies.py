@@ -69,3 +69,9 @@ def test_a_copy_needs_its_original():
     x = torch.ones(1, 2, 1, 8)
     with pytest.raises(ValueError, match="host_query_starts is given without query_starts"):
         treadle.attention(x, x, x, host_query_starts=int32(0, 2))
+
+
+@pytest.mark.parametrize(("call", "name", "values"), COPIES)
+def test_a_traced_call_takes_a_copy_from_another_device(call, name, values):
+    shapes = [result.shape for result in call("meta", **{name: int32(*values)})]
+    assert shapes == [result.shape for result in call("cpu")]
