@@ -125,7 +125,7 @@ struct FusedSilu {
 template <typename Args>
 GatedTensors GatedTensorsOf(const Args& a) {
   GatedTensors tensors;
-  tensors.out = a.out;
+  if (a.out != nullptr) tensors.out = Tensor(*a.out);
   if constexpr (requires { a.gate; }) {
     tensors.inputs = {Tensor(*a.gate), Tensor(*a.x)};
   } else {
@@ -136,7 +136,9 @@ GatedTensors GatedTensorsOf(const Args& a) {
   } else if constexpr (requires { a.grad_x; }) {
     tensors.gradients = Split(*a.grad_x, a.dim);
   }
-  if constexpr (requires { a.grad_out; }) tensors.grad_out = a.grad_out;
+  if constexpr (requires { a.grad_out; }) {
+    tensors.grad_out = Tensor(*a.grad_out);
+  }
   return tensors;
 }
 

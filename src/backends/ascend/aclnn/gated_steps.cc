@@ -1,5 +1,6 @@
 #include "backends/ascend/aclnn/gated_steps.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -53,27 +54,28 @@ class Limited {
   std::vector<Tensor> masks_;
 };
 
-}  // namespace
+// Temporaries, for those outputs that the call has.
+struct GatedResults {
+  Tensor out, grad_gate, grad_value;
+};
 
-void GeluBySteps(Sequence& s, const GatedTensors& tensors, bool exact) {
-  if (ElementCount(tensors.inputs.gate) == 0) return;
+GatedResults GeluOf(Sequence& s, const GatedTensors& tensors, bool exact) {
   const Tensor gate = s.Input(tensors.inputs.gate, kF32);
   const Tensor value = s.Input(tensors.inputs.value, kF32);
   const Tensor activated = Apply(s, aclnn::kGeluV2, gate, exact ? 0 : 1);
-  if (tensors.out != nullptr) {
-    s.Deliver(*tensors.out, Times(s, activated, value));
-  }
-  if (tensors.grad_out == nullptr) return;
+  GatedResults results;
+  if (tensors.out) results.out = Times(s, activated, value);
+  if (!tensors.grad_out) return results;
   const Tensor grad_out = s.Input(*tensors.grad_out, kF32);
-  s.Deliver(tensors.gradients.value, Times(s, grad_out, activated));
-  s.Deliver(tensors.gradients.gate,
-            Apply(s, aclnn::kGeluBackwardV2, Times(s, grad_out, value), gate,
-                  exact ? "none" : "tanh"));
+  results.grad_value = Times(s, grad_out, activated);
+  results.grad_gate =
+      Apply(s, aclnn::kGeluBackwardV2, Times(s, grad_out, value), gate,
+            exact ? "none" : "tanh");
+  return results;
 }
 
-void SiluBySteps(Sequence& s, const GatedTensors& tensors,
-                 const SiluOptions& options) {
-  if (ElementCount(tensors.inputs.gate) == 0) return;
+GatedResults SiluOf(Sequence& s, const GatedTensors& tensors,
+                    const SiluOptions& options) {
   const Limited gate(s, tensors.inputs.gate, options.limit, false);
   const Limited up(s, tensors.inputs.value, options.limit, true);
   const Tensor value = options.up_offset != 0
@@ -82,17 +84,71 @@ void SiluBySteps(Sequence& s, const GatedTensors& tensors,
   const Tensor z = Scaled(s, gate.values(), options.alpha);
   const Tensor sigmoid = Apply(s, aclnn::kSigmoid, z);
   const Tensor activated = Times(s, gate.values(), sigmoid);
-  if (tensors.out != nullptr) {
-    s.Deliver(*tensors.out, Times(s, activated, value));
-  }
-  if (tensors.grad_out == nullptr) return;
+  GatedResults results;
+  if (tensors.out) results.out = Times(s, activated, value);
+  if (!tensors.grad_out) return results;
   const Tensor grad_out = s.Input(*tensors.grad_out, kF32);
   const Tensor rest = Apply(s, aclnn::kSigmoid, Scaled(s, z, -1));
   const Tensor slope = Times(s, sigmoid, Shifted(s, Times(s, z, rest), 1));
-  s.Deliver(tensors.gradients.value,
-            up.PassBack(Times(s, grad_out, activated)));
-  s.Deliver(tensors.gradients.gate,
-            gate.PassBack(Times(s, Times(s, grad_out, value), slope)));
+  results.grad_value = up.PassBack(Times(s, grad_out, activated));
+  results.grad_gate = gate.PassBack(Times(s, Times(s, grad_out, value), slope));
+  return results;
+}
+
+GatedTensors SliceOf(GatedTensors tensors, int axis, int64_t first,
+                     int64_t count) {
+  const auto slice = [&](Tensor& tensor) {
+    tensor = tensor.Slice(axis, first, count);
+  };
+  slice(tensors.inputs.gate);
+  slice(tensors.inputs.value);
+  if (tensors.out) slice(*tensors.out);
+  if (tensors.grad_out) {
+    slice(*tensors.grad_out);
+    slice(tensors.gradients.gate);
+    slice(tensors.gradients.value);
+  }
+  return tensors;
+}
+
+// The steps take up to 20 f32 temporaries, so a large call goes in parts. It is
+// cut along `axis`, and then along later ones if one entry is still too large.
+template <typename Steps>
+void RunInParts(Sequence& s, const GatedTensors& tensors, const Steps& steps,
+                int axis = 0) {
+  constexpr int64_t kMostElements = 1 << 23;
+  const int64_t elements = ElementCount(tensors.inputs.gate);
+  if (elements == 0) return;
+  if (elements > kMostElements) {
+    const int64_t extent = tensors.inputs.gate.shape[axis];
+    const int64_t most =
+        std::max<int64_t>(kMostElements / (elements / extent), 1);
+    for (int64_t first = 0; first < extent && s.ok(); first += most) {
+      const int64_t count = std::min(most, extent - first);
+      RunInParts(s, SliceOf(tensors, axis, first, count), steps, axis + 1);
+    }
+    return;
+  }
+  const Sequence::Scope scope(s);
+  const GatedResults results = steps(tensors);
+  if (tensors.out) s.Copy(*tensors.out, results.out);
+  if (!tensors.grad_out) return;
+  s.Copy(tensors.gradients.value, results.grad_value);
+  s.Copy(tensors.gradients.gate, results.grad_gate);
+}
+
+}  // namespace
+
+void GeluBySteps(Sequence& s, const GatedTensors& tensors, bool exact) {
+  RunInParts(s, tensors,
+             [&](const GatedTensors& part) { return GeluOf(s, part, exact); });
+}
+
+void SiluBySteps(Sequence& s, const GatedTensors& tensors,
+                 const SiluOptions& options) {
+  RunInParts(s, tensors, [&](const GatedTensors& part) {
+    return SiluOf(s, part, options);
+  });
 }
 
 }  // namespace treadle::ascend

@@ -2,6 +2,8 @@
 #ifndef TREADLE_BACKENDS_ASCEND_ACLNN_GATED_STEPS_H_
 #define TREADLE_BACKENDS_ASCEND_ACLNN_GATED_STEPS_H_
 
+#include <optional>
+
 #include "backends/ascend/aclnn/sequence.h"
 #include "ops/gated.h"
 
@@ -10,8 +12,9 @@ namespace treadle::ascend {
 // All have one shape, and any layout. Any output may be any input.
 struct GatedTensors {
   gated_internal::Halves inputs;
-  const treadle_tensor* out = nullptr;       // Optional in a backward call.
-  const treadle_tensor* grad_out = nullptr;  // Null in a forward call.
+  std::optional<Tensor> out;  // A backward call may have none.
+  // A forward call has neither.
+  std::optional<Tensor> grad_out;
   gated_internal::Halves gradients;
 };
 
