@@ -1,7 +1,9 @@
 // Adam over many tensors. Their addresses travel in the kernel's parameters, so
 // a call copies nothing to the device and can be captured in a graph.
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <memory>
 
 #include "backends/cuda/native/rows.cuh"
 #include "ops/adam.h"
@@ -12,7 +14,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kChunk = kThreads * kPack;  // A pack for each thread of a block.
 // A block's set-up costs over half as much as its chunk. So in a large call it
-// takes several, in bf16 only: other dtypes would need too many registers.
+// takes several, unless it reads the dtypes at run time, which would need too
+// many registers.
 constexpr int kManyElements = 1 << 25;
 constexpr int kChunksOfMany = 4;
 constexpr int kSpans = 320;  // To a launch; parameters may take 32 KB.
@@ -55,6 +58,19 @@ struct Rows {
   uint32_t first_place;  // Of column 0 in the tensor, for the noise.
 };
 
+// The Access of the parameter and its gradient, and those of the two moments.
+template <typename OfParam, typename OfMean = OfParam,
+          typename OfSquare = OfMean>
+struct Accesses {
+  using Param = OfParam;
+  using Mean = OfMean;
+  using Square = OfSquare;
+  using Master =
+      std::conditional_t<Param::kFixed, Access<kF32, Param::kLayout>, Param>;
+  // The kernel for one 16-bit dtype gets no slot that has one.
+  static constexpr bool kMayHaveMaster = !Square::kHalf;
+};
+
 // Each is within two units in the last place, and has no slow path.
 TREADLE_DEVICE float SquareRoot(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
@@ -77,27 +93,31 @@ class Step {
     noise_seed_ = NoiseSeed(number);
   }
 
-  template <typename A, typename I>
+  template <typename All, typename I>
   TREADLE_DEVICE void Update(const Rows& rows, I pack, I width) const {
-    const bool has_master = !A::kHalf && rows.master;
-    const Vector source = has_master ? rows.master : rows.param;
-    const auto raw_g = A::Load(rows.grad, pack, width);
-    const auto raw_p = A::Load(source, pack, width);
-    const auto raw_m = A::Load(rows.exp_avg, pack, width);
-    const auto raw_v = A::Load(rows.exp_avg_sq, pack, width);
+    using A = typename All::Param;
+    using Mean = typename All::Mean;
+    using Square = typename All::Square;
+    using Master = typename All::Master;
+    const bool has_master = All::kMayHaveMaster && rows.master;
     const bool refreshes = has_master && rows.rounding.refreshes_master;
-    typename A::Raw raw_param = {};
-    if (refreshes) raw_param = A::Load(rows.param, pack, width);
+    const auto raw_g = A::Load(rows.grad, pack, width);
+    const auto raw_m = Mean::Load(rows.exp_avg, pack, width);
+    const auto raw_v = Square::Load(rows.exp_avg_sq, pack, width);
+    const auto raw_p =
+        A::Load(rows.param, pack, has_master && !refreshes ? 0 : width);
+    const auto raw_master =
+        Master::Load(rows.master, pack, has_master ? width : 0);
     const Floats grad = A::Widen(raw_g, rows.grad);
-    Floats p = A::Widen(raw_p, source);
-    if (refreshes) {
-      const Floats param = A::Widen(raw_param, rows.param);
-      const Floats rounded = A::Round(p, rows.param);
+    Floats p = A::Widen(raw_p, rows.param);
+    if (has_master) {
+      const Floats master = Master::Widen(raw_master, rows.master);
+      const Floats rounded = A::Round(master, rows.param);
       TREADLE_UNROLLED (j, kPack)
-        p[j] = rounded[j] == param[j] ? p[j] : param[j];
+        p[j] = !refreshes || rounded[j] == p[j] ? master[j] : p[j];
     }
-    Floats m = A::Widen(raw_m, rows.exp_avg);
-    Floats v = A::Widen(raw_v, rows.exp_avg_sq);
+    Floats m = Mean::Widen(raw_m, rows.exp_avg);
+    Floats v = Square::Widen(raw_v, rows.exp_avg_sq);
     TREADLE_UNROLLED (j, kPack) {
       float g = grad[j] * unscale_;
       if (s_.l2_decay != 0) g = fmaf(s_.l2_decay, p[j], g);
@@ -115,15 +135,17 @@ class Step {
                     static_cast<uint32_t>(A::Column(pack, j));
         MixBits(hashes[j]);
       }
-      if (rows.rounding.exp_avg) Round(m, rows.exp_avg, hashes, kExpAvgNoise);
-      if (rows.rounding.exp_avg_sq)
+      if (Mean::Type(rows.exp_avg) != kF32 && rows.rounding.exp_avg)
+        Round(m, rows.exp_avg, hashes, kExpAvgNoise);
+      if (Square::Type(rows.exp_avg_sq) != kF32 && rows.rounding.exp_avg_sq)
         Round(v, rows.exp_avg_sq, hashes, kExpAvgSqNoise);
-      if (rows.rounding.param) Round(p, rows.param, hashes, kParamNoise);
+      if (A::Type(rows.param) != kF32 && rows.rounding.param)
+        Round(p, rows.param, hashes, kParamNoise);
     }
     A::Write(rows.param, pack, width, p);
-    A::Write(rows.exp_avg, pack, width, m);
-    A::Write(rows.exp_avg_sq, pack, width, v);
-    if (has_master) A::Write(rows.master, pack, width, p);
+    Mean::Write(rows.exp_avg, pack, width, m);
+    Square::Write(rows.exp_avg_sq, pack, width, v);
+    if (has_master) Master::Write(rows.master, pack, width, p);
   }
 
  private:
@@ -163,9 +185,10 @@ struct SpanParams {
   Span spans[kSpans];
 };
 
-template <typename A>
+template <typename All>
 __global__ void __launch_bounds__(kThreads)
     AdamKernel(const __grid_constant__ SpanParams p, Overlap overlap) {
+  using A = typename All::Param;
   const int block = blockIdx.x;
   int index = 0;
   for (int end = p.count; end - index > 1;) {
@@ -173,28 +196,29 @@ __global__ void __launch_bounds__(kThreads)
     (p.first_block[middle] <= block ? index : end) = middle;
   }
   const Span& span = p.spans[index];
-  const int chunk = A::kHalf ? p.chunk : kChunk;
+  const int chunk = A::kFixed ? p.chunk : kChunk;
   const int64_t first = int64_t{block - p.first_block[index]} * chunk;
   const int width = static_cast<int>(min(span.size - first, int64_t{chunk}));
-  const auto row = [&](int i) {
-    return A::At({span.data[i], static_cast<DataType>(span.dtypes[i])}, first);
+  const auto row = [&]<typename Of>(Of, int i) {
+    return Of::At({span.data[i], static_cast<DataType>(span.dtypes[i])}, first);
   };
-  const Rows rows{row(0),
-                  row(1),
-                  row(2),
-                  row(3),
-                  span.data[4] != nullptr ? row(4) : Vector(),
-                  span.rounding,
-                  span.first_place + static_cast<uint32_t>(first)};
+  const Rows rows{
+      row(A(), 0),
+      row(A(), 1),
+      row(typename All::Mean(), 2),
+      row(typename All::Square(), 3),
+      span.data[4] != nullptr ? row(typename All::Master(), 4) : Vector(),
+      span.rounding,
+      span.first_place + static_cast<uint32_t>(first)};
   WaitAndLaunchNext(overlap);
   if (p.settings.Skips()) return;
   const Step step(p.settings, span.steps_taken);
-  if constexpr (A::kHalf) {
+  if constexpr (A::kFixed) {
 #pragma unroll 1
     for (int pack = threadIdx.x; pack < A::PackCount(width); pack += kThreads)
-      step.Update<A>(rows, pack, width);
+      step.Update<All>(rows, pack, width);
   } else {
-    step.Update<A>(rows, static_cast<int>(threadIdx.x), width);
+    step.Update<All>(rows, static_cast<int>(threadIdx.x), width);
   }
 }
 
@@ -219,7 +243,7 @@ __global__ void __launch_bounds__(kThreads)
   WaitAndLaunchNext(overlap);
   if (p.settings.Skips()) return;
   Step(p.settings, s.step)
-      .Update<A>(
+      .Update<Accesses<A>>(
           {A::At(s.grad, grad_at), A::At(s.param, param_at),
            A::At(s.exp_avg, exp_avg_at), A::At(s.exp_avg_sq, exp_avg_sq_at),
            A::At(s.master, master_at), p.rounding,
@@ -252,7 +276,6 @@ class Batch {
 
   treadle_status Add(const AdamSlot& slot, AdamRounding rounding, int64_t first,
                      int64_t size) {
-    if (size == 0) return TREADLE_OK;
     const int64_t blocks = CeilDiv(size, params_.chunk);
     if (params_.count == kSpans ||
         params_.first_block[params_.count] + blocks > INT32_MAX)
@@ -291,6 +314,32 @@ class Batch {
   SpanParams params_;
 };
 
+// A kernel for aligned tensors of these dtypes. The gradient has the
+// parameter's.
+struct TunedKernel {
+  DataType param, exp_avg, exp_avg_sq;
+  Kernel<SpanParams> kernel;
+
+  bool Takes(const AdamSlot& s) const {
+    return s.param.dtype == param && s.grad.dtype == param &&
+           s.exp_avg.dtype == exp_avg && s.exp_avg_sq.dtype == exp_avg_sq &&
+           (!s.master || exp_avg_sq == kF32);
+  }
+};
+
+template <DataType kParam, DataType kMean, DataType kSquare>
+TunedKernel KernelOf() {
+  constexpr Layout kLayout = kSquare == kF32 ? Layout::kQuads : Layout::kPacks;
+  return {kParam, kMean, kSquare,
+          AdamKernel<Accesses<Access<kParam, kLayout>, Access<kMean, kLayout>,
+                              Access<kSquare, kLayout>>>};
+}
+
+const std::array kTunedKernels = {
+    KernelOf<kBF16, kBF16, kBF16>(), KernelOf<kF16, kF16, kF16>(),
+    KernelOf<kBF16, kF32, kF32>(),   KernelOf<kF16, kF16, kF32>(),
+    KernelOf<kF16, kF32, kF32>(),    KernelOf<kF32, kF32, kF32>()};
+
 treadle_status CountSteps(const Context& context, Device device,
                           const Settings& settings,
                           const MultiTensorAdamArgs& a) {
@@ -318,15 +367,25 @@ struct Adam : AlwaysTuned {
     for (int64_t i = 0; i < a.count && elements < kManyElements; ++i)
       elements += ElementCount(*a.params[i]);
     const int chunk = kChunk * (elements < kManyElements ? 1 : kChunksOfMany);
-    Batch all_bf16(AdamKernel<Access<kBF16, Layout::kPacks>>, context, device,
-                   settings, chunk);
-    Batch mixed(AdamKernel<QuadAccess>, context, device, settings, kChunk);
-    Batch unaligned(AdamKernel<GeneralAccess>, context, device, settings,
-                    kChunk);
+    // A batch is large, so each is made at its first use.
+    constexpr size_t kMixed = kTunedKernels.size(), kUnalignedRest = kMixed + 1;
+    std::array<std::unique_ptr<Batch>, kUnalignedRest + 1> batches;
+    const auto add = [&](size_t index, const AdamSlot& slot, int64_t first,
+                         int64_t size) {
+      if (size == 0) return TREADLE_OK;
+      if (batches[index] == nullptr) {
+        const Kernel<SpanParams> kernel =
+            index < kMixed    ? kTunedKernels[index].kernel
+            : index == kMixed ? AdamKernel<Accesses<QuadAccess>>
+                              : AdamKernel<Accesses<GeneralAccess>>;
+        batches[index] = std::make_unique<Batch>(
+            kernel, context, device, settings, index < kMixed ? chunk : kChunk);
+      }
+      return batches[index]->Add(slot, RoundingOf(a, slot), first, size);
+    };
     for (int64_t i = 0; i < a.count; ++i) {
       const AdamSlot slot = SlotOf(a, i);
       if (slot.rows.count == 0 || slot.width == 0) continue;
-      const AdamRounding rounding = RoundingOf(a, slot);
       Profile profile(0);
       profile.Add(slot.rows, {&slot.grad, &slot.param, &slot.exp_avg,
                               &slot.exp_avg_sq, &slot.master});
@@ -335,17 +394,21 @@ struct Adam : AlwaysTuned {
                             GeneralAccess::PackCount(slot.width));
         TREADLE_RETURN_IF_ERROR(
             Launch(StridedAdamKernel, grid.ToLaunch(device), context, device,
-                   StridedParams{settings, slot, rounding, grid}));
+                   StridedParams{settings, slot, RoundingOf(a, slot), grid}));
         continue;
       }
       const int64_t packed = profile.packed() ? slot.width / kPack * kPack : 0;
-      TREADLE_RETURN_IF_ERROR((profile.dtype() == kBF16 ? all_bf16 : mixed)
-                                  .Add(slot, rounding, 0, packed));
+      const auto tuned = std::ranges::find_if(
+          kTunedKernels,
+          [&](const TunedKernel& each) { return each.Takes(slot); });
       TREADLE_RETURN_IF_ERROR(
-          unaligned.Add(slot, rounding, packed, slot.width - packed));
+          add(tuned - kTunedKernels.begin(), slot, 0, packed));
+      TREADLE_RETURN_IF_ERROR(
+          add(kUnalignedRest, slot, packed, slot.width - packed));
     }
-    for (Batch* batch : {&all_bf16, &mixed, &unaligned})
-      TREADLE_RETURN_IF_ERROR(batch->Flush());
+    for (const std::unique_ptr<Batch>& batch : batches) {
+      if (batch != nullptr) TREADLE_RETURN_IF_ERROR(batch->Flush());
+    }
     return CountSteps(context, device, settings, a);
   }
 };

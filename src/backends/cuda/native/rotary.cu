@@ -208,24 +208,26 @@ Kernel<Params> KernelFor(const RotaryProblem& p) {
                        : RotaryKernel<A, Variant::kNorm, kHeads>;
 }
 
-// For any layout: one thread for each pair of channels.
-template <bool kHasSections>
+// For any layout: one thread for each pair of channels, of kHeads heads.
+template <typename A, bool kHasSections, int kHeads>
 __global__ void __launch_bounds__(256)
     RotaryPairKernel(const __grid_constant__ ParamsFor<kHasSections> p,
                      Overlap overlap) {
-  const Place place(p, 1);
+  const Place place(p, kHeads);
   if (!place.exists) return;
-  const Heads& in = place.side->in;
-  const Heads& out = place.side->out;
-  const bool rotates = place.slot < p.rotary_dim / 2;
-  const bool apart = rotates && !p.interleaved;
-  const int64_t first = apart ? place.slot : 2 * place.slot;
-  const int64_t second =
-      min(first + (apart ? p.rotary_dim / 2 : 1), p.head_size - 1);
+  ChannelPair pair(p, place.slot);
+  pair.second = min(pair.second, p.head_size - 1);
+  const auto channel = [&](const Heads& heads, int head, int64_t column) {
+    return A::At(heads, place.Of(heads) + head * heads.head_stride +
+                            column * A::At(heads, 0).step);
+  };
   WaitAndLaunchNext(overlap);
-  float x = LoadFloat(in, place.Of(in) + first * in.step);
-  float y = LoadFloat(in, place.Of(in) + second * in.step);
-  if (rotates) {
+  float x[kHeads], y[kHeads];
+  TREADLE_UNROLLED (h, kHeads) {
+    x[h] = LoadFloat(channel(place.side->in, h, pair.first), 0);
+    y[h] = LoadFloat(channel(place.side->in, h, pair.second), 0);
+  }
+  if (pair.rotates) {
     Table table = place.TableOfToken(p);
     bool inside;
     if constexpr (kHasSections) {
@@ -235,16 +237,18 @@ __global__ void __launch_bounds__(256)
     } else {
       inside = table.FollowPosition(p);
     }
+    float cos = NotANumber(), sin = NotANumber();
     if (inside) {
-      const float sin = LoadFloat(p.sin, table.sin + place.slot * p.sin.step);
-      RotatePair(x, y, LoadFloat(p.cos, table.cos + place.slot * p.cos.step),
-                 p.inverse ? -sin : sin);
-    } else {
-      x = y = NotANumber();
+      cos = LoadFloat(p.cos, table.cos + place.slot * p.cos.step);
+      sin = LoadFloat(p.sin, table.sin + place.slot * p.sin.step);
     }
+    TREADLE_UNROLLED (h, kHeads)
+      RotatePair(x[h], y[h], cos, p.inverse ? -sin : sin);
   }
-  StoreFloat(out, place.Of(out) + first * out.step, x);
-  StoreFloat(out, place.Of(out) + second * out.step, y);
+  TREADLE_UNROLLED (h, kHeads) {
+    StoreFloat(channel(place.side->out, h, pair.first), 0, x[h]);
+    StoreFloat(channel(place.side->out, h, pair.second), 0, y[h]);
+  }
 }
 
 Lookahead LookaheadOf(const RotaryProblem& p, int64_t width) {
@@ -285,21 +289,35 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
     return Launch<P>(kernel, grid.ToLaunch(p.device, 128), context, p.device,
                      params);
   };
+  // Whether a thread can take so many heads, and still leave enough threads.
+  const auto groups_of = [&](int count, int64_t slots) {
+    return p.batch * p.tokens * heads * slots >
+               int64_t{kMostThreads} * InfoOf(p.device.index).sm_count &&
+           p.query.heads % count == 0 && p.key.heads % count == 0;
+  };
   if (!profile.packed()) {
-    return p.sections ? launch(RotaryPairKernel<true>, 1, CeilDiv(width, 2))
-                      : launch(RotaryPairKernel<false>, 1, CeilDiv(width, 2));
+    const int64_t pairs = CeilDiv(width, 2);
+    if (p.sections)
+      return launch(RotaryPairKernel<GeneralAccess, true, 1>, 1, pairs);
+    const Profile of_heads =
+        Profile(p.head_size)
+            .AddHeads({&p.query.in, &p.query.out, &p.key.in, &p.key.out})
+            .RequireForPacks(false);
+    return of_heads.Choose<kUnaligned>([&]<typename A>(A) {
+      if constexpr (A::kHalf && A::kSingles) {
+        if (groups_of(8, pairs / 4))
+          return launch(RotaryPairKernel<A, false, 8>, 8, pairs);
+        if (groups_of(2, pairs))
+          return launch(RotaryPairKernel<A, false, 2>, 2, pairs);
+      }
+      return launch(RotaryPairKernel<GeneralAccess, false, 1>, 1, pairs);
+    });
   }
   const int64_t slots =
       p.normalize ? LanesOfHead(width) : CeilDiv(width, kTwoPacks);
   return profile.ChoosePacked<kNoExtras>([&]<typename A>(A) {
     if constexpr (A::kHalf) {
-      const bool is_large =
-          p.batch * p.tokens * heads * slots >
-          int64_t{kMostThreads} * InfoOf(p.device.index).sm_count;
-      const auto groups = [&](int count) {
-        return is_large && p.query.heads % count == 0 &&
-               p.key.heads % count == 0;
-      };
+      const auto groups = [&](int count) { return groups_of(count, slots); };
       if (p.sections && groups(4))
         return launch(RotaryKernel<A, Variant::kSections, 4>, 4, slots);
       if (p.sections && groups(2))

@@ -55,6 +55,21 @@ TREADLE_DEVICE typename A::Raw LoadForNeighbours(const Vector& row, int first,
   return raw;
 }
 
+// The two channels of a head that a thread takes in the kernels for any layout.
+// Those past rotary_dim are neighbours, of which the last may be past the head.
+struct ChannelPair {
+  template <typename P>
+  TREADLE_DEVICE ChannelPair(const P& p, int64_t index)
+      : rotates(index < p.rotary_dim / 2) {
+    const bool apart = rotates && !p.interleaved;
+    first = apart ? index : 2 * index;
+    second = first + (apart ? p.rotary_dim / 2 : 1);
+  }
+
+  bool rotates;
+  int64_t first, second;
+};
+
 inline Profile ProfileOf(const RotaryProblem& p,
                          std::initializer_list<const Heads*> others = {}) {
   return Profile(p.head_size)

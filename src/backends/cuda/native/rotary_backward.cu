@@ -18,7 +18,7 @@ constexpr int kResidentBlocks = 2;
 struct Side : RotarySide {
   Heads x;
   Divider heads_of_token;
-  int64_t count;
+  int64_t count;  // Of heads, or for the kernel of pairs of their groups.
   int blocks;
 };
 
@@ -29,7 +29,22 @@ struct Params {
   float* partials;  // A row for each block.
   int width;
   float inverse_width, eps, weight_offset;
+  int rotary_dim;
+  bool interleaved;
 };
+
+// Adds up the sums that the block's warps have stored, and stores them.
+template <int kWarps, int kColumns>
+TREADLE_DEVICE void AddWarps(const float (&of_warp)[kWarps][kColumns],
+                             int width, float* partial) {
+  __syncthreads();
+  for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < width;
+       column += kThreads) {
+    float sum = 0;
+    TREADLE_UNROLLED (warp, kWarps) sum += of_warp[warp][column];
+    partial[column] = sum;
+  }
+}
 
 // Adds up the sums of the block's teams, column by column, and stores them.
 TREADLE_DEVICE void WritePartial(Floats (&sums)[2], int width, float* partial) {
@@ -49,12 +64,7 @@ TREADLE_DEVICE void WritePartial(Floats (&sums)[2], int width, float* partial) {
           {of_warp[thread / kWarp]}, static_cast<int>(threadIdx.x) + k * slots,
           width, sums[k]);
   }
-  __syncthreads();
-  for (int column = thread; column < width; column += kThreads) {
-    float sum = 0;
-    TREADLE_UNROLLED (warp, kWarps) sum += of_warp[warp][column];
-    partial[column] = sum;
-  }
+  AddWarps(of_warp, width, partial);
 }
 
 template <typename A, bool kInterleaved>
@@ -151,18 +161,176 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   WritePartial(sums, p.width, p.partials + blockIdx.x * p.width);
 }
 
-Params FusedParams(const Problem& problem, void* workspace) {
+// For any layout or rotary_dim: a warp takes kGroup heads of a token, and a
+// lane has kPairs pairs of channels in each.
+constexpr int kMostPairs = 4;
+template <int kPairs>
+constexpr int kGroup = 2 * kMostPairs / kPairs;
+template <int kPairs>
+constexpr int kResidentPairBlocks = kPairs < kMostPairs ? 3 : 2;
+
+// LoadFloat in two steps.
+TREADLE_DEVICE uint32_t LoadBits(const Vector& row, int64_t offset) {
+  return row.dtype == kF32 ? static_cast<const uint32_t*>(row.data)[offset]
+                           : static_cast<const uint16_t*>(row.data)[offset];
+}
+TREADLE_DEVICE float WidenBits(uint32_t bits, DataType dtype) {
+  return dtype == kF32 ? __uint_as_float(bits) : WidenHalf(bits, false, dtype);
+}
+
+template <typename A, int kPairs>
+__global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
+    QkNormRotaryPairBackwardKernel(const __grid_constant__ Params p,
+                                   Overlap overlap) {
+  constexpr int kHeads = kGroup<kPairs>, kChannels = 2 * kPairs;
+  const bool is_key = static_cast<int>(blockIdx.x) >= p.sides[0].blocks;
+  const Side& side = p.sides[is_key ? 1 : 0];
+  const int64_t block = blockIdx.x - (is_key ? p.sides[0].blocks : 0);
+  const auto pair_of = [&](int i) {
+    return static_cast<int>(threadIdx.x) + i * kWarp;
+  };
+  const auto rotates = [&](int i) { return pair_of(i) < p.rotary_dim / 2; };
+  // A lane with no channel or no head reads another one, which saves branches.
+  unsigned columns[kChannels];
+  bool exists[kChannels];
+  TREADLE_UNROLLED (c, kChannels) {
+    const ChannelPair pair(p, pair_of(c / 2));
+    const auto column = static_cast<int>(c % 2 == 0 ? pair.first : pair.second);
+    exists[c] = column < p.width;
+    columns[c] = exists[c] ? column : 0;
+  }
+  WaitAndLaunchNext(overlap);
+
+  float scales[kChannels], sums[kChannels] = {};
+  TREADLE_UNROLLED (c, kChannels)
+    scales[c] =
+        p.weight_offset +
+        (side.weight ? LoadFloat(side.weight, columns[c] * side.weight.step)
+                     : 1.0F);
+#pragma unroll 1
+  for (int64_t item = block * blockDim.y + threadIdx.y; item < side.count;
+       item += side.blocks * blockDim.y) {
+    int64_t batch = item;
+    const int64_t first_head = side.heads_of_token.Split(batch) * kHeads;
+    const int64_t token = p.tokens_of_batch.Split(batch);
+    const auto count =
+        static_cast<int>(min(side.heads - first_head, int64_t{kHeads}));
+    const auto first_of = [&](const Heads& heads) {
+      return A::At(heads, heads.Offset(batch, token, first_head));
+    };
+    Vector x_row = first_of(side.x), grad_row = first_of(side.in),
+           out = first_of(side.out);
+    uint32_t x_bits[kHeads][kChannels], grad_bits[kHeads][kChannels];
+    TREADLE_UNROLLED (h, kHeads) {
+      TREADLE_UNROLLED (c, kChannels) {
+        x_bits[h][c] = LoadBits(x_row, columns[c] * x_row.step);
+        grad_bits[h][c] = LoadBits(grad_row, columns[c] * grad_row.step);
+      }
+      x_row = A::At(x_row, h + 1 < count ? side.x.head_stride : 0);
+      grad_row = A::At(grad_row, h + 1 < count ? side.in.head_stride : 0);
+    }
+    const Vector cosines = A::At(p.cos, p.cos.Offset(batch, token, 0));
+    const Vector sines = A::At(p.sin, p.sin.Offset(batch, token, 0));
+    uint32_t cos_bits[kPairs] = {}, sin_bits[kPairs] = {};
+    TREADLE_UNROLLED (i, kPairs) {
+      if (!rotates(i)) continue;
+      cos_bits[i] = LoadBits(cosines, pair_of(i) * cosines.step);
+      sin_bits[i] = LoadBits(sines, pair_of(i) * sines.step);
+    }
+    // Keeps all those loads in flight: nothing that uses one moves above it.
+    __syncwarp();
+    float x[kHeads][kChannels], grad[kHeads][kChannels];
+    TREADLE_UNROLLED (h, kHeads) {
+      TREADLE_UNROLLED (c, kChannels) {
+        x[h][c] = exists[c] ? WidenBits(x_bits[h][c], x_row.dtype) : 0.0F;
+        grad[h][c] =
+            exists[c] ? WidenBits(grad_bits[h][c], grad_row.dtype) : 0.0F;
+      }
+      TREADLE_UNROLLED (i, kPairs) {
+        if (!rotates(i)) continue;
+        RotatePair(grad[h][2 * i], grad[h][2 * i + 1],
+                   WidenBits(cos_bits[i], cosines.dtype),
+                   -WidenBits(sin_bits[i], sines.dtype));
+      }
+    }
+    float rstd[kHeads], mean[kHeads];
+    TREADLE_UNROLLED (h, kHeads) {
+      float squares = 0, dot = 0;
+      TREADLE_UNROLLED (c, kChannels) squares = fmaf(x[h][c], x[h][c], squares);
+      rstd[h] = Rstd(Sum::OverWarp(squares), p.inverse_width, p.eps);
+      TREADLE_UNROLLED (c, kChannels) {
+        x[h][c] *= rstd[h];
+        if (h < count) sums[c] = fmaf(grad[h][c], x[h][c], sums[c]);
+        grad[h][c] *= scales[c];
+        dot = fmaf(grad[h][c], x[h][c], dot);
+      }
+      mean[h] = Sum::OverWarp(dot) * p.inverse_width;
+    }
+    TREADLE_UNROLLED (h, kHeads) {
+      if (h >= count) break;
+      TREADLE_UNROLLED (c, kChannels) {
+        const float result = rstd[h] * fmaf(-mean[h], x[h][c], grad[h][c]);
+        if (exists[c]) StoreFloat(out, columns[c] * out.step, result);
+      }
+      out = A::At(out, side.out.head_stride);
+    }
+  }
+  __shared__ float of_warp[kThreads / kWarp][kChannels * kWarp];
+  TREADLE_UNROLLED (c, kChannels) {
+    if (exists[c]) of_warp[threadIdx.y][columns[c]] = sums[c];
+  }
+  AddWarps(of_warp, p.width, p.partials + blockIdx.x * PartialStride(p.width));
+}
+
+// How a kernel shares out the heads.
+struct Plan {
+  Kernel<Params> kernel = nullptr;  // Null if no one kernel serves the call.
+  int lanes = kWarp, heads_of_group = 1, resident_blocks = kResidentBlocks;
+};
+
+Plan PlanOf(const Problem& problem) {
   const RotaryProblem& p = problem.rotation;
-  const int64_t teams = kThreads / LanesOfHead(p.head_size);
-  const int64_t resident = InfoOf(p.device.index).sm_count * kResidentBlocks;
+  const Profile profile = ProfileOf(p, {&problem.query, &problem.key});
+  if (NormFuses(p, profile)) {
+    return {profile.ChoosePacked<kNoExtras>([&]<typename A>(A) {
+              return p.interleaved ? QkNormRotaryBackwardKernel<A, true>
+                                   : QkNormRotaryBackwardKernel<A, false>;
+            }),
+            LanesOfHead(p.head_size)};
+  }
+  if (p.head_size == 0 || p.head_size > 2 * kMostPairs * kWarp) return {};
+  return Profile(p.head_size)
+      .AddHeads({&p.query.in, &p.query.out, &p.key.in, &p.key.out,
+                 &problem.query, &problem.key, &p.cos, &p.sin})
+      .RequireForPacks(false)
+      .Choose<kUnaligned>([&]<typename A>(A) -> Plan {
+        if constexpr (A::kSingles) {
+          if constexpr (A::kHalf) {
+            if (p.head_size <= kMostPairs * kWarp)
+              return {QkNormRotaryPairBackwardKernel<A, 2>, kWarp, kGroup<2>,
+                      kResidentPairBlocks<2>};
+          }
+          return {QkNormRotaryPairBackwardKernel<A, kMostPairs>, kWarp,
+                  kGroup<kMostPairs>, kResidentPairBlocks<kMostPairs>};
+        }
+        return {};
+      });
+}
+
+Params FusedParams(const Problem& problem, const Plan& plan, void* workspace) {
+  const RotaryProblem& p = problem.rotation;
+  const int64_t teams = kThreads / plan.lanes;
+  const int64_t resident =
+      InfoOf(p.device.index).sm_count * plan.resident_blocks;
   const auto side = [&](const RotarySide& given, const Heads& x) {
-    const int64_t count = HeadRows(p, given).count;
+    const int64_t groups = CeilDiv(given.heads, plan.heads_of_group);
+    const int64_t count = p.batch * p.tokens * groups;
     const int64_t share =
         count > 0
             ? std::max<int64_t>(
                   resident * given.heads / (p.query.heads + p.key.heads), 1)
             : 0;
-    return Side{given, x, Divider(given.heads), count,
+    return Side{given, x, Divider(groups), count,
                 static_cast<int>(std::min(share, CeilDiv(count, teams)))};
   };
   return {{side(p.query, problem.query), side(p.key, problem.key)},
@@ -173,43 +341,38 @@ Params FusedParams(const Problem& problem, void* workspace) {
           static_cast<int>(p.head_size),
           InverseWidth(p.head_size),
           p.eps,
-          p.weight_offset};
+          p.weight_offset,
+          static_cast<int>(p.rotary_dim),
+          p.interleaved};
 }
 
 treadle_status RunFused(const Context& context, const Problem& problem,
-                        const Profile& profile) {
-  const Params p = FusedParams(problem, context.workspace);
+                        const Plan& plan) {
+  const Params p = FusedParams(problem, plan, context.workspace);
   const Device device = problem.rotation.device;
-  const int lanes = LanesOfHead(p.width);
-  const auto kernel = profile.ChoosePacked<kNoExtras>([&]<typename A>(A) {
-    return problem.rotation.interleaved ? QkNormRotaryBackwardKernel<A, true>
-                                        : QkNormRotaryBackwardKernel<A, false>;
-  });
-  TREADLE_RETURN_IF_ERROR(Launch(
-      kernel,
-      {p.sides[0].blocks + p.sides[1].blocks, dim3(lanes, kThreads / lanes)},
-      context, device, p));
-  return AddPartials(
-      context, device, p.width,
-      {p.partials, p.sides[0].blocks, problem.grad_q_weight},
-      {p.partials + static_cast<int64_t>(p.sides[0].blocks) * p.width,
-       p.sides[1].blocks, problem.grad_k_weight});
+  TREADLE_RETURN_IF_ERROR(Launch(plan.kernel,
+                                 {p.sides[0].blocks + p.sides[1].blocks,
+                                  dim3(plan.lanes, kThreads / plan.lanes)},
+                                 context, device, p));
+  return AddPartials(context, device, p.width,
+                     {p.partials, p.sides[0].blocks, problem.grad_q_weight},
+                     {p.partials + p.sides[0].blocks * PartialStride(p.width),
+                      p.sides[1].blocks, problem.grad_k_weight});
 }
 
 struct QkNormRotaryBackward : NativeProvider {
   static Answer Accepts(const Context& /*context*/, const Problem& p) {
-    if (NormFuses(p.rotation, ProfileOf(p.rotation, {&p.query, &p.key}))) {
-      const Params params = FusedParams(p, nullptr);
-      return Tuned(sizeof(float) * params.width *
-                   (params.sides[0].blocks + params.sides[1].blocks));
-    }
-    return Tuned(UnfusedBackwardWorkspace(p));
+    const Plan plan = PlanOf(p);
+    if (plan.kernel == nullptr) return Tuned(UnfusedBackwardWorkspace(p));
+    const Params params = FusedParams(p, plan, nullptr);
+    return Tuned(sizeof(float) * PartialStride(params.width) *
+                 (params.sides[0].blocks + params.sides[1].blocks));
   }
 
   static treadle_status Run(const Context& context, const Problem& p) {
-    const Profile profile = ProfileOf(p.rotation, {&p.query, &p.key});
-    if (NormFuses(p.rotation, profile)) return RunFused(context, p, profile);
-    return RunUnfusedBackward(context, p);
+    const Plan plan = PlanOf(p);
+    return plan.kernel != nullptr ? RunFused(context, p, plan)
+                                  : RunUnfusedBackward(context, p);
   }
 };
 const Registration<QkNormRotaryBackward, QkNormRotaryBackwardOps> kBackward;
