@@ -71,16 +71,6 @@ bool HasElements(const Call& call) {
       call.arrays(), [](const auto& array) { return array->count() > 0; });
 }
 
-// CANN's product with a bias or with codes, and its gradient of attention, may
-// sum in any order, unless the whole process has asked CANN for determinism.
-bool PromisesSameBits(const Call& call, const std::string& provider) {
-  const bool has_bias =
-      call.Find("bias") != nullptr || call.Find("biases") != nullptr;
-  const bool has_any_order = has_bias || call.op() == "linear_quantized" ||
-                             call.op() == "attention_backward";
-  return !call.has_races && (provider != "aclnn" || !has_any_order);
-}
-
 bool SameBytes(const std::vector<std::byte>& a,
                const std::vector<std::byte>& b) {
   return std::memcmp(a.data(), b.data(), a.size()) == 0;
@@ -108,6 +98,16 @@ std::string FindFaultInRepeat(Execution& execution, const Context& context,
 }
 
 }  // namespace
+
+// CANN's product with a bias or with codes, and its gradient of attention, may
+// sum in any order, unless the whole process has asked CANN for determinism.
+bool PromisesSameBits(const Call& call, const std::string& provider) {
+  const bool has_bias =
+      call.Find("bias") != nullptr || call.Find("biases") != nullptr;
+  const bool has_any_order = has_bias || call.op() == "linear_quantized" ||
+                             call.op() == "attention_backward";
+  return !call.has_races && (provider != "aclnn" || !has_any_order);
+}
 
 std::vector<std::string> AvailableProviders(const std::string& op,
                                             DeviceType device) {

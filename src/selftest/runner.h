@@ -78,6 +78,9 @@ class Runner {
   std::map<std::pair<std::string, std::string>, Tally> tallies_;
 };
 
+// Whether each run of the call by that provider must give the same bits.
+bool PromisesSameBits(const Call& call, const std::string& provider);
+
 }  // namespace treadle::selftest
 
 #endif  // TREADLE_SELFTEST_RUNNER_H_

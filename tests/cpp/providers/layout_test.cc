@@ -234,6 +234,9 @@ TEST_P(LayoutTest, StrideOfAnAxisOfOneEntryMeansNothing) {
     Execution execution(call, device());
     if (!Served(execution.Run(context()))) continue;
     const std::vector<std::byte> usual = execution.image();
+    const char* provider = context().provider;
+    const bool may_vary =
+        provider != nullptr && !PromisesSameBits(call, provider);
     for (const int64_t stride :
          {int64_t{0}, int64_t{1}, int64_t{-3}, int64_t{1} << 50}) {
       for (Tensor& tensor : execution.tensors()) {
@@ -242,7 +245,8 @@ TEST_P(LayoutTest, StrideOfAnAxisOfOneEntryMeansNothing) {
         }
       }
       const Status status = execution.Run(context());
-      EXPECT_TRUE(status.ok() && execution.image() == usual)
+      EXPECT_TRUE(status.ok() && (may_vary ? execution.FindFault().empty()
+                                           : execution.image() == usual))
           << c.Name() << ", stride " << stride << ": " << status.message()
           << execution.FindFault();
     }
