@@ -295,6 +295,25 @@ def test_a_compiled_step(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+@pytest.mark.parametrize("narrow_state", [False, True])
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_a_large_step_equals_small_ones(dtype, narrow_state, master_weights):
+    """From 2^25 elements on, each block of the kernel takes several chunks."""
+    options = {"master_weights": master_weights, "state_dtype": dtype if narrow_state else F32}
+    shapes = [(2**24 + 13,), (2**24 + 5000,)]
+    together = AdamW(make_params("cuda", dtype, shapes), **SETTINGS, **options)
+    apart = [AdamW([each], **SETTINGS, **options) for each in make_params("cuda", dtype, shapes)]
+    for _ in range(2):
+        for param, alone in zip(params_of(together), apart, strict=True):
+            param.grad = params_of(alone)[0].grad = torch.randn_like(param)
+            alone.step()
+        together.step()
+    for param, alone in zip(params_of(together), apart, strict=True):
+        assert torch.equal(param, params_of(alone)[0])
+
+
+@pytest.mark.gpu
 def test_a_scaled_step_does_not_wait_for_the_device():
     (param,) = make_params("cuda", shapes=[(9,)])
     optimizer, scaler = AdamW([param]), torch.amp.GradScaler("cuda")

@@ -305,7 +305,10 @@ Family RotaryFamily(std::string_view main_ops, std::string_view other_ops,
            {1, 2, 2, 1, 1030},
            {1, 1, 1, 1, 4104}},
           {{2, 160, 16, 8, 128}, {1, 4500, 2, 1, 64}, {66000, 1, 1, 1, 2}},
-          RandomHeads};
+          RandomHeads,
+          // Enough for a GPU's thread to take eight unaligned heads, or two.
+          {Chosen({1, 1060, 8, 8, 64}, kF16, "", Layout::kUnaligned),
+           Chosen({2, 700, 2, 2, 50}, kBF16, "partial interleaved")}};
 }
 
 void AddRotaryFamilies(std::vector<Family>& families) {

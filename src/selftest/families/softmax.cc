@@ -83,6 +83,10 @@ Family WithSquares(Family family) {
   family.boundaries.push_back({2, 33, 33});
   family.boundaries.push_back({130, 136});
   family.large = {{8250, 8, 8}, {36, 128, 128}, {1040, 1040}, {3, 131072}};
+  // Rows aligned to 8 bytes, in each of a GPU's kinds of team.
+  family.chosen = {
+      Quick({5, 132}, kF16, "scale"), Chosen({33, 132, 132}, kBF16, ""),
+      Chosen({1060, 1060}, kF16, "in_place"), Chosen({2, 8196}, kBF16, "")};
   return family;
 }
 

@@ -263,6 +263,11 @@ TEST_P(LayoutTest, RowsBitsDoNotDependOnTheBatch) {
       cases.push_back({op, {kBatch, 1, 4096}, kBF16, Layout::kDense, "rstd"});
       cases.push_back({op, {kBatch, 1, 512}, kF32});
     }
+    if (op.find("softmax") != std::string::npos && !OnCpu()) {
+      // On a GPU so many rows get one warp each, and fewer get four.
+      cases.push_back({op, {1100, 1, 1500}, kF16});
+      cases.push_back({op, {1100, 1, 1504}, kF16});
+    }
     cases.push_back(
         {op, {kBatch, 1, 128}, kBF16, Layout::kDense, "rstd f32_out"});
     cases.push_back({op, {kBatch, 1, 40}, kF32});

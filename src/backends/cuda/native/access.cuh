@@ -97,15 +97,21 @@ enum class Layout {
   // Eight neighbours, in rows that are aligned, dense and a whole number of
   // packs.
   kPacks,
-  // For such rows of f32: a warp shares 256 columns, and a lane has four
+  // For such rows of f32, or 16-bit ones aligned to 8 bytes: a warp shares 256
+  // columns, and a lane has four
   // neighbours in each half.
   kQuads,
   // For other rows: a warp shares 256 columns, and a lane has every 32nd.
   kSingles,
 };
 
-template <DataType kDtype, Layout kColumns>
+// With kAlignsStores, stores of single columns fill whole sectors. That takes
+// more instructions, so only a kernel that memory bounds gains from it.
+template <DataType kDtype, Layout kColumns, bool kAlignsStores = false>
 struct Access {
+  using AligningStores =
+      Access<kDtype, kColumns,
+             kColumns == Layout::kSingles && kDtype != kAnyFloat>;
   static constexpr Layout kLayout = kColumns;
   static constexpr bool kPacked = kLayout == Layout::kPacks;
   static constexpr bool kQuads = kLayout == Layout::kQuads;
@@ -290,7 +296,20 @@ struct Access {
     const auto store = [&](int j) {
       to[j * kWarp * step] = static_cast<Bits>(values[j]);
     };
-    if (!kGeneral && left > (kPack - 1) * kWarp) {
+    if (kAlignsStores && left > (kPack - 1) * kWarp) {
+      // A lane that lies past the warp's aligned span stores one turn later.
+      const unsigned lane = pack & (kWarp - 1);
+      const bool is_late =
+          reinterpret_cast<uintptr_t>(to - lane) / sizeof(Bits) % kWarp +
+              lane >=
+          kWarp;
+      Bits* const shifted = is_late ? to - kWarp : to;
+      if (!is_late) store(0);
+      TREADLE_UNROLLED (j, kPack - 1)
+        shifted[(j + 1) * kWarp] =
+            static_cast<Bits>(is_late ? values[j] : values[j + 1]);
+      if (is_late) store(kPack - 1);
+    } else if (!kGeneral && left > (kPack - 1) * kWarp) {
       TREADLE_UNROLLED (j, kPack) store(j);
     } else if (left > 0) {
       TREADLE_UNROLLED (j, kPack) {

@@ -62,30 +62,6 @@ TREADLE_DEVICE Floats StoreRounded(const Operand& matrix, int64_t row, I pack,
   return A::Round(y, to);
 }
 
-// Reduces kCount values, each over aligned groups of kLanes lanes. Lane i gets
-// the result for value i % kCount. It takes far fewer shuffles than to give
-// every lane all of them.
-template <typename Op, int kLanes, int kCount>
-TREADLE_DEVICE float ReduceOneEach(const float (&values)[kCount], int bit = 1) {
-  if constexpr (kCount == 1) {
-    float own = values[0];
-#pragma unroll
-    for (; bit < kLanes; bit *= 2)
-      own = Op::Combine(own, __shfl_xor_sync(kAllLanes, own, bit));
-    return own;
-  } else {
-    const bool is_high = (threadIdx.x & bit) != 0;
-    float merged[kCount / 2];
-    TREADLE_UNROLLED (i, kCount / 2) {
-      const float low = values[2 * i], high = values[2 * i + 1];
-      merged[i] =
-          Op::Combine(is_high ? high : low,
-                      __shfl_xor_sync(kAllLanes, is_high ? low : high, bit));
-    }
-    return ReduceOneEach<Op, kLanes>(merged, 2 * bit);
-  }
-}
-
 }  // namespace treadle::cuda
 
 #endif  // TREADLE_BACKENDS_CUDA_NATIVE_FP8_ROWS_CUH_

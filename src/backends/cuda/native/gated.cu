@@ -83,7 +83,8 @@ struct Gated : AlwaysTuned {
     return Profile(p.width, true)
         .Add(p.rows, {&p.gate, &p.value, &p.out})
         .Choose<kUnaligned | kQuads>([&]<typename A>(A) {
-          return LaunchPacks<A>(GatedKernel<A>, context, p);
+          return LaunchPacks<A>(GatedKernel<typename A::AligningStores>,
+                                context, p);
         });
   }
 };

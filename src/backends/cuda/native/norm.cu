@@ -121,11 +121,13 @@ treadle_status RunNorm(const Context& context, const NormProblem& p) {
       profile, p.rows.count, p.width, p.device,
       {.from_width = 4097, .enabled = !p.residual},
       [&]<typename A, typename Held>(A, Held, const Grid& grid) {
-        return Launch(p.residual ? NormKernel<A, Held::value, true>
-                                 : NormKernel<A, Held::value, false>,
-                      grid, context, p.device,
-                      Params{p, InverseWidth(p.width),
-                             Lookahead(p.rows, p.width, {&p.x, &p.residual})});
+        return Launch(
+            p.residual
+                ? NormKernel<typename A::AligningStores, Held::value, true>
+                : NormKernel<A, Held::value, false>,
+            grid, context, p.device,
+            Params{p, InverseWidth(p.width),
+                   Lookahead(p.rows, p.width, {&p.x, &p.residual})});
       });
 }
 

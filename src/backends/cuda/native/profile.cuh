@@ -11,7 +11,13 @@ namespace treadle::cuda {
 
 // The Access types, beyond packed 16-bit, mixed and general, that a kernel is
 // compiled for. Each costs build time and size.
-enum Extras { kNoExtras = 0, kUnaligned = 1, kQuads = 2, kAllF32 = 4 };
+enum Extras {
+  kNoExtras = 0,
+  kUnaligned = 1,
+  kQuads = 2,
+  kAllF32 = 4,
+  kHalfQuads = 8
+};
 
 // Finds the fastest Access that serves a call's operands.
 class Profile {
@@ -19,6 +25,7 @@ class Profile {
   // Widths past 2^30 need 64-bit columns, unless the kernel brings its own.
   explicit Profile(int64_t width, bool any_width = false)
       : packed_(width % kPack == 0),
+        has_quads_(width % 4 == 0),
         wide_(width > 2 * kPack * kWarp),
         dense_(any_width || width < (int64_t{1} << 30)) {}
 
@@ -28,9 +35,11 @@ class Profile {
     dtype_ = !seen_ || dtype_ == tensor.dtype ? tensor.dtype : kAnyFloat;
     seen_ = true;
     dense_ = dense_ && tensor.step == 1;
-    packed_ = packed_ && reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
+    auto places = reinterpret_cast<uintptr_t>(tensor.data);
     for (const int64_t stride : strides)
-      packed_ = packed_ && stride * SizeOf(tensor.dtype) % 16 == 0;
+      places |= stride * SizeOf(tensor.dtype);
+    packed_ = packed_ && places % 16 == 0;
+    has_quads_ = has_quads_ && places % 8 == 0;
     return *this;
   }
 
@@ -70,6 +79,12 @@ class Profile {
   template <int kExtras, typename Body>
   auto Choose(Body body) const {
     if (packed()) return ChoosePacked<kExtras>(body);
+    if constexpr ((kExtras & kHalfQuads) != 0) {
+      if (dense_ && has_quads_ && dtype_ == kBF16)
+        return body(Access<kBF16, Layout::kQuads>());
+      if (dense_ && has_quads_ && dtype_ == kF16)
+        return body(Access<kF16, Layout::kQuads>());
+    }
     if constexpr ((kExtras & kUnaligned) != 0) {
       if (dense_ && dtype_ == kBF16)
         return body(Access<kBF16, Layout::kSingles>());
@@ -101,6 +116,7 @@ class Profile {
   DataType dtype_ = kAnyFloat;
   bool seen_ = false;
   bool packed_;
+  bool has_quads_;  // As packed_, for four 16-bit values.
   bool wide_;
   bool dense_;
 };

@@ -46,6 +46,30 @@ TREADLE_DEVICE float ReduceLanes(float value, unsigned lanes) {
   return value;
 }
 
+// Reduces kCount values, each over aligned groups of kLanes lanes. Lane i gets
+// the result for value i % kCount. It takes far fewer shuffles than to give
+// every lane all of them.
+template <typename Op, int kLanes, int kCount>
+TREADLE_DEVICE float ReduceOneEach(const float (&values)[kCount], int bit = 1) {
+  if constexpr (kCount == 1) {
+    float own = values[0];
+#pragma unroll
+    for (; bit < kLanes; bit *= 2)
+      own = Op::Combine(own, __shfl_xor_sync(kAllLanes, own, bit));
+    return own;
+  } else {
+    const bool is_high = (threadIdx.x & bit) != 0;
+    float merged[kCount / 2];
+    TREADLE_UNROLLED (i, kCount / 2) {
+      const float low = values[2 * i], high = values[2 * i + 1];
+      merged[i] =
+          Op::Combine(is_high ? high : low,
+                      __shfl_xor_sync(kAllLanes, is_high ? low : high, bit));
+    }
+    return ReduceOneEach<Op, kLanes>(merged, 2 * bit);
+  }
+}
+
 // Passes one value from each warp of a team to all its threads, through shared
 // memory. A kernel numbers its exchanges with turns 0, 1, 2... They alternate
 // between two buffers, so each needs only one barrier.
@@ -180,12 +204,17 @@ TREADLE_DEVICE float ReduceTeam(float value, unsigned turn = 0) {
 
 // The first part of TeamSum, within a warp. A thread with four packs adds in
 // the order of two threads with two packs each, half a team apart. Their two
-// totals go to the even and the odd lanes.
+// totals go to the even and the odd lanes. A warp with six adds as four warps.
 template <int kHeld>
 TREADLE_DEVICE float SumOverLanes(const float (&of_pack)[kHeld]) {
   if constexpr (kHeld <= 2) {
     return ReduceLanes<Sum>(
         kHeld == 1 ? of_pack[0] : of_pack[0] + of_pack[kHeld - 1], blockDim.x);
+  } else if constexpr (kHeld > 4) {
+    float of_warp[4];
+    TREADLE_UNROLLED (k, 4)
+      of_warp[k] = of_pack[k] + (k + 4 < kHeld ? of_pack[k + 4] : 0.0F);
+    return ReduceLanes<Sum>(ReduceOneEach<Sum, kWarp>(of_warp), 4);
   } else {
     const float first = of_pack[0] + of_pack[2];
     const float second = of_pack[1] + of_pack[3];

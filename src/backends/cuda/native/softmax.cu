@@ -11,6 +11,10 @@ struct Params : Problem {
   Lookahead ahead;
 };
 
+// Small blocks leave a thread the registers for more than four packs.
+template <int kHeld>
+constexpr int kLargestBlock = kHeld > 4 ? 128 : kMostThreads;
+
 // A team's row: all of it is written, and the visible part is read.
 template <typename A>
 struct Extents {
@@ -40,7 +44,7 @@ struct Extents {
 };
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kLargestBlock<kHeld>)
     SoftmaxKernel(const __grid_constant__ Params<SoftmaxProblem> p,
                   Overlap overlap) {
   using Index = typename A::Index;
@@ -110,7 +114,7 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads) SoftmaxBackwardKernel(
+__global__ void __launch_bounds__(kLargestBlock<kHeld>) SoftmaxBackwardKernel(
     const __grid_constant__ Params<SoftmaxBackwardProblem> p, Overlap overlap) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
@@ -167,7 +171,7 @@ template <typename Problem, typename KernelFor>
 treadle_status LaunchRows(const Context& context, const Problem& p,
                           const Profile& profile, Lookahead ahead,
                           KernelFor kernel_for) {
-  return ChooseTeams<kQuads>(
+  return ChooseTeams<kQuads | kHalfQuads, /*kToOneWarp=*/true>(
       profile, p.rows.count, p.width, p.device, {.from_width = 128},
       [&](auto access, auto held, const Grid& grid) {
         return Launch(kernel_for(access, held), grid, context, p.device,

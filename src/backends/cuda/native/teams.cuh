@@ -74,13 +74,14 @@ struct Doubling {
 // grid that suit these rows. A thread usually holds two packs. Where rows are
 // many it holds four, which makes a row take longer but needs fewer
 // instructions in all. TeamSum gives the same bits either way.
-template <int kExtras, typename Body>
+// With kToOneWarp, a team of four warps becomes one if six packs each suffice.
+template <int kExtras, bool kToOneWarp = false, typename Body>
 treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
                            Device device, Doubling doubling, Body body) {
   const int largest =
       HasHopperKernels(device.index) ? 2 * kMostThreads : kMostThreads;
   const auto with = [&]<typename A>(A access) {
-    constexpr bool kDoubles = A::kPacked && A::kHalf;
+    constexpr bool kDoubles = A::kHalf && !A::kSingles;
     constexpr int kHeld = A::kGeneral ? 1 : 2;
     int size = TeamSize<A>(width, kHeld, doubling.least_team,
                            kDoubles ? 2 * kMostThreads : largest);
@@ -94,6 +95,11 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
     if constexpr (kDoubles) {
       const bool are_many =
           rows * size > int64_t{kMostThreads} * InfoOf(device.index).sm_count;
+      if constexpr (kToOneWarp) {
+        if (are_many && size == 4 * kWarp && width <= 6 * kPack * kWarp)
+          return body(access, std::integral_constant<int, 6>(),
+                      TeamGrid(rows, kWarp, 128, device));
+      }
       if (size > largest ||
           (are_many && doubling.enabled && width >= doubling.from_width &&
            size > doubling.least_team)) {
@@ -128,12 +134,12 @@ TREADLE_DEVICE typename A::Index OwnPack(int k) {
 }
 
 // Waits for earlier kernels, with the addresses of this thread's packs ready.
-// With four packs there are no registers for that, and the kernel runs too long
-// to gain from it.
+// With four packs or more there are no registers for that, and the kernel runs
+// too long to gain from it.
 template <typename A, int kHeld, typename... Rows>
 TREADLE_DEVICE void WaitForPacks(Overlap overlap, float parameter,
                                  const Rows&... rows) {
-  if constexpr (kHeld == 4) {
+  if constexpr (kHeld >= 4) {
     WaitAndLaunchNext(overlap);
   } else {
     WaitAndLaunchNext(overlap, parameter, A::Address(rows, OwnPack<A>(0))...,
