@@ -192,6 +192,8 @@ def explain_example(
     for name, kind, is_optional, _ in operator.members:
         if name == "head_size":
             members[name] = shape[-1]
+        elif name == "host_lengths":
+            members[name] = _native.Outline(shapes["lengths"], _INT32, device_type_of("cpu"))
         elif kind in ("tensor", "list") and (not is_optional or (name in shapes and name != "out")):
             own_dtype = dtypes.get(name, FLOATS[dtype])
             outline = _native.Outline(shapes.get(name, shape), own_dtype, device_type)
