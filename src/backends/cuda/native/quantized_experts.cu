@@ -11,52 +11,93 @@
 namespace treadle::cuda {
 namespace {
 
-constexpr int kLoads = 4;  // Of a row at a time.
+constexpr int kLoads = 2;  // Of a row at a time.
+// A block waits long for its tile, so more blocks gain more than more loads.
+constexpr int kResidentBlocks = 8;
 
 struct CodesParams : StepParams<GroupedProduct> {
   QuantizedMatrices codes;
   Divider group;
 };
 
-// 16 bytes of a row, which lie in one group.
-template <WeightFormat kFormat>
+// Where one row of a weight has its codes, scales and zero points.
+struct CodeRow {
+  TREADLE_DEVICE CodeRow(const QuantizedWeight& w, int64_t row,
+                         int element_bytes)
+      : codes(static_cast<const char*>(w.codes.data) +
+              row * w.codes.strides[0] * element_bytes),
+        scales(GeneralAccess::At(w.scale, OffsetAt(w.scale, w.ScaleRowOf(row)))
+                   .data),
+        zero_points(static_cast<const int8_t*>(w.zero_point.data) +
+                    OffsetAt(w.zero_point, w.ScaleRowOf(row))) {}
+
+  const char* codes;
+  const void* scales;
+  const int8_t* zero_points;
+};
+
+// 16 bytes of a row, which lie in one group. With kInPairs the codes are
+// integers and the scales have kDtype, so two weights are scaled at once.
+template <WeightFormat kFormat, DataType kDtype, bool kInPairs>
 struct LoadedCodes {
+  using Pairs = Codes<kFormat, kDtype>;
   static constexpr int kCount = kFormat == kInt4 ? 32 : 16;
+  static constexpr float kGain = kInPairs ? GainOf(kFormat, kDtype) : 1;
 
   // Nothing here waits for a load, so that they all overlap.
-  TREADLE_DEVICE void Load(const QuantizedWeight& w, int64_t row, int k,
+  TREADLE_DEVICE void Load(const QuantizedWeight& w, const CodeRow& row, int k,
                            int group) {
-    constexpr int kElementBytes = kFormat == kInt4 ? 4 : 1;
     codes = LoadOnce(reinterpret_cast<const uint16_t*>(
-        static_cast<const char*>(w.codes.data) +
-        row * w.codes.strides[0] * kElementBytes + k / kCount * sizeof(uint4)));
-    const int64_t at = OffsetAt(w.scale, w.ScaleRowOf(row), group);
-    scale_bits = w.scale.dtype == kF32
-                     ? static_cast<const uint32_t*>(w.scale.data)[at]
-                     : static_cast<const uint16_t*>(w.scale.data)[at];
+        row.codes + k / kCount * sizeof(uint4)));
+    const int64_t at = group * w.scale.step;
+    scale_bits = !kInPairs && w.scale.dtype == kF32
+                     ? static_cast<const uint32_t*>(row.scales)[at]
+                     : static_cast<const uint16_t*>(row.scales)[at];
     if (kFormat == kE4M3 || !w.zero_point) return;
     // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a signed number.
-    zero_point = static_cast<const int8_t*>(
-        w.zero_point.data)[OffsetAt(w.zero_point, w.ScaleRowOf(row), group)];
+    zero_point = row.zero_points[group * w.zero_point.step];
   }
 
-  // Eight weights, with the bits that `dequantize` gives them.
-  template <DataType kDtype>
+  // Eight weights, with the bits that `dequantize` gives them, over kGain.
   TREADLE_DEVICE uint4 Pack(int index, DataType of_scale) const {
-    const float scale = of_scale == kF32
-                            ? __uint_as_float(scale_bits)
-                            : WidenHalf(scale_bits, false, of_scale);
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-    const auto weight = [&](int j) {
-      const uint32_t code = kFormat == kInt4
-                                ? words[index] >> 4 * j
-                                : words[2 * index + j / 4] >> j % 4 * 8;
-      return Centered<kFormat>(code, static_cast<float>(zero_point)) * scale;
-    };
-    const auto pair = [&](int j) {
-      return NarrowPair(weight(2 * j), weight(2 * j + 1), kDtype);
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
+    if constexpr (kInPairs) {
+      const uint4 pairs = Pairs::Widen(
+          kFormat == kInt4 ? uint2{words[index], 0}
+                           : uint2{words[2 * index], words[2 * index + 1]},
+          Pairs::Low::OffsetOf(zero_point));
+      const auto scaled = [&](uint32_t pair) {
+        return MultiplyAddPairs<kDtype>(pair, Halves(scale_bits, scale_bits),
+                                        0);
+      };
+      return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z),
+              scaled(pairs.w)};
+    } else {
+      const float scale = of_scale == kF32
+                              ? __uint_as_float(scale_bits)
+                              : WidenHalf(scale_bits, false, of_scale);
+      const auto weight = [&](int j) {
+        const uint32_t code = kFormat == kInt4
+                                  ? words[index] >> 4 * j
+                                  : words[2 * index + j / 4] >> j % 4 * 8;
+        return Centered<kFormat>(code, static_cast<float>(zero_point)) * scale;
+      };
+      const auto pair = [&](int j) {
+        if constexpr (kFormat == kE4M3) {
+          const uint32_t halves =
+              Float8PairToF16(words[2 * index + j / 2], j % 2 == 1);
+          return NarrowPair(WidenHalf(halves, false, kF16) * scale,
+                            WidenHalf(halves, true, kF16) * scale, kDtype);
+        }
+        return NarrowPair(weight(2 * j), weight(2 * j + 1), kDtype);
+      };
+      return {pair(0), pair(1), pair(2), pair(3)};
+    }
+  }
+
+  // Puts eight inputs in the order of Pack's weights.
+  static TREADLE_DEVICE uint4 Reorder(uint4 x) {
+    return kInPairs ? Pairs::Reorder(x) : x;
   }
 
   uint4 codes = {};
@@ -64,12 +105,13 @@ struct LoadedCodes {
   int zero_point = 0;
 };
 
-template <WeightFormat kFormat, DataType kDtype>
-__global__ void __launch_bounds__(kStreamWarps* kWarp, 4)
+template <WeightFormat kFormat, DataType kDtype, bool kInPairs>
+__global__ void __launch_bounds__(kStreamWarps* kWarp, kResidentBlocks)
     StreamCodesKernel(const __grid_constant__ CodesParams p, Overlap overlap) {
-  using Codes = LoadedCodes<kFormat>;
+  using Loaded = LoadedCodes<kFormat, kDtype, kInPairs>;
   // The warps take turns with this many inputs.
-  constexpr int kTurn = 4 * Codes::kCount, kRound = kStreamWarps * kTurn;
+  constexpr int kTurn = 4 * Loaded::kCount, kRound = kStreamWarps * kTurn;
+  constexpr int kElementBytes = kFormat == kInt4 ? 4 : 1;
   const StreamedPair own(p);
   const int depth = static_cast<int>(p.weight.inputs);
   WaitAndLaunchNext(overlap);
@@ -77,15 +119,16 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, 4)
   if (own.number >= *p.sorted.tile_count) return;
 
   const QuantizedWeight w = p.codes.Of(tile.expert);
-  const int64_t rows[] = {own.Output(p, 0), own.Output(p, 1)};
+  const CodeRow rows[] = {{w, own.Output(p, 0), kElementBytes},
+                          {w, own.Output(p, 1), kElementBytes}};
   const bool has_input = own.lane / 4 < tile.rows;
   const auto* const input = reinterpret_cast<const uint4*>(own.Input(p, tile));
   const int own_slot = p.sorted.slots[own.Place(tile)];
   float sums[4] = {};
 #pragma unroll 1
   for (int first = own.warp * kTurn; first < depth; first += kLoads * kRound) {
-    const int own_first = first + own.lane % 4 * Codes::kCount;
-    Codes loaded[kLoads][2];
+    const int own_first = first + own.lane % 4 * Loaded::kCount;
+    Loaded loaded[kLoads][2];
     TREADLE_UNROLLED (load, kLoads) {
       const int k = own_first + load * kRound;
       if (k >= depth) continue;
@@ -95,16 +138,16 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, 4)
     TREADLE_UNROLLED (load, kLoads) {
       if (first + load * kRound >= depth) break;
       const int k = own_first + load * kRound;
-      TREADLE_UNROLLED (pack, Codes::kCount / kPack) {
+      TREADLE_UNROLLED (pack, Loaded::kCount / kPack) {
         const uint4 x =
             has_input && k < depth ? input[k / kPack + pack] : uint4{};
-        MultiplyAdd32<kDtype>(
-            loaded[load][0].template Pack<kDtype>(pack, w.scale.dtype),
-            loaded[load][1].template Pack<kDtype>(pack, w.scale.dtype), x,
-            sums);
+        MultiplyAdd32<kDtype>(loaded[load][0].Pack(pack, w.scale.dtype),
+                              loaded[load][1].Pack(pack, w.scale.dtype),
+                              Loaded::Reorder(x), sums);
       }
     }
   }
+  for (float& sum : sums) sum *= Loaded::kGain;
   own.Finish(p, tile, own_slot, sums);
 }
 
@@ -120,8 +163,14 @@ class StreamedCodesSteps : public ExpertSteps {
         step.is_gated ? p_.gate_up_codes : p_.down_codes;
     const auto kernel =
         ChooseFormat(codes.first.format, [&]<WeightFormat kFormat>() {
-          return dtype_ == kBF16 ? StreamCodesKernel<kFormat, kBF16>
-                                 : StreamCodesKernel<kFormat, kF16>;
+          constexpr bool kIsInteger = kFormat != kE4M3;
+          if (codes.first.scale.dtype == dtype_) {
+            return dtype_ == kBF16
+                       ? StreamCodesKernel<kFormat, kBF16, kIsInteger>
+                       : StreamCodesKernel<kFormat, kF16, kIsInteger>;
+          }
+          return dtype_ == kBF16 ? StreamCodesKernel<kFormat, kBF16, false>
+                                 : StreamCodesKernel<kFormat, kF16, false>;
         });
     return Launch(
         kernel, StreamGrid(step, sorted_), context_, device_,
