@@ -6,19 +6,23 @@ cmake_minimum_required(VERSION 3.24)
 set(words_of_decode embedding argmax)
 set(words_of_experts route)
 set(words_of_linear_attention delta_rule convolution)
-set(words_of_loss log_probs)
+set(words_of_loss log_probs cross_entropy)
 set(words_of_quantized_weight quantized dequantize)
 set(words_of_rotary rotation)
 # These sources run another family's operators as steps.
 set(also_in_product common/composite/log_probs.cc common/composite/loss.cc
   common/composite/quantized_weight.cc cpu/native/quantized_weight.cc cpu/native/experts.cc
-  cpu/native/quantized_experts.cc cuda/hopper/experts.cc cuda/hopper/experts_gradient.cu)
+  cpu/native/quantized_experts.cc cuda/hopper/experts.cc cuda/hopper/experts_gradient.cu
+  ascend/aclnn/quantized_weight.cc)
 set(also_in_quantized_weight cpu/native/fp8_product.cc)
 set(also_in_gated common/composite/fused_product.cc ascend/aclnn/fused_product.cc
   cpu/fused_product.cc cuda/native/fused_product.cc)
 set(also_in_norm ${also_in_gated})
+list(APPEND also_in_gated ascend/aclnn/experts.cc)
 set(also_in_fp8_tiles common/composite/fp8_attention.cc cuda/native/attention_steps_fp8.cu)
 set(also_in_fp8_attention cuda/hopper/attention.cc)
+# One kernel serves both families.
+set(also_in_gated_norm ascend/native/norm.cc)
 
 # Sets `reached` to the file and all of the project's headers that it includes.
 function(follow_includes source)

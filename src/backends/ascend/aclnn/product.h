@@ -5,7 +5,8 @@
 #include <cstdint>
 
 #include "backends/ascend/aclnn/sequence.h"
-#include "treadle/ops/product.h"
+
+struct treadle_linear_args;
 
 namespace treadle::ascend {
 
@@ -31,7 +32,7 @@ Tensor Factor(Sequence& s, const Tensor& matrices, DataType dtype);
 // A tensor of any rank as one matrix.
 Tensor AllRows(Sequence& s, const treadle_tensor& tensor);
 
-void DescribeLinear(Sequence& s, const LinearArgs& a);
+void DescribeLinear(Sequence& s, const treadle_linear_args& a);
 
 }  // namespace treadle::ascend
 

@@ -12,6 +12,7 @@
 #include "backends/ascend/aclnn/product.h"
 #include "backends/ascend/aclnn/provider.h"
 #include "backends/ascend/chip.h"
+#include "treadle/ops/product.h"
 
 namespace treadle::ascend {
 

@@ -335,7 +335,7 @@ void DotRows(const FewRows& x, const Rows<F>& w, int64_t n, Floats out,
 // one run of memory.
 template <Format F, bool kPairs>
 [[gnu::flatten, gnu::noinline]] void DotOneRun(const FewRows& x,
-                                               const Rows<F> w, int64_t n,
+                                               const Rows<F>& w, int64_t n,
                                                Floats out) {
   // A single sum would wait for its own results.
   constexpr int kChains = kPairs ? 2 : 4;
@@ -379,9 +379,10 @@ void DotStreamedRows(const FewRows& x, const Rows<F>& w, int64_t n,
   if constexpr (F != Format::kAny && kIsa != Isa::kNeon) {
     constexpr bool kMayPair = kHasPairs && F == Format::kBFloat16;
     if (PrefersOneRun() && x.count == 1 &&
-        x.At(1, 0) - x.data <= kCachedFloats && w.stride() == x.width)
+        x.At(1, 0) - x.data <= kCachedFloats && w.stride() == x.width) {
       return (x.pairs ? DotOneRun<F, kMayPair> : DotOneRun<F, false>)(x, w, n,
                                                                       out);
+    }
   }
   DotRows(x, w, n, out);
 }

@@ -53,9 +53,10 @@ class WideGroups {
           for (; run.step == 1 && i + kLanes <= count; i += kLanes) {
             Write(zero_points + to + i, WidenBytes<int8_t>(bytes + i) * factor);
           }
-          for (; i < count; ++i)
+          for (; i < count; ++i) {
             Write(zero_points + to + i,
                   Read<int8_t>(bytes + i * run.step) * factor);
+          }
         });
   }
 
@@ -134,9 +135,10 @@ template <typename Decoder, int kRows, bool kPairs>
   do {
     Decoder decoders[kColumns];
 #pragma GCC unroll 4
-    for (int j = 0; j < kColumns; ++j)
+    for (int j = 0; j < kColumns; ++j) {
       decoders[j] = {w.scales + j * w.group_stride,
                      w.zero_points + j * w.group_stride};
+    }
     Tile unscaled;
     const char* const end =
         w.codes + std::min(w.group_bytes, row_end - w.codes);
@@ -151,10 +153,11 @@ template <typename Decoder, int kRows, bool kPairs>
       later = Opaque(later + kColumns * kBytes);
       w.codes = Opaque(w.codes + kBytes);
     } while (w.codes < end);
-    if (!Decoder::kScales)
+    if (!Decoder::kScales) {
       tile.AddScaled(unscaled, [&](int j) {
         return Broadcast(w.scales + j * w.group_stride);
       });
+    }
     w.scales = Opaque(w.scales + 1);
     if (Decoder::kHasZeroPoints) w.zero_points = Opaque(w.zero_points + 1);
   } while (w.codes < row_end);
@@ -190,9 +193,10 @@ void DotCodes(const FewRows& x, const QuantizedWeight& w,
     tile.zero_points = groups.zero_points + first * w.groups;
     DotCodeTile<Decoder, kRows, kPairs>(x.data, tile,
                                         {out.data + first, out.stride});
-    if (x.passes > 1)
+    if (x.passes > 1) {
       DotCodeTile<Decoder, kRows, kPairs>(x.At(1, 0), tile,
                                           {out[kRows] + first, out.stride});
+    }
   }
 }
 

@@ -306,9 +306,10 @@ Plan PlanOf(const Problem& problem) {
       .Choose<kUnaligned>([&]<typename A>(A) -> Plan {
         if constexpr (A::kSingles) {
           if constexpr (A::kHalf) {
-            if (p.head_size <= kMostPairs * kWarp)
+            if (p.head_size <= kMostPairs * kWarp) {
               return {QkNormRotaryPairBackwardKernel<A, 2>, kWarp, kGroup<2>,
                       kResidentPairBlocks<2>};
+            }
           }
           return {QkNormRotaryPairBackwardKernel<A, kMostPairs>, kWarp,
                   kGroup<kMostPairs>, kResidentPairBlocks<kMostPairs>};

@@ -96,9 +96,10 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
       const bool are_many =
           rows * size > int64_t{kMostThreads} * InfoOf(device.index).sm_count;
       if constexpr (kToOneWarp) {
-        if (are_many && size == 4 * kWarp && width <= 6 * kPack * kWarp)
+        if (are_many && size == 4 * kWarp && width <= 6 * kPack * kWarp) {
           return body(access, std::integral_constant<int, 6>(),
                       TeamGrid(rows, kWarp, 128, device));
+        }
       }
       if (size > largest ||
           (are_many && doubling.enabled && width >= doubling.from_width &&
