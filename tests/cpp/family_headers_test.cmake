@@ -13,7 +13,7 @@ set(words_of_rotary rotation)
 set(also_in_product common/composite/log_probs.cc common/composite/loss.cc
   common/composite/quantized_weight.cc cpu/native/quantized_weight.cc cpu/native/experts.cc
   cpu/native/quantized_experts.cc cuda/hopper/experts.cc cuda/hopper/experts_gradient.cu
-  ascend/aclnn/quantized_weight.cc)
+  ascend/aclnn/cross_entropy.cc ascend/aclnn/quantized_weight.cc)
 set(also_in_quantized_weight cpu/native/fp8_product.cc)
 set(also_in_gated common/composite/fused_product.cc ascend/aclnn/fused_product.cc
   cpu/fused_product.cc cuda/native/fused_product.cc)
