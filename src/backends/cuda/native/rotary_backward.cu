@@ -3,6 +3,7 @@
 // registers.
 #include <algorithm>
 
+#include "backends/cuda/native/loaded_float.cuh"
 #include "backends/cuda/native/partials.cuh"
 #include "backends/cuda/native/rotary.cuh"
 #include "ops/rotary.h"
@@ -18,7 +19,7 @@ constexpr int kResidentBlocks = 2;
 struct Side : RotarySide {
   Heads x;
   Divider heads_of_token;
-  int64_t count;  // Of heads, or for the kernel of pairs of their groups.
+  int64_t count;  // Of groups of heads, which a team takes together.
   int blocks;
 };
 
@@ -169,15 +170,6 @@ constexpr int kGroup = 2 * kMostPairs / kPairs;
 template <int kPairs>
 constexpr int kResidentPairBlocks = kPairs < kMostPairs ? 3 : 2;
 
-// LoadFloat in two steps.
-TREADLE_DEVICE uint32_t LoadBits(const Vector& row, int64_t offset) {
-  return row.dtype == kF32 ? static_cast<const uint32_t*>(row.data)[offset]
-                           : static_cast<const uint16_t*>(row.data)[offset];
-}
-TREADLE_DEVICE float WidenBits(uint32_t bits, DataType dtype) {
-  return dtype == kF32 ? __uint_as_float(bits) : WidenHalf(bits, false, dtype);
-}
-
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
     QkNormRotaryPairBackwardKernel(const __grid_constant__ Params p,
@@ -190,23 +182,23 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
     return static_cast<int>(threadIdx.x) + i * kWarp;
   };
   const auto rotates = [&](int i) { return pair_of(i) < p.rotary_dim / 2; };
-  // A lane with no channel or no head reads another one, which saves branches.
   unsigned columns[kChannels];
   bool exists[kChannels];
   TREADLE_UNROLLED (c, kChannels) {
     const ChannelPair pair(p, pair_of(c / 2));
-    const auto column = static_cast<int>(c % 2 == 0 ? pair.first : pair.second);
-    exists[c] = column < p.width;
-    columns[c] = exists[c] ? column : 0;
+    columns[c] = static_cast<unsigned>(c % 2 == 0 ? pair.first : pair.second);
+    exists[c] = static_cast<int>(columns[c]) < p.width;
   }
   WaitAndLaunchNext(overlap);
 
   float scales[kChannels], sums[kChannels] = {};
-  TREADLE_UNROLLED (c, kChannels)
+  TREADLE_UNROLLED (c, kChannels) {
+    const bool has_weight = side.weight && exists[c];
     scales[c] =
         p.weight_offset +
-        (side.weight ? LoadFloat(side.weight, columns[c] * side.weight.step)
-                     : 1.0F);
+        (has_weight ? LoadFloat(side.weight, columns[c] * side.weight.step)
+                    : 1.0F);
+  }
 #pragma unroll 1
   for (int64_t item = block * blockDim.y + threadIdx.y; item < side.count;
        item += side.blocks * blockDim.y) {
@@ -220,37 +212,34 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
     };
     Vector x_row = first_of(side.x), grad_row = first_of(side.in),
            out = first_of(side.out);
-    uint32_t x_bits[kHeads][kChannels], grad_bits[kHeads][kChannels];
+    LoadedFloat loaded_x[kHeads][kChannels], loaded_grad[kHeads][kChannels];
     TREADLE_UNROLLED (h, kHeads) {
       TREADLE_UNROLLED (c, kChannels) {
-        x_bits[h][c] = LoadBits(x_row, columns[c] * x_row.step);
-        grad_bits[h][c] = LoadBits(grad_row, columns[c] * grad_row.step);
+        loaded_x[h][c] = StartLoad(x_row, columns[c] * x_row.step, exists[c]);
+        loaded_grad[h][c] =
+            StartLoad(grad_row, columns[c] * grad_row.step, exists[c]);
       }
+      // The last head stands in for those that the group lacks.
       x_row = A::At(x_row, h + 1 < count ? side.x.head_stride : 0);
       grad_row = A::At(grad_row, h + 1 < count ? side.in.head_stride : 0);
     }
     const Vector cosines = A::At(p.cos, p.cos.Offset(batch, token, 0));
     const Vector sines = A::At(p.sin, p.sin.Offset(batch, token, 0));
-    uint32_t cos_bits[kPairs] = {}, sin_bits[kPairs] = {};
+    LoadedFloat cos[kPairs], sin[kPairs];
     TREADLE_UNROLLED (i, kPairs) {
-      if (!rotates(i)) continue;
-      cos_bits[i] = LoadBits(cosines, pair_of(i) * cosines.step);
-      sin_bits[i] = LoadBits(sines, pair_of(i) * sines.step);
+      cos[i] = StartLoad(cosines, pair_of(i) * cosines.step, rotates(i));
+      sin[i] = StartLoad(sines, pair_of(i) * sines.step, rotates(i));
     }
-    // Keeps all those loads in flight: nothing that uses one moves above it.
-    __syncwarp();
     float x[kHeads][kChannels], grad[kHeads][kChannels];
     TREADLE_UNROLLED (h, kHeads) {
       TREADLE_UNROLLED (c, kChannels) {
-        x[h][c] = exists[c] ? WidenBits(x_bits[h][c], x_row.dtype) : 0.0F;
-        grad[h][c] =
-            exists[c] ? WidenBits(grad_bits[h][c], grad_row.dtype) : 0.0F;
+        x[h][c] = loaded_x[h][c].Of(x_row);
+        grad[h][c] = loaded_grad[h][c].Of(grad_row);
       }
       TREADLE_UNROLLED (i, kPairs) {
         if (!rotates(i)) continue;
-        RotatePair(grad[h][2 * i], grad[h][2 * i + 1],
-                   WidenBits(cos_bits[i], cosines.dtype),
-                   -WidenBits(sin_bits[i], sines.dtype));
+        RotatePair(grad[h][2 * i], grad[h][2 * i + 1], cos[i].Of(cosines),
+                   -sin[i].Of(sines));
       }
     }
     float rstd[kHeads], mean[kHeads];
