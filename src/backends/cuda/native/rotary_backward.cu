@@ -186,18 +186,19 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
   bool exists[kChannels];
   TREADLE_UNROLLED (c, kChannels) {
     const ChannelPair pair(p, pair_of(c / 2));
-    columns[c] = static_cast<unsigned>(c % 2 == 0 ? pair.first : pair.second);
-    exists[c] = static_cast<int>(columns[c]) < p.width;
+    const auto column = static_cast<int>(c % 2 == 0 ? pair.first : pair.second);
+    exists[c] = column < p.width;
+    // Reading another channel takes fewer registers than skipping the load.
+    columns[c] = exists[c] ? column : 0;
   }
   WaitAndLaunchNext(overlap);
 
   float scales[kChannels], sums[kChannels] = {};
   TREADLE_UNROLLED (c, kChannels) {
-    const bool has_weight = side.weight && exists[c];
     scales[c] =
         p.weight_offset +
-        (has_weight ? LoadFloat(side.weight, columns[c] * side.weight.step)
-                    : 1.0F);
+        (side.weight ? LoadFloat(side.weight, columns[c] * side.weight.step)
+                     : 1.0F);
   }
 #pragma unroll 1
   for (int64_t item = block * blockDim.y + threadIdx.y; item < side.count;
@@ -215,9 +216,8 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
     LoadedFloat loaded_x[kHeads][kChannels], loaded_grad[kHeads][kChannels];
     TREADLE_UNROLLED (h, kHeads) {
       TREADLE_UNROLLED (c, kChannels) {
-        loaded_x[h][c] = StartLoad(x_row, columns[c] * x_row.step, exists[c]);
-        loaded_grad[h][c] =
-            StartLoad(grad_row, columns[c] * grad_row.step, exists[c]);
+        loaded_x[h][c] = StartLoad(x_row, columns[c] * x_row.step);
+        loaded_grad[h][c] = StartLoad(grad_row, columns[c] * grad_row.step);
       }
       // The last head stands in for those that the group lacks.
       x_row = A::At(x_row, h + 1 < count ? side.x.head_stride : 0);
@@ -233,8 +233,8 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
     float x[kHeads][kChannels], grad[kHeads][kChannels];
     TREADLE_UNROLLED (h, kHeads) {
       TREADLE_UNROLLED (c, kChannels) {
-        x[h][c] = loaded_x[h][c].Of(x_row);
-        grad[h][c] = loaded_grad[h][c].Of(grad_row);
+        x[h][c] = exists[c] ? loaded_x[h][c].Of(x_row) : 0.0F;
+        grad[h][c] = exists[c] ? loaded_grad[h][c].Of(grad_row) : 0.0F;
       }
       TREADLE_UNROLLED (i, kPairs) {
         if (!rotates(i)) continue;
