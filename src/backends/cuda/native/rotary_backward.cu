@@ -21,6 +21,7 @@ struct Side : RotarySide {
   Divider heads_of_token;
   int64_t count;  // Of groups of heads, which a team takes together.
   int blocks;
+  int64_t tokens_ahead;  // From one turn of a team to its next.
 };
 
 struct Params {
@@ -167,11 +168,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 constexpr int kMostPairs = 4;
 template <int kPairs>
 constexpr int kGroup = 2 * kMostPairs / kPairs;
-template <int kPairs>
-constexpr int kResidentPairBlocks = kPairs < kMostPairs ? 3 : 2;
 
 template <typename A, int kPairs>
-__global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     QkNormRotaryPairBackwardKernel(const __grid_constant__ Params p,
                                    Overlap overlap) {
   constexpr int kHeads = kGroup<kPairs>, kChannels = 2 * kPairs;
@@ -213,6 +212,19 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
     };
     Vector x_row = first_of(side.x), grad_row = first_of(side.in),
            out = first_of(side.out);
+    if (token + side.tokens_ahead < p.tokens_of_batch.divisor()) {
+      // A lane for each cache line.
+      const int head = threadIdx.x / kPairs,
+                column = threadIdx.x % kPairs * 2 * kWarp;
+      if (!A::kGeneral && head < count && column < p.width) {
+        PrefetchToL2(A::At(x_row, side.tokens_ahead * side.x.token_stride +
+                                      head * side.x.head_stride + column)
+                         .data);
+        PrefetchToL2(A::At(grad_row, side.tokens_ahead * side.in.token_stride +
+                                         head * side.in.head_stride + column)
+                         .data);
+      }
+    }
     LoadedFloat loaded_x[kHeads][kChannels], loaded_grad[kHeads][kChannels];
     TREADLE_UNROLLED (h, kHeads) {
       TREADLE_UNROLLED (c, kChannels) {
@@ -274,7 +286,7 @@ __global__ void __launch_bounds__(kThreads, kResidentPairBlocks<kPairs>)
 // How a kernel shares out the heads.
 struct Plan {
   Kernel<Params> kernel = nullptr;  // Null if no one kernel serves the call.
-  int lanes = kWarp, heads_of_group = 1, resident_blocks = kResidentBlocks;
+  int lanes = kWarp, heads_of_group = 1;
 };
 
 Plan PlanOf(const Problem& problem) {
@@ -296,12 +308,11 @@ Plan PlanOf(const Problem& problem) {
         if constexpr (A::kSingles) {
           if constexpr (A::kHalf) {
             if (p.head_size <= kMostPairs * kWarp) {
-              return {QkNormRotaryPairBackwardKernel<A, 2>, kWarp, kGroup<2>,
-                      kResidentPairBlocks<2>};
+              return {QkNormRotaryPairBackwardKernel<A, 2>, kWarp, kGroup<2>};
             }
           }
           return {QkNormRotaryPairBackwardKernel<A, kMostPairs>, kWarp,
-                  kGroup<kMostPairs>, kResidentPairBlocks<kMostPairs>};
+                  kGroup<kMostPairs>};
         }
         return {};
       });
@@ -310,8 +321,7 @@ Plan PlanOf(const Problem& problem) {
 Params FusedParams(const Problem& problem, const Plan& plan, void* workspace) {
   const RotaryProblem& p = problem.rotation;
   const int64_t teams = kThreads / plan.lanes;
-  const int64_t resident =
-      InfoOf(p.device.index).sm_count * plan.resident_blocks;
+  const int64_t resident = InfoOf(p.device.index).sm_count * kResidentBlocks;
   const auto side = [&](const RotarySide& given, const Heads& x) {
     const int64_t groups = CeilDiv(given.heads, plan.heads_of_group);
     const int64_t count = p.batch * p.tokens * groups;
@@ -320,8 +330,12 @@ Params FusedParams(const Problem& problem, const Plan& plan, void* workspace) {
             ? std::max<int64_t>(
                   resident * given.heads / (p.query.heads + p.key.heads), 1)
             : 0;
-    return Side{given, x, Divider(groups), count,
-                static_cast<int>(std::min(share, CeilDiv(count, teams)))};
+    return Side{given,
+                x,
+                Divider(groups),
+                count,
+                static_cast<int>(std::min(share, CeilDiv(count, teams))),
+                CeilDiv(share * teams, std::max<int64_t>(groups, 1))};
   };
   return {{side(p.query, problem.query), side(p.key, problem.key)},
           p.cos,
