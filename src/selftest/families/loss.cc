@@ -11,7 +11,6 @@ namespace {
 void DescribeTargets(Builder& b, const Shape& tokens, int64_t vocabulary) {
   const double ignored = b.Has("ignore_zero") ? 0 : -100;
   b.Set("ignore_index", ignored);
-  // What a wrong target does to the gradients is not specified.
   const bool spoiled = b.Has("out_of_range");
   b.call().out_of_range = spoiled && Product(tokens) > 0;
   const bool all_ignored = b.Has("all_ignored") && !spoiled;
@@ -191,6 +190,15 @@ TokenTerms SolveTokens(const Call& call, const std::vector<double>& weights) {
 
 void ExpectGradients(const Call& call, const std::string& prefix,
                      const Values& grad_logits) {
+  // What a wrong target does to the gradients is not specified.
+  if (call.out_of_range) {
+    for (const char* name : {"hidden", "weight", "bias"}) {
+      if (const Array* gradient = call.Find(prefix + name)) {
+        call.Expect(prefix + name, Values(gradient->count(), AnyValue()));
+      }
+    }
+    return;
+  }
   const Array& hidden = call["hidden"];
   const int64_t tokens = hidden.rows();
   const int64_t vocabulary = call["weight"].shape[0];
@@ -413,7 +421,7 @@ void AddLossFamilies(std::vector<Family>& families) {
       "none softcap int32,none scaled,softcap,ignore_zero,frozen_weight,"
       "frozen_hidden,all_ignored,confident,scaled f32_out,f32_weight,"
       "any_dtypes,raw bias in_place,bias frozen_weight frozen_hidden,"
-      "none bias smoothing z_loss softcap"));
+      "none bias smoothing z_loss softcap,out_of_range"));
   families.push_back(LossFamily(
       "linear_log_probs", DescribeLogProbs, SolveLogProbs,
       "temperature,bias,softcap int32,bias f32_bias softcap temperature,"
@@ -425,7 +433,8 @@ void AddLossFamilies(std::vector<Family>& families) {
       "bias f32_bias softcap temperature,ignore_zero,bias "
       "all_ignored,confident,"
       "scaled f32_out,bias tiny f32_out,frozen_weight,frozen_hidden,"
-      "bias frozen_weight frozen_hidden,f32_weight,bias any_dtypes"));
+      "bias frozen_weight frozen_hidden,f32_weight,bias any_dtypes,"
+      "out_of_range"));
 }
 
 const FamilyRegistration kLossFamilies(AddLossFamilies);

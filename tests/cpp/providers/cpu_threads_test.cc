@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <thread>
 
 #include "backends/cpu/cgroup.h"
@@ -20,6 +21,8 @@ std::vector<Case> ParallelCases() {
           {"causal_softmax", {2, 250, 260}, kF32},
           {"qk_norm_rotary_backward", {1, 100, 8, 4, 128}, kF32},
           {"linear", {1, 900, 512}, kBF16},
+          {"linear_quantized_backward", {70, 130, 256}, kF32},
+          {"embedding", {150, 1024}, kBF16},
           {"gemm", {70, 130, 200}, kF32},
           {"linear_cross_entropy", {130, 1100, 8}, kF32, Layout::kDense, "raw"},
           {"linear_log_probs", {330, 1100, 8}, kF32},
@@ -35,6 +38,11 @@ void RunBackwardsInTurn(void* state, int64_t count,
   auto* most = static_cast<int64_t*>(state);
   *most = std::max(*most, count);
   while (count > 0) task(closure, --count);
+}
+
+void RunInTurn(void* /*state*/, int64_t count, void (*task)(void*, int64_t),
+               void* closure) {
+  for (int64_t i = 0; i < count; ++i) task(closure, i);
 }
 
 void RunOnNewThreads(void* /*state*/, int64_t count,
@@ -69,6 +77,42 @@ TEST(CpuThreadsTest, HostsPoolMayRunTasksInAnyOrderOnAnyThreads) {
     EXPECT_EQ(execution.FindFault(), "");
     EXPECT_LE(most_tasks, 1);
   }
+}
+
+TEST(CpuThreadsTest, NoOperatorsBitsDependOnTheOrderOfItsTasks) {
+  std::vector<std::string> never_shared;
+  for (const std::string& op : AllOperators()) {
+    // `reference` uses one thread, and so does a copy.
+    if (AvailableProviders(op, DeviceType::kCpu).at(0) == "reference" ||
+        op == "copy")
+      continue;
+    const auto is_shared = [](const Case& c) {
+      Call call = Describe(c);
+      call.Materialize();
+      Execution execution(call, {});
+      int64_t most_tasks = 0;
+      Context context{.parallel_for = RunBackwardsInTurn,
+                      .parallel_for_state = &most_tasks,
+                      .thread_count = 7};
+      EXPECT_EQ(execution.Run(context).message(), "") << c.Name();
+      if (most_tasks <= 1) return false;
+      const std::vector<std::byte> backwards = execution.image();
+      for (const auto pool : {RunInTurn, RunOnNewThreads}) {
+        context.parallel_for = pool;
+        EXPECT_EQ(execution.Run(context).message(), "") << c.Name();
+        EXPECT_TRUE(execution.image() == backwards) << c.Name();
+      }
+      return true;
+    };
+    std::vector<Case> cases = PlainCases(op, 1 << 19);
+    std::ranges::copy_if(ParallelCases(), std::back_inserter(cases),
+                         [&](const Case& c) { return c.op == op; });
+    // The last are the largest.
+    if (std::none_of(cases.rbegin(), cases.rend(), is_shared)) {
+      never_shared.push_back(op);
+    }
+  }
+  EXPECT_THAT(never_shared, ::testing::IsEmpty());
 }
 
 // With more threads the forward takes fewer rows at once, and the backward

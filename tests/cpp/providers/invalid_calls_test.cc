@@ -2,6 +2,7 @@
 // message that names the operator, and write nothing.
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include "cpp/providers/support.h"
 
@@ -258,8 +259,8 @@ TEST_P(InvalidCallTest, DeviceThatDoesNotExist) {
 }
 
 TEST_P(ProviderTest, ShortWorkspaceIsAnError) {
-  for (const std::string& op : Implemented()) {
-    Victim victim(SmallCase(op), device());
+  for (const Case& c : AcceptedCasesAndThoseOfEveryTensor()) {
+    Victim victim(c, device());
     Execution& execution = victim.execution();
     Context with = context();
     size_t size = 0;
@@ -273,8 +274,8 @@ TEST_P(ProviderTest, ShortWorkspaceIsAnError) {
     with.workspace_size = size - 1;
     const Status status(
         treadle_call(execution.op(), &with, execution.args().data()));
-    EXPECT_EQ(status.code(), TREADLE_WORKSPACE_TOO_SMALL) << op;
-    EXPECT_THAT(status.message(), HasSubstr(op));
+    EXPECT_EQ(status.code(), TREADLE_WORKSPACE_TOO_SMALL) << c.Name();
+    EXPECT_THAT(status.message(), HasSubstr(c.op));
   }
 }
 
@@ -291,16 +292,39 @@ TEST_P(DeviceTest, StructFromALaterReleaseWorksWhileItsNewMembersAreZero) {
 }
 
 TEST_P(ProviderTest, IndexOutOfRangeIsAnErrorOnTheCpuAndNaNOnADevice) {
-  for (const std::string& op :
-       Implemented({"rotary_embedding", "rotary_embedding_backward",
-                    "embedding", "decode_attention", "linear_cross_entropy",
-                    "linear_log_probs", "write_cache", "paged_attention"})) {
+  for (const std::string& op : Implemented()) {
     for (const char* options : {"out_of_range", "out_of_range int32"}) {
       Case c = SmallCase(op);
       c.options = options;
+      if (!Describe(c).out_of_range) continue;
       for (c.seed = 0; c.seed < 6; ++c.seed) ExpectRight(c);
     }
   }
+}
+
+TEST(InvalidCallCoverageTest, EachTensorOfIndicesHasACaseOutOfRange) {
+  // These hold codes, seeds, counts or any bytes.
+  const std::set<std::string> others = {"weight",  "offsets", "seeds",
+                                        "top_ks",  "source0", "source1",
+                                        "source2", "source3"};
+  std::set<std::string> unspoilt;
+  for (const std::string& op : AllOperators()) {
+    if (std::ranges::any_of(AllCases(), [&](const Case& c) {
+          return c.quick && c.op == op && Describe(c).out_of_range;
+        })) {
+      continue;
+    }
+    for (const Case& c : CasesOfEveryTensor(op)) {
+      const Call call = Describe(c);
+      for (const auto& array : call.arrays()) {
+        if ((array->dtype == kI32 || array->dtype == kI64) &&
+            !IsWritten(call, *array) && !others.contains(array->field)) {
+          unspoilt.insert(op + "." + array->field);
+        }
+      }
+    }
+  }
+  EXPECT_THAT(unspoilt, ::testing::IsEmpty());
 }
 
 INSTANTIATE_TEST_SUITE_P(, InvalidCallTest, ::testing::ValuesIn(kDevices),

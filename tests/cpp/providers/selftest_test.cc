@@ -10,7 +10,8 @@
 namespace treadle::selftest {
 namespace {
 
-TEST(SelftestTest, CasesUseEveryMemberOfEveryOperator) {
+// Those that none of the quick cases gives, as "operator.member".
+std::set<std::string> UnusedMembers(const std::vector<Case>& cases) {
   std::set<std::string> unused;
   for (const std::string& op : AllOperators()) {
     for (size_t i = 0; const treadle_field* field = treadle_operator_field(
@@ -19,7 +20,7 @@ TEST(SelftestTest, CasesUseEveryMemberOfEveryOperator) {
       unused.insert(op + "." + field->name);
     }
   }
-  for (const Case& c : ListedCases()) {
+  for (const Case& c : cases) {
     if (!c.quick) continue;
     const Call call = Describe(c);
     for (size_t i = 0; const treadle_field* field = treadle_operator_field(
@@ -31,7 +32,16 @@ TEST(SelftestTest, CasesUseEveryMemberOfEveryOperator) {
       }
     }
   }
-  EXPECT_THAT(unused, ::testing::IsEmpty());
+  return unused;
+}
+
+TEST(SelftestTest, CasesUseEveryMemberOfEveryOperator) {
+  EXPECT_THAT(UnusedMembers(AllCases()), ::testing::IsEmpty());
+}
+
+TEST(SelftestTest, RandomCasesUseEveryMemberOfEveryOperator) {
+  EXPECT_THAT(UnusedMembers(RandomCases(100 * std::ssize(AllOperators()), 0)),
+              ::testing::IsEmpty());
 }
 
 TEST(SelftestTest, OracleExpectsEveryElementOfEveryOutput) {

@@ -2,7 +2,9 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <new>
@@ -13,6 +15,7 @@
 namespace {
 
 thread_local int64_t allocations = 0;
+std::atomic<int64_t> live_allocations = 0;
 
 }  // namespace
 
@@ -20,12 +23,16 @@ thread_local int64_t allocations = 0;
 #ifndef __SANITIZE_ADDRESS__
 void* operator new(size_t size) {
   ++allocations;
+  ++live_allocations;
   if (void* memory = std::malloc(size)) return memory;
   throw std::bad_alloc();
 }
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t /*size*/) noexcept {
+void operator delete(void* memory) noexcept {
+  if (memory != nullptr) --live_allocations;
   std::free(memory);
+}
+void operator delete(void* memory, size_t /*size*/) noexcept {
+  operator delete(memory);
 }
 #endif
 
@@ -38,9 +45,27 @@ bool SeesAllocations() {
   return allocations > before;
 }
 
+int64_t BytesInUse() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<int64_t>(heap.uordblks + heap.hblkhd);
+}
+
+// The least that `measure` grows in any of some rounds. A leak shows in each,
+// but a cache that fills, or a driver that loads a kernel, only in some.
+int64_t LeastGrowth(const std::function<void()>& round,
+                    const std::function<int64_t()>& measure) {
+  int64_t least = INT64_MAX;
+  for (int i = 0; i < 5; ++i) {
+    const int64_t before = measure();
+    round();
+    least = std::min(least, measure() - before);
+  }
+  return least;
+}
+
 TEST_P(ProviderTest, NewContentsAtOldAddressesGiveNewResults) {
-  for (const std::string& op : Implemented()) {
-    const Call call = Solved(SmallCase(op));
+  for (const Case& c : AcceptedCases()) {
+    const Call call = Solved(c);
     // The same layout, with each float tensor's values in reverse order.
     std::vector<std::byte> earlier = call.image();
     for (const auto& array : call.arrays()) {
@@ -57,7 +82,7 @@ TEST_P(ProviderTest, NewContentsAtOldAddressesGiveNewResults) {
     };
     if (Served(execution.Run(context(), use_earlier)) &&
         Served(execution.Run(context()))) {
-      EXPECT_EQ(execution.FindFault(), "") << op;
+      EXPECT_EQ(execution.FindFault(), "") << c.Name();
     }
   }
 }
@@ -78,31 +103,29 @@ TEST_P(ProviderTest, SeesWhatTheKernelJustBeforeWrote) {
             .message(),
         "");
   };
-  for (const std::string& op : Implemented()) {
-    for (const Case& c : CasesOfEveryTensor(op)) {
-      const Call call = Solved(c);
-      const int64_t bytes = std::ssize(call.image());
-      const std::vector<std::byte> zeros(bytes);
-      const DeviceMemory staged(device(), bytes);
-      ASSERT_TRUE(staged.Upload(0, call.image().data(), bytes).ok());
-      Execution execution(call, device());
-      // A first call may load its kernels, which waits for the device.
-      if (!Served(execution.Run(context()))) continue;
-      Served(execution.Run(context(), [&] {
-        EXPECT_TRUE(execution.memory().Upload(0, zeros.data(), bytes).ok());
-        copy(delay.data(), delay.data() + delay_bytes, delay_bytes);
-        copy(staged.data(), execution.memory().data(), bytes);
-      }));
-      EXPECT_EQ(execution.FindFault(), "") << c.Name();
-    }
+  for (const Case& c : AcceptedCasesAndThoseOfEveryTensor()) {
+    const Call call = Solved(c);
+    const int64_t bytes = std::ssize(call.image());
+    const std::vector<std::byte> zeros(bytes);
+    const DeviceMemory staged(device(), bytes);
+    ASSERT_TRUE(staged.Upload(0, call.image().data(), bytes).ok());
+    Execution execution(call, device());
+    // A first call may load its kernels, which waits for the device.
+    if (!Served(execution.Run(context()))) continue;
+    Served(execution.Run(context(), [&] {
+      EXPECT_TRUE(execution.memory().Upload(0, zeros.data(), bytes).ok());
+      copy(delay.data(), delay.data() + delay_bytes, delay_bytes);
+      copy(staged.data(), execution.memory().data(), bytes);
+    }));
+    EXPECT_EQ(execution.FindFault(), "") << c.Name();
   }
 }
 
 TEST_P(ProviderTest, ManyThreadsGiveOneThreadsBits) {
   std::deque<Call> calls;
   std::vector<std::vector<std::byte>> alone;
-  for (const std::string& op : Implemented()) {
-    Execution execution(calls.emplace_back(Solved(SmallCase(op))), device());
+  for (const Case& c : AcceptedCases()) {
+    Execution execution(calls.emplace_back(Solved(c)), device());
     alone.push_back(Served(execution.Run(context()))
                         ? execution.image()
                         : std::vector<std::byte>());
@@ -174,12 +197,11 @@ TEST_P(DeviceTest, MillionCallsOfChangingShapesLeaveMemoryFlat) {
                                             int64_t columns) {
     return Tensor(memory.data() + part * kPart, kBF16, {rows, columns}, where);
   };
-  const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
   Random random(0);
-  std::vector<size_t> tenths;
+  std::vector<int64_t> tenths;
   tenths.reserve(10);
   for (int i = 0; i < 1'000'000; ++i) {
-    if (i % 100'000 == 0) tenths.push_back(in_use());
+    if (i % 100'000 == 0) tenths.push_back(BytesInUse());
     // Most products have a new shape, so a cache without a bound keeps growing.
     const int64_t rows = random.Between(1, 4);
     const int64_t width = random.Between(4, 256);
@@ -202,8 +224,71 @@ TEST_P(DeviceTest, MillionCallsOfChangingShapesLeaveMemoryFlat) {
     if (status != TREADLE_OK) FAIL() << treadle_last_error();
   }
   // By half time a vendor has loaded its kernels and filled its own cache.
-  EXPECT_LT(in_use(), tenths[5] + (1 << 20))
+  EXPECT_LT(BytesInUse(), tenths[5] + (1 << 20))
       << ::testing::PrintToString(tenths);
+}
+
+TEST_P(ProviderTest, LongRunOfEachOperatorKeepsItsMemoryAndItsBits) {
+  if (!SeesAllocations()) GTEST_SKIP() << "the sanitizer owns the heap";
+  if (device().type == DeviceType::kAscend) {
+    GTEST_SKIP() << "its simulator is too slow";
+  }
+  constexpr int64_t kCallsPerRound = 40;
+  for (const Case& c : AcceptedCasesAndThoseOfEveryTensor()) {
+    SCOPED_TRACE(c.Name());
+    Call call = Describe(c);
+    call.Materialize();
+    Execution execution(call, device());
+    if (!Served(execution.Run(context()))) continue;
+    const std::vector<std::byte> first = execution.image();
+
+    // Each call finds in the workspace what the one before it left.
+    Context how = context();
+    const void* const args = execution.args().data();
+    ASSERT_EQ(
+        treadle_workspace_size(execution.op(), &how, args, &how.workspace_size),
+        TREADLE_OK);
+    const DeviceMemory workspace(device(), how.workspace_size + 1);
+    how.workspace = workspace.data() + 1;  // As odd as that of the first run.
+    const auto round = [&] {
+      for (int64_t i = 1; i < kCallsPerRound; ++i) {
+        ASSERT_EQ(Status(treadle_call(execution.op(), &how, args)).message(),
+                  "");
+      }
+      // Some operators update their inputs.
+      ASSERT_TRUE(execution.Restore().ok());
+      ASSERT_EQ(treadle_call(execution.op(), &how, args), TREADLE_OK);
+      ASSERT_TRUE(execution.ReadBack().ok());
+      EXPECT_TRUE(call.has_races || execution.image() == first);
+    };
+    // malloc's smallest block takes twice as much.
+    EXPECT_LT(LeastGrowth(round, BytesInUse), 16 * kCallsPerRound);
+  }
+}
+
+TEST(StateTest, NoOperatorKeepsAnythingForANewShape) {
+  if (!SeesAllocations()) GTEST_SKIP() << "the sanitizer owns operator new";
+  // A vendor's provider keeps its plans, up to a bound.
+  const treadle_policy_options options{.deny_vendors = "intel"};
+  Context context;
+  ASSERT_EQ(treadle_policy_get(&options, &context.policy), TREADLE_OK);
+  const std::vector<Case> cases =
+      RandomCases(30 * std::ssize(AllOperators()), 1);
+  for (const std::string& op : AllOperators()) {
+    auto next = cases.begin();
+    const auto round = [&] {
+      for (int i = 0; i < 6; ++i) {
+        next = std::ranges::find(next, cases.end(), op, &Case::op);
+        ASSERT_NE(next, cases.end());
+        Call call = Describe(*next++);
+        call.Materialize();
+        EXPECT_EQ(Execution(call, {}).Run(context).code(),
+                  call.out_of_range ? TREADLE_INVALID_ARGUMENT : TREADLE_OK);
+      }
+    };
+    EXPECT_LE(LeastGrowth(round, [] { return live_allocations.load(); }), 0)
+        << op;
+  }
 }
 
 TEST_P(DeviceTest, AGraphRunsItsCallsOnlyWhenItIsLaunched) {

@@ -1,18 +1,11 @@
 #include "cpp/providers/support.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <utility>
 
 namespace treadle::selftest {
-namespace {
-
-const std::vector<Case>& AllCases() {
-  static const std::vector<Case> cases = ListedCases();
-  return cases;
-}
-
-}  // namespace
 
 INSTANTIATE_TEST_SUITE_P(, DeviceTest, ::testing::ValuesIn(kDevices),
                          ::testing::PrintToStringParamName());
@@ -32,6 +25,27 @@ std::vector<std::string> AllOperators() {
     names.emplace_back(treadle_operator_name(op));
   }
   return names;
+}
+
+const std::vector<Case>& AllCases() {
+  static const std::vector<Case> cases = ListedCases();
+  return cases;
+}
+
+std::vector<Case> PlainCases(const std::string& op, int64_t most_elements) {
+  std::vector<Case> cases;
+  for (const Case& c : AllCases()) {
+    if (c.layout != Layout::kDense || c.op != op) continue;
+    if (c.options.find("in_place") != std::string::npos) continue;
+    const Call call = Describe(c);
+    const auto fits = [&](const auto& array) {
+      return array->count() > 0 && array->count() <= most_elements;
+    };
+    if (!call.out_of_range && std::ranges::all_of(call.arrays(), fits)) {
+      cases.push_back(c);
+    }
+  }
+  return cases;
 }
 
 Case SmallCase(const std::string& op, DataType dtype) {
@@ -115,6 +129,39 @@ std::vector<std::string> TargetTest::Implemented(
     }
   }
   return implemented;
+}
+
+std::vector<Case> TargetTest::AcceptedCases() {
+  const auto is_accepted = [](const Case& c) {
+    Call call = Describe(c);
+    call.Materialize();
+    Execution execution(call, device());
+    const Context how = context();
+    size_t size = 0;
+    // On the CPU the checks read the indices.
+    return execution.Restore().ok() &&
+           treadle_workspace_size(execution.op(), &how, execution.args().data(),
+                                  &size) != TREADLE_UNSUPPORTED;
+  };
+  std::vector<Case> accepted;
+  for (const std::string& op : Implemented()) {
+    if (const Case first = SmallCase(op); is_accepted(first)) {
+      accepted.push_back(first);
+      continue;
+    }
+    const std::vector<Case> others = PlainCases(op, 1 << 17);
+    const auto found = std::ranges::find_if(others, is_accepted);
+    if (found != others.end()) accepted.push_back(*found);
+  }
+  return accepted;
+}
+
+std::vector<Case> TargetTest::AcceptedCasesAndThoseOfEveryTensor() {
+  std::vector<Case> cases = AcceptedCases();
+  for (const std::string& op : Implemented()) {
+    std::ranges::copy(CasesOfEveryTensor(op), std::back_inserter(cases));
+  }
+  return cases;
 }
 
 bool TargetTest::Served(const Status& status) {

@@ -20,6 +20,10 @@ using ::testing::HasSubstr;
 using Numbers = std::vector<double>;
 
 std::vector<std::string> AllOperators();
+const std::vector<Case>& AllCases();
+// The operator's listed cases of separate, dense tensors, which are valid and
+// neither empty nor larger than `most_elements`.
+std::vector<Case> PlainCases(const std::string& op, int64_t most_elements);
 // The operator's first case: small, dense and with default flags.
 Case SmallCase(const std::string& op, DataType dtype = kBF16);
 // Small cases of separate, dense tensors that between them use every member.
@@ -83,6 +87,12 @@ class TargetTest : public ::testing::TestWithParam<Target> {
   // Those of the operators that the provider has.
   static std::vector<std::string> Implemented(
       const std::vector<std::string>& ops = AllOperators());
+
+  // For each operator of the provider, a small case that it accepts, if there
+  // is one. A tuned provider may refuse the operator's first.
+  static std::vector<Case> AcceptedCases();
+  // Those, and the cases of every tensor.
+  static std::vector<Case> AcceptedCasesAndThoseOfEveryTensor();
 
   // False for a forced provider's refusal. Any other error fails the test.
   bool Served(const Status& status);
