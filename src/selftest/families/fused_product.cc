@@ -205,7 +205,7 @@ void DescribeLinearList(Builder& b) {
     const int64_t width = own(first.back(), !are_gradients);
     Shape rows = Leading(first);
     if (are_gradients) {
-      rows = {own(Product(rows), true)};
+      rows.assign(1, own(Product(rows), true));
       b.call().Add("inputs", PlaceMatrix(b, b.Dtype(), rows[0], inner, true),
                    b.Uniform(-1, 1));
     } else if (i > 0 && b.Has("one_input")) {
