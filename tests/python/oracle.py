@@ -35,6 +35,10 @@ def assert_rounds_to(actual, expected, roundings=1):
     torch.testing.assert_close(actual.detach().cpu().double(), expected, rtol=half_ulp, atol=atol)
 
 
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def as_tuple(results):
     return tuple(r for r in results if r is not None) if isinstance(results, tuple) else (results,)
 
@@ -60,17 +64,24 @@ def run_python(code, timeout=300, **options):
 class Case:
     function: Callable
     formula: Callable
-    # The shapes of the inputs that get a gradient.
+    # The shapes of the inputs that have the call's dtype, and get any gradient.
     shapes: list
     # Makes the inputs that follow, and get none.
     constants: Callable = tuple
     # How many times a value is rounded to the inputs' dtype on its way to a result.
     roundings: int = 1
+    has_gradient: bool = True
 
     def inputs(self, device, dtype=torch.float32, requires_grad=False):
         variables = [torch.randn(shape).to(device, dtype) for shape in self.shapes]
         constants = [constant.to(device) for constant in self.constants()]
+        requires_grad = requires_grad and self.has_gradient
         return [variable.requires_grad_(requires_grad) for variable in variables] + constants
+
+    def results_and_gradients(self, inputs):
+        """Of copies, since some operators update an input."""
+        results = as_tuple(self.function(*[each.clone() for each in inputs]))
+        return results + gradients(results, inputs)
 
 
 def in_float64(tensors):
@@ -329,6 +340,8 @@ CASES = {
 def gradients(results, inputs):
     """The gradients of a weighted sum of the results. Every dtype holds the weights exactly."""
     results = [result for result in as_tuple(results) if result.requires_grad]
+    if not any(each.requires_grad for each in inputs):
+        return ()
     weights = [
         (torch.arange(result.numel()) * 5 % 13 / 4 - 1.25).view(result.shape).to(result)
         for result in results

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from oracle import CASES, cos_and_sin
+from every_operator import EVERY_CASE
+from oracle import assert_equal, cos_and_sin
 
 import treadle
 
@@ -239,22 +240,25 @@ def test_mixed_devices():
 
 
 # These cases compute on an input before they pass it on.
-INDIRECT = ("rotary_embedding-", "swiglu-alternating")
+INDIRECT = ("rotary_embedding-", "swiglu-alternating", "dequantize", "linear_fp8")
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(INDIRECT)])
-def test_any_argument_may_be_anything(name, requires_grad):
+@pytest.mark.parametrize("name", [name for name in EVERY_CASE if not name.startswith(INDIRECT)])
+def test_any_argument_may_be_anything(name, requires_grad, device):
     """Autograd's route allocates before the operator checks, and must not stumble first."""
-    inputs = CASES[name].inputs("cpu", requires_grad=requires_grad)
-    op = name.partition("-")[0]
+    case, op = EVERY_CASE[name], name.partition("-")[0]
+    inputs = case.inputs(device, requires_grad=requires_grad)
+    before = [each.clone() for each in inputs]
     for index, good in enumerate(inputs):
-        spoilt = [good.detach().to(torch.int8), good.new_zeros([3] * 9)]
+        wrong_dtype = torch.int16 if good.dtype == torch.int8 else torch.int8
+        spoilt = [good.new_zeros(good.shape, dtype=wrong_dtype), good.new_zeros([3] * 9)]
         if name != "rotary_embedding" or index > 1:  # That case allocates its outputs itself.
             spoilt += ["text", 1.5, [good]]
         for bad in spoilt:
-            with pytest.raises((TypeError, ValueError), match=f"^{op}: .*expected"):
-                CASES[name].function(*inputs[:index], bad, *inputs[index + 1 :])
+            with pytest.raises((TypeError, ValueError), match=f"^{op}(_backward)?: .*expected"):
+                case.function(*inputs[:index], bad, *inputs[index + 1 :])
+    assert_equal(inputs, before)
 
 
 def test_freed_storage_is_not_read(device):

@@ -11,10 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from every_operator import EVERY_CASE
+from oracle import as_tuple, assert_equal
 
 import treadle
 
 MIB = 2**20
+MOST_OBJECTS = 300
 
 
 class MallocInfo(ctypes.Structure):
@@ -59,7 +62,7 @@ def assert_flat(step, count, device, warm_up=None):
     before, after = run(range(warm_up)), run(range(warm_up, warm_up + count))
     host, objects, on_device = (new - old for old, new in zip(before, after, strict=True))
     assert host < 4 * MIB, "host memory grew"
-    assert objects < 300 and on_device <= 0
+    assert objects < MOST_OBJECTS and on_device <= 0
 
 
 @pytest.mark.parametrize(
@@ -91,6 +94,22 @@ def test_a_million_calls(device):
     treadle.reset_call_counts()
     assert_flat(four_calls, 250_000, device)
     assert sum(treadle.call_counts().values()) >= 1_000_000
+
+
+def test_every_operator_keeps_its_memory_and_its_bits(device):
+    cases = [case for name, case in EVERY_CASE.items() if "-" not in name]
+    calls = [(case, case.inputs(device, torch.bfloat16, True)) for case in cases]
+    first = [case.results_and_gradients(inputs) for case, inputs in calls]
+
+    def one_call_of_each(_):
+        for case, inputs in calls:
+            results = as_tuple(case.function(*[each.clone() for each in inputs]))
+            if roots := [each for each in results if each.requires_grad]:
+                torch.autograd.grad(roots, [each for each in inputs if each.requires_grad], roots)
+
+    # One object that an operator leaves at each call is then too many.
+    assert_flat(one_call_of_each, MOST_OBJECTS + 50, device)
+    assert_equal([case.results_and_gradients(inputs) for case, inputs in calls], first)
 
 
 def test_training_steps(device):

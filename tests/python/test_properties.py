@@ -6,11 +6,14 @@ import random
 import oracle
 import pytest
 import torch
+from attention_checks import assert_follows_formula, int32, random_heads
+from every_operator import EVERY_CASE, OTHER_CASES, int8_weight, paged_formula
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import CASES, FLOATS, as_tuple, assert_rounds_to, gradients, in_float64
 
 import treadle
+from treadle import _native
 from treadle.bench import formulas
 
 extents = st.integers(0, 3)
@@ -44,20 +47,32 @@ def variables(data, device, shapes, dtype=None):
     return [laid_out(data.draw, tensor).requires_grad_() for tensor in tensors]
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "projection" not in name])
+def test_the_cases_call_every_operator():
+    treadle.reset_call_counts()
+    for name, case in EVERY_CASE.items():
+        # The long runs leave out the variants.
+        if "-" not in name:
+            case.results_and_gradients(case.inputs("cpu", requires_grad=True))
+    called = {op for op, _, _ in treadle.call_counts()}
+    # It computes nothing, and only the benchmark calls it.
+    assert set(_native.operator_names()) - called == {"stream_probe"}
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY_CASE if "projection" not in name])
 @settings(max_examples=8)
 @given(st.data())
 def test_any_layout_of_each_input(name, device, data):
-    case = CASES[name]
+    case = EVERY_CASE[name]
     torch.manual_seed(0)
     # Equal rows in a head's weight, or equal keys, would make a gradient of only rounding errors.
     # Among equal logits, the formula of route takes any. Equal offsets leave no tokens.
-    may_broadcast = not name.startswith(
+    # Among the other cases some write their inputs, and some scale such errors up to FP8's range.
+    may_broadcast = name not in OTHER_CASES and not name.startswith(
         (*oracle.OVER_LOGITS, "attention", "route", "gated_delta_rule-packed")
     )
     inputs = [laid_out(data.draw, tensor, may_broadcast) for tensor in case.inputs(device)]
     for tensor in inputs[: len(case.shapes)]:
-        tensor.requires_grad_()
+        tensor.requires_grad_(case.has_gradient)
     if name == "rotary_embedding":  # Its outputs copy the inputs' layout, so need dense ones.
         inputs[:2] = [tensor.detach().contiguous().requires_grad_() for tensor in inputs[:2]]
     assert_follows(case.function, case.formula, inputs, case.roundings)
@@ -136,6 +151,73 @@ def test_the_loss_of_any_shape(device, data, rows, width, vocabulary):
         lambda *tensors: formulas.linear_cross_entropy(*tensors, **options),
         inputs,
     )
+
+
+@settings(max_examples=15)
+@given(st.lists(extents, min_size=1, max_size=3), st.integers(4, 20), st.integers(8, 300))
+def test_log_probabilities_of_any_shape(device, rows, width, vocabulary):
+    torch.manual_seed(0)
+    shapes = [*rows, width], [vocabulary, width]
+    inputs = [(torch.randn(shape) / 2).to(device).requires_grad_() for shape in shapes]
+    inputs.append(torch.randint(vocabulary, rows).to(device))
+    case = CASES["linear_log_probs"]
+    assert_follows(case.function, case.formula, inputs, case.roundings)
+
+
+@settings(max_examples=20)
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 140), st.integers(1, 140)),
+    st.sampled_from([(1, 1), (4, 2), (3, 1)]),
+    st.sampled_from([(8, 5), (40, 40), (64, 64), (128, 128)]),
+    dtypes,
+    st.booleans(),
+)
+def test_attention_of_any_shape(device, sizes, heads, head_sizes, dtype, causal):
+    torch.manual_seed(0)
+    batch, queries, keys = sizes
+    tensors = random_heads(device, dtype, (batch, queries), (batch, keys), heads, head_sizes)
+    leaves = [each.clone().requires_grad_() for each in tensors[:3]]
+    out = treadle.attention(*leaves, causal=causal)
+    actual = [out.detach(), *torch.autograd.grad(out, leaves, tensors[3])]
+    assert_follows_formula(actual, *tensors, causal=causal)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(1, 17), widths)
+def test_a_paged_cache_of_any_shape(device, lengths, page_size, width):
+    torch.manual_seed(0)
+    batch, pages = len(lengths), math.ceil(max(lengths) / page_size)
+    table = torch.randperm(batch * pages, dtype=torch.int32).view(batch, pages).to(device)
+    slots = (table[..., None] * page_size + torch.arange(page_size, device=device)).flatten()
+    new = torch.randn(2, len(slots), 2, width).to(device)
+    caches = new.new_zeros(2, batch * pages, page_size, 2, width)
+    treadle.write_cache(*new, *caches, slots)
+    assert torch.equal(caches.flatten(1, 2)[:, slots], new)
+    inputs = [torch.randn(batch, 6, width).to(device), *caches, table, int32(lengths, device)]
+    assert_follows(treadle.paged_attention, paged_formula, inputs)
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(1, 20), st.integers(1, 5), st.integers(1, 3), st.tuples(*[st.integers(8, 70)] * 2)
+)
+def test_experts_of_any_shape(device, tokens, count, choices, sizes):
+    torch.manual_seed(0)
+    width, inner = sizes
+    shapes = (tokens, width), (tokens, choices), (count, 2 * inner, width), (count, width, inner)
+    inputs = [(torch.randn(shape) / 4).to(device).requires_grad_() for shape in shapes]
+    inputs.insert(2, torch.randint(count, (tokens, choices)).to(device))
+    assert_follows(treadle.experts, formulas.experts, inputs, CASES["experts"].roundings)
+
+
+@settings(max_examples=20)
+@given(st.lists(extents, max_size=3), *[st.integers(8, 70)] * 2)
+def test_quantised_products_of_any_shape(device, rows, width, outputs):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(device).requires_grad_() for shape in ([*rows, width], outputs)]
+    inputs += [each.to(device) for each in int8_weight(outputs, width)]
+    case = OTHER_CASES["linear_quantized"]
+    assert_follows(case.function, case.formula, inputs)
 
 
 @given(st.data(), st.lists(st.integers(1, 3), max_size=3), widths, dtypes)

@@ -5,27 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from oracle import CASES, as_tuple, gradients, run_python
+from every_operator import EVERY_CASE
+from oracle import CASES, as_tuple, assert_equal, run_python
 
 import treadle
 
 
-def forward_and_backward(case, inputs):
-    results = as_tuple(case.function(*inputs))
-    return results + gradients(results, inputs)
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def test_many_threads_and_streams_give_the_bits_of_one(device):
-    inputs = {name: case.inputs(device, torch.bfloat16, True) for name, case in CASES.items()}
+    calls = [(case, case.inputs(device, torch.bfloat16, True)) for case in EVERY_CASE.values()]
     # Large enough to let go of the interpreter, and to need a workspace.
     x, weight = torch.randn(256, 512, device=device), torch.randn(96, 512, device=device)
 
     def work():
-        results = [forward_and_backward(case, inputs[name]) for name, case in CASES.items()]
+        results = [case.results_and_gradients(inputs) for case, inputs in calls]
         results += [treadle.linear(treadle.rms_norm(x, weight[i]), weight) for i in range(8)]
         return results
 
@@ -120,10 +112,10 @@ def test_tensors_on_another_gpu_than_the_current_one():
         pytest.skip("needs two CUDA devices")
     for case in CASES.values():
         inputs = case.inputs("cuda:1", requires_grad=True)
-        results = forward_and_backward(case, inputs)
+        results = case.results_and_gradients(inputs)
         assert torch.cuda.current_device() == 0
         with torch.cuda.device(1):
-            assert_equal(results, forward_and_backward(case, inputs))
+            assert_equal(results, case.results_and_gradients(inputs))
 
 
 FORK = """
