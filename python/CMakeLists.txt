@@ -1,6 +1,8 @@
 # Builds treadle._native, which is installed beside lib/.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# scikit-build-core names the stable ABI's component where pyproject.toml's wheel.py-api applies.
+find_package(Python 3.10 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 # Finds a package's folder without importing it.
 function(treadle_find_python_package module distribution result)
@@ -20,11 +22,13 @@ treadle_find_python_package(nanobind nanobind nanobind_folder)
 treadle_find_python_package(tvm_ffi apache-tvm-ffi tvm_ffi_folder)
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder}/cmake NO_DEFAULT_PATH)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN treadle
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN treadle
   binding/allocate.cc binding/call.cc binding/module.cc binding/operator.cc binding/signature.cc
   binding/tensor.cc binding/tensor_reader.cc binding/torch.cc)
 target_include_directories(_native SYSTEM PRIVATE ${tvm_ffi_folder}/include)
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+# A small call is mostly calls into Python, and more of them under the stable ABI.
+target_compile_options(_native PRIVATE -fno-plt)
 target_link_libraries(_native PRIVATE treadle treadle_internal ${CMAKE_DL_LIBS})
 treadle_export_only(_native PyInit__native)
 set_target_properties(_native PROPERTIES

@@ -100,16 +100,17 @@ nb::object EmptyIfUntraced(nb::handle like, nb::handle shape,
                            nb::handle dtype) {
   const Torch* torch = Torch::Find();
   auto layout = Describe(torch, like);
-  const bool is_listed =
-      PyTuple_Check(shape.ptr()) || PyList_Check(shape.ptr());
+  const bool is_tuple = PyTuple_Check(shape.ptr());
+  const bool is_listed = is_tuple || PyList_Check(shape.ptr());
   if (!layout || !is_listed || torch->IsTracing() ||
-      PySequence_Fast_GET_SIZE(shape.ptr()) > TREADLE_MAX_RANK) {
+      Py_SIZE(shape.ptr()) > TREADLE_MAX_RANK) {
     return nb::none();
   }
-  layout->ndim = static_cast<int32_t>(PySequence_Fast_GET_SIZE(shape.ptr()));
+  layout->ndim = static_cast<int32_t>(Py_SIZE(shape.ptr()));
   Extents extents;
   for (int axis = 0; axis < layout->ndim; ++axis) {
-    const nb::handle extent = PySequence_Fast_GET_ITEM(shape.ptr(), axis);
+    const nb::handle extent = is_tuple ? NB_TUPLE_GET_ITEM(shape.ptr(), axis)
+                                       : NB_LIST_GET_ITEM(shape.ptr(), axis);
     if (!nb::try_cast(extent, extents[axis], /*convert=*/false) ||
         extents[axis] <= 0)
       return nb::none();

@@ -21,7 +21,7 @@ constexpr uint64_t kLongCall = 1 << 15;
           argument.op, argument.name, object, expected);
   }
   Raise(PyExc_TypeError, "%s: %s is of type %s; expected %s", argument.op,
-        argument.name, Py_TYPE(object)->tp_name, expected);
+        argument.name, TypeName(object).c_str(), expected);
 }
 
 double RealOf(PyObject* object, const Argument& argument) {
@@ -139,7 +139,8 @@ nb::object Call::Results() const {
   nb::object results = Own(PyTuple_New(std::ssize(signature_.results())));
   Py_ssize_t count = 0;
   for (const Signature::Result& result : signature_.results()) {
-    PyTuple_SET_ITEM(results.ptr(), count++, Py_NewRef(values_[result.member]));
+    NB_TUPLE_SET_ITEM(results.ptr(), count++,
+                      Py_NewRef(values_[result.member]));
   }
   return results;
 }
@@ -153,7 +154,7 @@ void Call::RequireAllocator(const Argument& output) const {
   Raise(PyExc_TypeError,
         "%s: cannot allocate %s beside a %s; expected it to be given, or a "
         "torch, NumPy or CuPy array",
-        output.op, output.name, Py_TYPE(first_)->tp_name);
+        output.op, output.name, TypeName(first_).c_str());
 }
 
 const treadle_tensor* Call::TakeTensor(PyObject* object,
@@ -199,7 +200,7 @@ const treadle_tensor* const* Call::TakeList(PyObject* object,
   // One more, so that an empty list is not taken for an absent one.
   list.pointers.resize(length + 1);
   for (size_t i = 0; i < length; ++i) {
-    list.pointers[i] = TakeTensor(PyTuple_GET_ITEM(list.objects.ptr(), i),
+    list.pointers[i] = TakeTensor(NB_TUPLE_GET_ITEM(list.objects.ptr(), i),
                                   argument, false, &list.views[i]);
   }
   return list.pointers.data();
@@ -220,7 +221,7 @@ void Call::ForEachTensor(bool only_written, Visit visit) const {
     if (only_written && !list.is_written) continue;
     for (size_t i = 0; i < list.views.size(); ++i) {
       if (list.pointers[i] != nullptr) {
-        visit(PyTuple_GET_ITEM(list.objects.ptr(), i));
+        visit(NB_TUPLE_GET_ITEM(list.objects.ptr(), i));
       }
     }
   }
@@ -314,7 +315,7 @@ void Call::IncrementVersions() const {
   count = 0;
   ForEachTensor(true, [&](PyObject* tensor) {
     if (IsTorch(tensor)) {
-      PyTuple_SET_ITEM(tensors.ptr(), count++, Py_NewRef(tensor));
+      NB_TUPLE_SET_ITEM(tensors.ptr(), count++, Py_NewRef(tensor));
     }
   });
   torch_->IncrementVersions(tensors);

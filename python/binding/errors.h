@@ -22,6 +22,19 @@ template <typename... Values>
   throw nb::python_error();
 }
 
+// What CPython's own messages call the type. The stable ABI hides its tp_name.
+inline nb::str TypeName(nb::handle object) {
+  const nb::handle type = object.type();
+  const nb::str name(type.attr("__name__"));
+  if ((PyType_GetFlags(Py_TYPE(object.ptr())) & Py_TPFLAGS_HEAPTYPE) != 0) {
+    return name;
+  }
+  const nb::str module(type.attr("__module__"));
+  return module.equal(nb::str("builtins"))
+             ? name
+             : nb::str("{}.{}").format(module, name);
+}
+
 inline PyObject* ExceptionFor(treadle_status status) {
   switch (status) {
     case TREADLE_INVALID_ARGUMENT:
@@ -47,6 +60,15 @@ inline void Check(treadle_status status) {
 inline nb::object Own(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
+}
+
+// Unlike nanobind's call it counts no references, each of which is a call of a
+// function under the stable ABI.
+template <typename... Arguments>
+nb::object Apply(nb::handle function, const Arguments&... arguments) {
+  PyObject* const pointers[] = {nb::handle(arguments).ptr()...};
+  return Own(PyObject_Vectorcall(function.ptr(), pointers, sizeof...(arguments),
+                                 nullptr));
 }
 
 // Runs the body of a function that CPython calls directly.

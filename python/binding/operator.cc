@@ -103,7 +103,7 @@ void Delete(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   delete &SignatureOf(self);
   Py_XDECREF(reinterpret_cast<Operator*>(self)->through_torch);
-  type->tp_free(self);
+  PyObject_Free(self);
   Py_DECREF(type);
 }
 

@@ -116,16 +116,17 @@ void Signature::Bind(PyObject* const* arguments, size_t count,
   }
   SetDefaults(values);
   for (size_t i = 0; i < count; ++i) (*values)[positional_[i]] = arguments[i];
-  const Py_ssize_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
+  const Py_ssize_t named =
+      keywords != nullptr ? NB_TUPLE_GET_SIZE(keywords) : 0;
   for (Py_ssize_t i = 0; i < named; ++i) {
-    (*values)[IndexOf(PyTuple_GET_ITEM(keywords, i))] = arguments[count + i];
+    (*values)[IndexOf(NB_TUPLE_GET_ITEM(keywords, i))] = arguments[count + i];
   }
 }
 
 void Signature::Bind(PyObject* dict, Values* values) const {
   if (!PyDict_CheckExact(dict)) {
     Raise(PyExc_TypeError, "%s: the arguments are a %s; expected a dict", name_,
-          Py_TYPE(dict)->tp_name);
+          TypeName(dict).c_str());
   }
   SetDefaults(values);
   PyObject* name = nullptr;

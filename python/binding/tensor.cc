@@ -108,7 +108,7 @@ void Convert(const DLTensor& source, PyObject* object, const Argument& argument,
   nb::raise_from(cause, PyExc_TypeError,
                  "%s: %s is a %s that does not export its memory; expected a "
                  "strided tensor with storage",
-                 argument.op, argument.name, Py_TYPE(object)->tp_name);
+                 argument.op, argument.name, TypeName(object).c_str());
 }
 
 // The capsule is not consumed, so it frees the export when `held` lets it go.
@@ -117,11 +117,11 @@ void ViewCapsule(PyObject* object, const Argument& argument, Held* held,
   if (!nb::hasattr(object, "__dlpack__")) {
     Raise(PyExc_TypeError,
           "%s: %s is of type %s; expected a torch, NumPy or CuPy array",
-          argument.op, argument.name, Py_TYPE(object)->tp_name);
+          argument.op, argument.name, TypeName(object).c_str());
   }
   static PyObject* const exporter = ArrayHelper("export").release().ptr();
   try {
-    held->push_back(Own(PyObject_CallOneArg(exporter, object)));
+    held->push_back(Apply(exporter, object));
   } catch (nb::python_error& cause) {
     RaiseNotExported(cause, object, argument);
   }
@@ -191,7 +191,7 @@ void ViewTorch(PyObject* tensor, const Argument& argument, const Torch& torch,
                Held* held, treadle_tensor* view) {
   if (torch.IsWrapper(tensor)) {
     Raise(PyExc_TypeError, "%s: %s is a %s; expected a plain tensor",
-          argument.op, argument.name, Py_TYPE(tensor)->tp_name);
+          argument.op, argument.name, TypeName(tensor).c_str());
   }
   if (torch.reader().IsNegated(tensor)) {
     if (argument.is_written) {

@@ -20,8 +20,8 @@ nb::object Optional(nb::handle owner, const char* name) {
 nb::object TupleOf(const int64_t* values, int count) {
   nb::object tuple = Own(PyTuple_New(count));
   for (int i = 0; i < count; ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i,
-                     Own(PyLong_FromLongLong(values[i])).release().ptr());
+    NB_TUPLE_SET_ITEM(tuple.ptr(), i,
+                      Own(PyLong_FromLongLong(values[i])).release().ptr());
   }
   return tuple;
 }
@@ -99,7 +99,7 @@ bool Torch::IsTracing() const {
 int64_t Torch::ThreadCount() const { return Count(thread_count_); }
 
 void Torch::IncrementVersions(nb::handle tensors) const {
-  Own(PyObject_CallOneArg(increment_version_.ptr(), tensors.ptr()));
+  Apply(increment_version_, tensors);
 }
 
 nb::object Torch::Allocate(const DLTensor& layout, nb::handle like,
@@ -115,8 +115,8 @@ nb::object Torch::Allocate(const DLTensor& layout, nb::handle like,
   const nb::object chosen =
       dtype.is_none() ? nb::getattr(like, dtype_name_) : nb::borrow(dtype);
   if (allocate.is_none() || Py_TYPE(chosen.ptr()) != dtype_) return {};
-  return allocate(TupleOf(layout.shape, layout.ndim),
-                  TupleOf(layout.strides, layout.ndim), chosen);
+  return Apply(allocate, TupleOf(layout.shape, layout.ndim),
+               TupleOf(layout.strides, layout.ndim), chosen);
 }
 
 nb::object Torch::AllocateBytes(PyObject* like, size_t size) const {
