@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
-project(treadle VERSION 0.1.0 LANGUAGES C CXX)
+
+# The version is stated once, in pyproject.toml.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+file(STRINGS pyproject.toml version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(treadle VERSION ${version} LANGUAGES C CXX)
 
 include(CheckLanguage)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)

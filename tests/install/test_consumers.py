@@ -1,4 +1,5 @@
 import shlex
+from importlib.metadata import version
 
 import pytest
 from commands import ROOT, WARNINGS, build_project, prefix, run
@@ -35,7 +36,25 @@ def test_pkg_config(tmp_path, compiler, standard, source):
 
 
 def test_pkg_config_gives_the_version():
-    assert pkg_config("--modversion").strip() == treadle.__version__
+    assert pkg_config("--modversion").strip() == treadle.__version__ == version("treadle")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "is_found"),
+    [("0.1", True), ("0.2", True), ("0.2.0 EXACT", True), ("0.3", False), ("1", False)],
+)
+def test_find_package_serves_this_version_and_earlier_ones(tmp_path, wanted, is_found):
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.24)\nproject(consumer C)\n"
+        f"find_package(treadle {wanted} REQUIRED)\n"
+    )
+    command = ["cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix()}"]
+    output = run(*command, succeeds=is_found)
+    assert is_found or f"version: {treadle.__version__}" in output
+
+
+def test_the_library_has_the_name_that_programs_of_earlier_releases_ask_for():
+    assert "soname: [libtreadle.so]" in run("readelf", "--dynamic", prefix() / "lib/libtreadle.so")
 
 
 def test_every_c_header_stands_alone():
