@@ -30,6 +30,35 @@ Tensor Full(Sequence& s, std::initializer_list<int64_t> shape, DataType dtype,
   return full;
 }
 
+Tensor Counting(Sequence& s, int64_t count, DataType dtype, int64_t step) {
+  const Tensor numbers = s.Temporary({count}, dtype);
+  s.Call(aclnn::kArange, int64_t{0}, count * step, step, numbers);
+  return numbers;
+}
+
+Tensor SelectRows(Sequence& s, const Tensor& table, const Tensor& indices) {
+  Tensor like = table;
+  like.shape[0] = ElementCount(indices);
+  const Tensor rows = s.TemporaryLike(like, TypeOf(table));
+  s.Call(aclnn::kIndexSelect, table, 0, Reshape(indices, {like.shape[0]}),
+         rows);
+  return rows;
+}
+
+// The 950 is not documented to have Gather.
+Tensor SelectInRows(Sequence& s, const Tensor& x, const Tensor& columns) {
+  const int64_t rows = x.shape[0], width = x.shape[1];
+  const Tensor places = s.TemporaryLike(columns, DataType::kInt64);
+  s.Call(aclnn::kAdd, columns,
+         Reshape(Counting(s, rows, DataType::kInt64, width), {rows, 1}),
+         int64_t{1}, places);
+  const int64_t entry = ElementCount(x) / (rows * width);
+  Tensor like = x;
+  like.shape[1] = columns.shape[1];
+  return ReshapeLike(SelectRows(s, Reshape(x, {rows * width, entry}), places),
+                     like);
+}
+
 Tensor SumAlong(Sequence& s, const Tensor& a, int axis) {
   Tensor kept = a;
   kept.shape[axis] = 1;

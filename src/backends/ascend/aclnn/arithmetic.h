@@ -45,6 +45,17 @@ Tensor Shifted(Sequence& s, const Tensor& a, float number);
 Tensor Full(Sequence& s, std::initializer_list<int64_t> shape, DataType dtype,
             Scalar value);
 
+// The vector 0, step, 2 * step and so on.
+Tensor Counting(Sequence& s, int64_t count, DataType dtype, int64_t step = 1);
+
+// table[indices], for dense indices of any shape that are in range, as
+// [indices, the table's other axes].
+Tensor SelectRows(Sequence& s, const Tensor& table, const Tensor& indices);
+
+// [i, j] is x[i, columns[i, j]], for dense tensors and int64 columns that are
+// in range. An entry of x may itself be a vector.
+Tensor SelectInRows(Sequence& s, const Tensor& x, const Tensor& columns);
+
 // The sums of an f32 tensor along an axis, which is kept.
 Tensor SumAlong(Sequence& s, const Tensor& a, int axis);
 

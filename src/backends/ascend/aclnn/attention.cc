@@ -11,7 +11,6 @@
 #include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/attention_steps.h"
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/aclnn/sort.h"
 
 namespace treadle::ascend {
 namespace {

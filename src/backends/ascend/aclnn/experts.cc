@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/expert_rows.h"
 #include "backends/ascend/aclnn/product.h"
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/aclnn/sort.h"
 #include "treadle/ops/gated.h"
 
 namespace treadle::ascend {

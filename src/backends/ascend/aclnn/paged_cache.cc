@@ -10,7 +10,6 @@
 #include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/attention_steps.h"
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/aclnn/sort.h"
 #include "ops/paged.h"
 
 namespace treadle::ascend {

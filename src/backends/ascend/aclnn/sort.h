@@ -1,4 +1,4 @@
-// Sorts rows, and picks their elements.
+// Sorts rows.
 #ifndef TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
 #define TREADLE_BACKENDS_ASCEND_ACLNN_SORT_H_
 
@@ -23,17 +23,6 @@ struct SortedRows {
 // dense f32, since the 910 sorts integers on its CPU. CANN does not say where a
 // NaN goes, nor whether -0 equals 0.
 SortedRows SortRows(Sequence& s, const Tensor& keys, Order order);
-
-// The vector 0, step, 2 * step and so on.
-Tensor Counting(Sequence& s, int64_t count, DataType dtype, int64_t step = 1);
-
-// table[indices], for dense indices of any shape that are in range, as
-// [indices, the table's other axes].
-Tensor SelectRows(Sequence& s, const Tensor& table, const Tensor& indices);
-
-// [i, j] is x[i, columns[i, j]], for dense tensors and int64 columns that are
-// in range. An entry of x may itself be a vector.
-Tensor SelectInRows(Sequence& s, const Tensor& x, const Tensor& columns);
 
 }  // namespace treadle::ascend
 
