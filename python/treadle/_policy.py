@@ -2,15 +2,17 @@
 
 import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from treadle import _native
 
 Names: TypeAlias = str | Iterable[str]
 PerOp: TypeAlias = str | Mapping[str, Names]
+_Arguments = ParamSpec("_Arguments")
+_Answer = TypeVar("_Answer")
 
 
 class _Thread(threading.local):
@@ -74,8 +76,23 @@ def _handle(options: str) -> int:
     return _native.get_policy(*members[:6])
 
 
+def cached_per_policy(function: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answer]:
+    """Like `lru_cache`, for a function whose result also depends on the policy in force."""
+
+    @lru_cache(maxsize=1024)
+    def cached(_of_thread: str | None, _of_process: str | None, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    @wraps(function)
+    def under_policy(*args: Any, **kwargs: Any) -> Any:
+        return cached(thread.policy, process_policy, *args, **kwargs)
+
+    vars(under_policy)["cache_clear"] = cached.cache_clear
+    return under_policy
+
+
 def is_batch_invariant() -> bool:
-    """Of the policy in force, which may be the environment's."""
+    """Whether the policy in force, which may be the environment's, asks for it."""
     return _native.policy_for_gradients() != 0
 
 

@@ -546,8 +546,8 @@ def test_by_default_ours_runs_only_where_it_is_faster(
     dtype, width, has_16_bit_products, device, monkeypatch, request
 ):
     monkeypatch.setattr(tuning, "is_emulated_dtype", lambda _: not has_16_bit_products)
-    tuning._ask_providers.cache_clear()
-    request.addfinalizer(tuning._ask_providers.cache_clear)
+    tuning.why_slow.cache_clear()
+    request.addfinalizer(tuning.why_slow.cache_clear)
     if device == "cuda":
         packed = (dtype, width) == (torch.bfloat16, 64)
         plain = packed and is_hopper(device)

@@ -28,6 +28,7 @@ from treadle._patch.recomputation import as_in_forward
 from treadle._patch.tuning import most_tuned_tokens
 from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._torch.plain import is_plain_tensor
+from treadle._torch.tensors import dtype_name
 
 _MODULE = "transformers.integrations.moe"
 # These compute the same, from the options that a class gives transformers' decorator.
@@ -160,7 +161,7 @@ def most_tokens_of(module: Module, cls: Any) -> float:
         raise UnknownFormError(block)
     down = block["down"]
     if kernels_for(down) is None or not (most := _most_tokens(block)):
-        kind = str(down.dtype).removeprefix("torch.")
+        kind = dtype_name(down.dtype)
         raise UnknownFormError(
             f"no provider is tuned for its {kind} products on {down.device.type}"
         )

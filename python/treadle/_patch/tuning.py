@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -16,6 +15,7 @@ from treadle._patch.joined_heads import Sizes
 from treadle._patch.projections import is_emulated_dtype
 from treadle._patch.states import last_inputs
 from treadle._providers import Explanation, explain, fit_of
+from treadle._torch.tensors import dtype_name
 
 _SAMPLE_TOKENS = 256
 # Up to this many tokens to an expert, reading its weights is all the work.
@@ -46,17 +46,18 @@ def _objection(explanation: Explanation, lags: Callable[[str], bool] = lambda _:
     return "sdpa may be faster for a plain batch" if lags(provider) else ""
 
 
-@functools.lru_cache(maxsize=256)
-def _ask_providers(
-    policies: object,
+@torch.compiler.assume_constant_result
+@_policy.cached_per_policy
+def why_slow(
     device: torch.device,
     dtype: torch.dtype,
     key_width: int,
     value_width: int,
-    has_cap: bool,
-    sinks_dtype: torch.dtype | None,
-    suits_sdpa: bool,
+    has_cap: bool = False,
+    sinks_dtype: torch.dtype | None = None,
+    suits_sdpa: bool = False,
 ) -> str:
+    """Why our attention should not run, or "". `suits_sdpa` says that `sdpa` is at its best."""
     # Selective checkpointing and other modes must not see tensors that only a first call makes.
     with _disable_current_modes():
         heads = (1, _SAMPLE_TOKENS, 1)
@@ -85,30 +86,13 @@ def _ask_providers(
     # The backward counts with gradients off too, where the bits must be the same.
     objection = _objection(forward, lags) or _objection(backward, lags)
     size = key_width if key_width == value_width else f"{key_width} and {value_width}"
-    kind = f"{str(dtype).removeprefix('torch.')} heads of {size} on {device.type}"
+    kind = f"{dtype_name(dtype)} heads of {size} on {device.type}"
     return objection and f"{objection} with {kind}"
 
 
 @torch.compiler.assume_constant_result
-def why_slow(
-    device: torch.device,
-    dtype: torch.dtype,
-    key_width: int,
-    value_width: int,
-    has_cap: bool = False,
-    sinks_dtype: torch.dtype | None = None,
-    suits_sdpa: bool = False,
-) -> str:
-    """Empty if our attention should run. `suits_sdpa` says that `sdpa` would be at its best."""
-    policies = (_policy.thread.policy, _policy.process_policy)
-    return _ask_providers(
-        policies, device, dtype, key_width, value_width, has_cap, sinks_dtype, suits_sdpa
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _ask_about_experts(
-    policies: object,
+@_policy.cached_per_policy
+def most_tuned_tokens(
     device: torch.device,
     dtype: torch.dtype,
     width: int,
@@ -116,6 +100,8 @@ def _ask_about_experts(
     is_transposed: bool,
     activation: str,
 ) -> float:
+    """The mean number of tokens to an expert up to which our `experts` should run."""
+
     def weight(outputs: int, inputs: int) -> torch.Tensor:
         x = torch.empty((1, outputs, inputs), dtype=dtype, device=device)
         return x.view(1, inputs, outputs).mT if is_transposed else x
@@ -129,20 +115,6 @@ def _ask_about_experts(
             if not _objection(explanation):
                 return most
     return 0
-
-
-@torch.compiler.assume_constant_result
-def most_tuned_tokens(
-    device: torch.device,
-    dtype: torch.dtype,
-    width: int,
-    inner: int,
-    is_transposed: bool,
-    activation: str,
-) -> float:
-    """The mean number of tokens to an expert up to which our `experts` should run."""
-    policies = (_policy.thread.policy, _policy.process_policy)
-    return _ask_about_experts(policies, device, dtype, width, inner, is_transposed, activation)
 
 
 def _explain_delta_rule(
@@ -170,27 +142,8 @@ def _explain_delta_rule(
         yield explain(backward, **rule, grad_out=out, **grads, normalize_qk=True)
 
 
-@functools.lru_cache(maxsize=256)
-def _ask_about_delta_rule(
-    policies: object,
-    device: torch.device,
-    dtype: torch.dtype,
-    weight_dtype: torch.dtype,
-    sizes: Sizes,
-    taps: int,
-    is_step: bool,
-) -> str:
-    with _disable_current_modes():
-        channels, length = sum(sizes.channels), 1 if is_step else _SAMPLE_TOKENS
-        qkv = torch.empty((1, length, channels), dtype=dtype, device=device)
-        weight = qkv.new_empty((channels, taps), dtype=weight_dtype)
-        explanations = _explain_delta_rule(qkv, weight, sizes, is_step)
-        objection = next(filter(None, map(_objection, explanations)), "")
-    kind = f"{str(dtype).removeprefix('torch.')} heads of {sizes.key_width} by {sizes.value_width}"
-    return objection and f"{objection} with {kind} and {taps} taps on {device.type}"
-
-
 @torch.compiler.assume_constant_result
+@_policy.cached_per_policy
 def why_delta_rule_is_slow(
     device: torch.device,
     dtype: torch.dtype,
@@ -200,7 +153,13 @@ def why_delta_rule_is_slow(
     taps: int,
     is_step: bool,
 ) -> str:
-    """Empty if our convolution and delta rule should run. A step is one token with a cache."""
-    policies = (_policy.thread.policy, _policy.process_policy)
+    """Why our convolution and delta rule should not run, or "". A step is one cached token."""
     sizes = Sizes(1, 1, key_width, value_width)
-    return _ask_about_delta_rule(policies, device, dtype, weight_dtype, sizes, taps, is_step)
+    with _disable_current_modes():
+        channels, length = sum(sizes.channels), 1 if is_step else _SAMPLE_TOKENS
+        qkv = torch.empty((1, length, channels), dtype=dtype, device=device)
+        weight = qkv.new_empty((channels, taps), dtype=weight_dtype)
+        explanations = _explain_delta_rule(qkv, weight, sizes, is_step)
+        objection = next(filter(None, map(_objection, explanations)), "")
+    kind = f"{dtype_name(dtype)} heads of {key_width} by {value_width}"
+    return objection and f"{objection} with {kind} and {taps} taps on {device.type}"

@@ -244,9 +244,8 @@ def weight_gradient(grad: Scaled, x: Tensor, weight: Tensor) -> Tensor:
     return weight_gradients(grad, cast_input(x, plain=False, transposed=True)[1], [weight])[0]
 
 
-@functools.lru_cache(maxsize=64)
-def _why_no_fp8(device: torch.device, policies: object) -> str:
-    """`policies` is only a key."""
+@_policy.cached_per_policy
+def _why_no_fp8(device: torch.device) -> str:
     if device.type not in ("cpu", "cuda"):
         return f"Treadle has no FP8 products on {device.type}"
     with _disable_current_modes():
@@ -265,7 +264,7 @@ def _why_no_fp8(device: torch.device, policies: object) -> str:
 
 def require_fp8(device: torch.device) -> None:
     """A policy may name a CPU provider, to study the numbers. A slow GPU one would be a trap."""
-    reason = _why_no_fp8(device, (_policy.thread.policy, _policy.process_policy))
+    reason = _why_no_fp8(device)
     if reason:
         raise UnsupportedError(
             f"patch: fp8=True needs a Hopper GPU and cuBLAS 12.9 or later, but {reason}"

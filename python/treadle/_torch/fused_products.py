@@ -1,6 +1,5 @@
 """The fused products, for plain tensors outside autograd, and where they beat torch's products."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,41 +15,38 @@ _GATED_LINEAR, _GATE_UP_GRADIENTS = Operator("gated_linear"), Operator("gate_up_
 _LINEAR_SUM, _LINEAR_LIST = Operator("linear_sum"), Operator("linear_list")
 # With fewer, the tiles of a fused kernel seldom fill a GPU.
 _LEAST_ROWS = 512
-# Up to these, decoding has kernels of its own: on any GPU, and on Hopper.
+# Decoding has kernels of its own up to the first count on any GPU, and the second on Hopper.
 FEW_ROWS, _SHORT_ROWS = 8, 128
-_MOST_REMEMBERED_SUMS = 1024
-_prefers_linear_sum: dict[tuple[object, ...], bool] = {}
 
 
-@functools.lru_cache(maxsize=64)
-def _fuses_on(device: torch.device, policies: object) -> bool:
-    """`policies` is only a key. One that chooses other providers for the steps must see them."""
-    products = [name for name in providers("linear", device) if name != "hopper"]
-    has_defaults = products[:2] == ["native", "cublas"]
-    return has_defaults and all(providers(op, device)[:1] == ["native"] for op in GATED_OPERATORS)
+@_policy.cached_per_policy
+def _providers_on(device: torch.device) -> tuple[bool, bool]:
+    """Whether `hopper` leads the products, and whether the unfused steps have their defaults.
 
-
-@functools.lru_cache(maxsize=64)
-def _has_hopper(device: torch.device, policies: object) -> bool:
+    Fusing would hide those steps from other providers that a policy has chosen for them.
+    """
+    products = providers("linear", device)
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and providers("linear", device)[:1] == ["hopper"]
+    has_defaults = [name for name in products if name != "hopper"][:2] == ["native", "cublas"]
+    has_defaults &= all(providers(op, device)[:1] == ["native"] for op in GATED_OPERATORS)
+    return is_hopper and products[:1] == ["hopper"], has_defaults
 
 
 def fuses(x: Tensor, cast_to: torch.dtype | None = None, decodes: bool = False) -> bool:
-    """Whether products of x should be these. The library still decides each call by its shapes.
+    """Whether to use the fused products on x. The library still decides each call by its shapes.
 
-    `decodes` says that the caller's also suit few rows.
+    `decodes` says that the caller's products also have kernels for few rows.
     """
     if not x.is_cuda or (cast_to or x.dtype) not in (torch.bfloat16, torch.float16):
         return False
-    key = x.device, (_policy.thread.policy, _policy.process_policy)
+    has_hopper, has_defaults = _providers_on(x.device)
     if _policy.is_batch_invariant():
-        return _has_hopper(*key)
+        return has_hopper
     count, width = x.numel(), x.shape[-1]
     if decodes and count <= FEW_ROWS * width:
-        return _fuses_on(*key)
+        return has_defaults
     is_short = decodes and count <= _SHORT_ROWS * width
-    return (is_short or count >= _LEAST_ROWS * width) and _has_hopper(*key) and _fuses_on(*key)
+    return (is_short or count >= _LEAST_ROWS * width) and has_hopper and has_defaults
 
 
 def has_short_kernel(x: Tensor) -> bool:
@@ -58,18 +54,20 @@ def has_short_kernel(x: Tensor) -> bool:
     return x.numel() <= _SHORT_ROWS * x.shape[-1] and fuses(x, decodes=True)
 
 
+@_policy.cached_per_policy
+def _answer_for(*_: object) -> list[bool]:
+    """A list for the caller to fill, since the cache must not keep the tensors themselves."""
+    return []
+
+
 def prefers_linear_sum(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """Only Hopper's kernel beats torch: the composite rounds less, and is up to a tenth slower."""
     layouts = [(each.shape, each.stride(), each.data_ptr() % 16) for each in (*inputs, *weights)]
-    key = (inputs[0].device, _policy.thread.policy, _policy.process_policy, *layouts)
-    known = _prefers_linear_sum.get(key)
-    if known is None:
-        if len(_prefers_linear_sum) >= _MOST_REMEMBERED_SUMS:
-            _prefers_linear_sum.clear()
+    answer = _answer_for(inputs[0].device, *layouts)
+    if not answer:
         choice = explain(_LINEAR_SUM, inputs, weights, empty_for_linear(inputs[0], weights[0]))
-        known = choice.provider == "hopper" or fit_of(choice).is_named_by_policy
-        _prefers_linear_sum[key] = known
-    return known
+        answer.append(choice.provider == "hopper" or fit_of(choice).is_named_by_policy)
+    return answer[0]
 
 
 def gated_linear(
@@ -112,7 +110,7 @@ def sum_in_torch(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
 
 
 def shared_input_gradient(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    """The same, by `linear_sum` where that is faster."""
+    """As `sum_in_torch`, but by `linear_sum` where that is faster."""
     transposed = [weight.t() for weight in weights]
     if not prefers_linear_sum(grads, transposed):
         return sum_in_torch(grads, weights)

@@ -23,6 +23,10 @@ def detached(tensor: Any) -> Any:
     return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def as_rows(tensor: Tensor) -> Tensor:
     """As a matrix, whose rows lie along the last axis."""
     return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
