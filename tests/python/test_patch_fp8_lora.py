@@ -21,8 +21,8 @@ from lora_models import adapt, first_layer
 from tiny_models import LAYERS, assert_near, counted_calls, make_ids, make_model, row_of
 
 import treadle
-from treadle._patch.fp8_joined import project_in_fp8
 from treadle._patch.fp8_products import read_layers
+from treadle._patch.fp8_projections import project_in_fp8
 
 BF16, F32 = torch.bfloat16, torch.float32
 

@@ -28,7 +28,7 @@ from tiny_models import (
 from transformers.models.qwen3 import modeling_qwen3
 
 import treadle
-from treadle._patch import generation, graph_plan, graphs
+from treadle._patch import generation, graph_caches, graph_plan, graphs
 
 GREEDY = {"max_new_tokens": 8, "do_sample": False}
 WITH_LOGITS = {**GREEDY, "return_dict_in_generate": True, "output_logits": True}
@@ -292,7 +292,7 @@ def test_a_hook_sees_every_step(device, captures):
     with model.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1)):
         model.generate(ids, **GREEDY)
         assert len(calls) == 8 and "has a hook" in reason_of(model)
-    assert not graphs.DECODERS[model].idle
+    assert not graph_caches.DECODERS[model].idle
 
 
 @pytest.mark.parametrize(
@@ -362,7 +362,7 @@ def test_one_cache_serves_plain_and_padded_batches_up_to_its_last_token(device, 
     for padding in ((0, 0), (0, 3), (0, 0), (2, 7)):
         options = {"attention_mask": left_padded(ids, padding), "max_new_tokens": 10}
         assert_generates_alike(model, stock, ids, min_new_tokens=10, **options)
-    (decoder,) = graphs.DECODERS[model].idle
+    (decoder,) = graph_caches.DECODERS[model].idle
     assert (decoder.capacity, len(captures)) == (32, 3)
 
 
@@ -370,10 +370,10 @@ def test_what_is_kept_is_bounded(device, captures, monkeypatch):
     model = pair("Qwen3", device)[1]
     for batch in range(1, 7):
         model.generate(make_ids(device, batch), max_new_tokens=2)
-    assert [each.batch for each in graphs.DECODERS[model].idle] == [3, 4, 5, 6]
+    assert [each.batch for each in graph_caches.DECODERS[model].idle] == [3, 4, 5, 6]
     monkeypatch.setattr(graphs, "memory_of", lambda _: (1 << 30, 100))
     model.generate(make_ids(device), max_new_tokens=2)
-    assert not graphs.DECODERS[model].idle
+    assert not graph_caches.DECODERS[model].idle
 
 
 @pytest.mark.parametrize(
@@ -384,7 +384,7 @@ def test_the_cache_is_freed(device, captures, action):
         pytest.skip("the stand-in for a graph holds the model")
     model = pair("Qwen3", device)[1]
     model.generate(make_ids(device), **GREEDY)
-    keys = weakref.ref(graphs.DECODERS[model].idle[0].layers[0][0])
+    keys = weakref.ref(graph_caches.DECODERS[model].idle[0].layers[0][0])
     if action is None:
         del model
         gc.collect()

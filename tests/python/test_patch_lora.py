@@ -26,7 +26,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
 from treadle._patch import lora
-from treadle._patch.joined import project_with_lora
+from treadle._patch.lora_projections import project_with_lora
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 PROJECTIONS = 7 * LAYERS

@@ -147,8 +147,9 @@ def any_attention(device="cpu"):
 def fuse_at_any_size(monkeypatch):
     """Patched models then call the fused products on every device, as on Hopper they do."""
     for module in (
+        "_patch.fused_mlp",
         "_patch.halves",
-        "_patch.joined",
+        "_patch.lora_projections",
         "_patch.projections",
         "_torch.gated_projection",
     ):

@@ -1,7 +1,7 @@
 """Attention over whole sequences, and over a cache in pages."""
 
 from treadle._arrays import Array, empty_for_attention, empty_per_head
-from treadle._ops.upstream import with_dense_rows
+from treadle._ops.gradient_layout import with_dense_rows
 from treadle._record import Record, Result, like, optional_gradient, shaped
 from treadle._routing import define
 

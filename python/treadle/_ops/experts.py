@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle._arrays import Array, DType, empty, shape_of
 from treadle._ops.gated import silu_options
-from treadle._ops.upstream import with_dense_rows
+from treadle._ops.gradient_layout import with_dense_rows
 from treadle._quantized.weight import QuantizedWeight
 from treadle._record import (
     Record,

@@ -1,7 +1,7 @@
 """The layers that carry a state from token to token."""
 
 from treadle._arrays import Array, empty, shape_of
-from treadle._ops.upstream import with_dense_rows
+from treadle._ops.gradient_layout import with_dense_rows
 from treadle._record import Record, Result, dense_like, optional_gradient
 from treadle._routing import define
 

@@ -14,15 +14,15 @@ from treadle._patch.classes import can_change_class, set_class, stock_class
 from treadle._patch.forms import Role
 from treadle._patch.fp8_linear import Fp8Linear
 from treadle._patch.fp8_plan import check_devices
+from treadle._patch.graph_caches import drop_decoders
 from treadle._patch.graph_plan import GRAPHS_OPTION
-from treadle._patch.graphs import drop_decoders
 from treadle._patch.head import FUSED_LOSS_OPTION, OUTPUT_PATH
 from treadle._patch.norms import FOLLOWS_FP8
 from treadle._patch.plan import Plan, plans_for
 from treadle._patch.recognition import declare as register_form
 from treadle._patch.reporting import Report, report_on
-from treadle._patch.tables import TABLE_LAYOUT
-from treadle._patch.trunks import ATTENTIONS, IS_HYBRID
+from treadle._patch.rotary_tables import TABLE_LAYOUT
+from treadle._patch.trunk_call import ATTENTIONS, IS_HYBRID
 
 __all__ = ["patch", "register_form", "report", "unpatch"]
 

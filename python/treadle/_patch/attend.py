@@ -16,7 +16,7 @@ from torch import Tensor
 from treadle import _policy
 from treadle._native import AUTOGRAD, Operator, empty_for_attention, empty_per_head, route
 from treadle._ops.attention import attention
-from treadle._patch.functions import begin_backward, caller_of
+from treadle._patch.autograd import begin_backward, caller_of
 from treadle._patch.npu import is_npu, where_served
 from treadle._torch.functional import Context
 from treadle._torch.operators import OPERATORS

@@ -25,8 +25,8 @@ from treadle._patch.recognition import (
     rotations_called_by,
 )
 from treadle._patch.registry import Registry
+from treadle._patch.rotary_tables import TABLE_LAYOUT
 from treadle._patch.rotations import make_rotation, takes_tables
-from treadle._patch.tables import TABLE_LAYOUT
 
 # The attribute of a patched class that holds its Steps.
 STEPS = "_treadle_steps"

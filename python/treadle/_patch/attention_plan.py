@@ -13,7 +13,7 @@ from treadle._patch.classes import stock_class
 from treadle._patch.fingerprint import UnreadableError, tree_of
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.registry import Registry, calls_registry
-from treadle._patch.trunks import takes_place_of
+from treadle._patch.trunk_call import takes_place_of
 from treadle._patch.tuning import why_slow
 from treadle._quantized.layer import weights_of
 
@@ -53,7 +53,7 @@ def _only_passes_mask_on(function: Any) -> bool:
 
 
 def attentions_under(trunk: Module) -> tuple[tuple[str, int, int], ...]:
-    """The value of `trunks.ATTENTIONS`."""
+    """What the trunk keeps in its attribute ATTENTIONS."""
     kinds = {
         (_forward_of(each), _widths(each)) for each in trunk.modules() if is_causal_attention(each)
     }

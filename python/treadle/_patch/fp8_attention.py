@@ -11,10 +11,10 @@ from torch import Tensor
 
 from treadle._native import Operator, empty_like
 from treadle._patch.attend import attend_directly, attention_gradients, run_attention
+from treadle._patch.autograd import backward_of, begin_backward, caller_of
 from treadle._patch.fp8_inputs import KEPT, Norm, cast_input, input_gradients, transposed_input
 from treadle._patch.fp8_norm_gradients import ask_for_gradient, gradient_in_fp8
 from treadle._patch.fp8_products import Gradients, Layers, Readout
-from treadle._patch.functions import backward_of, begin_backward, caller_of
 from treadle._patch.kernels import promote
 from treadle._patch.llama_heads import Rotation, by_token, rotate, rotation_gradients
 from treadle._torch import fp8

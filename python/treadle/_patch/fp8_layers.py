@@ -15,9 +15,10 @@ from treadle._patch.attention import STEPS
 from treadle._patch.bypass import bypassed
 from treadle._patch.fp8_attention import AttendAndProject, heads_in_fp8
 from treadle._patch.fp8_inputs import Norm
-from treadle._patch.fp8_joined import add_projection_in_fp8, mlp_in_fp8, project_in_fp8
 from treadle._patch.fp8_linear import suits_fp8
+from treadle._patch.fp8_mlp import mlp_in_fp8
 from treadle._patch.fp8_products import read_layers
+from treadle._patch.fp8_projections import add_projection_in_fp8, project_in_fp8
 from treadle._patch.kernels import Kernels, autocast_dtype, kernels_for
 from treadle._patch.llama_heads import llama_rotation
 from treadle._patch.mlps import gated_parts

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle import _policy
 from treadle._native import Operator, empty_like
-from treadle._patch.functions import backward_of
+from treadle._patch.autograd import backward_of
 from treadle._torch import fp8
 from treadle._torch.fp8 import Cast, Wanted
 from treadle._torch.functional import Context, bare_apply

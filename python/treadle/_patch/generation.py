@@ -16,8 +16,9 @@ from treadle import _policy
 from treadle._native import UnsupportedError
 from treadle._patch import graphs, states
 from treadle._patch.decoding import NotServedError
+from treadle._patch.graph_caches import DECODERS, Decoders, drop_decoders
 from treadle._patch.graph_plan import PRIMITIVES, linear_attention_indices, signature_of
-from treadle._patch.graphs import DECODERS, Decoders, Graph, drop_decoders
+from treadle._patch.graphs import Graph
 from treadle._patch.masks import spans_of
 
 _CACHE_KEYWORDS = ("cache", "past_key_values")

@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 
 from treadle import _policy
 from treadle._native import Operator, empty_for_linear, empty_like, empty_per_row
-from treadle._patch.functions import begin_backward, caller_of
+from treadle._patch.autograd import begin_backward, caller_of
 from treadle._patch.llama_heads import rotate, rotation_gradients
 from treadle._patch.norms import HeadNorm
 from treadle._patch.projections import shared_input_gradients, split_heads

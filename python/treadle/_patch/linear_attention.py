@@ -14,6 +14,12 @@ from treadle._ops.linear_attention import MOST_TAPS, MOST_WIDTH, causal_conv1d, 
 from treadle._patch import states
 from treadle._patch.bypass import is_untraced
 from treadle._patch.decoding import STEP, NotServedError
+from treadle._patch.delta_rule import (
+    Sizes,
+    Ungroup,
+    delta_rule_directly,
+    delta_rule_through_torch,
+)
 from treadle._patch.documents import (
     DOCUMENTS,
     INDICES,
@@ -24,12 +30,6 @@ from treadle._patch.documents import (
 )
 from treadle._patch.forms import GatedDelta
 from treadle._patch.gates import sigmoid, softplus
-from treadle._patch.joined_heads import (
-    Sizes,
-    Ungroup,
-    delta_rule_directly,
-    delta_rule_through_torch,
-)
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.projections import child, project
 from treadle._patch.recognition import Known

@@ -12,8 +12,8 @@ from torch.nn import Module
 
 from treadle._patch import forms
 from treadle._patch.bypass import bypassed, fusable_parameters, need_not_call
-from treadle._patch.fp8_joined import mlp_in_fp8
-from treadle._patch.joined import fused_mlp
+from treadle._patch.fp8_mlp import mlp_in_fp8
+from treadle._patch.fused_mlp import fused_mlp
 from treadle._patch.kernels import Kernels, are_alike, kernels_for
 from treadle._patch.lora import runs_in_fp8
 from treadle._patch.projections import child, project, takes_over

@@ -32,8 +32,8 @@ from treadle._patch.recognition import (
     recognize,
     role_by_name,
 )
-from treadle._patch.tables import TABLE_LAYOUT, layout_for
-from treadle._patch.trunks import ATTENTIONS, IS_HYBRID
+from treadle._patch.rotary_tables import TABLE_LAYOUT, layout_for
+from treadle._patch.trunk_call import ATTENTIONS, IS_HYBRID
 from treadle._quantized.experts_layer import QuantizedExperts
 from treadle._torch.plain import can_bypass
 

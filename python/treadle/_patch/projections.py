@@ -13,11 +13,11 @@ from treadle import _policy
 from treadle._native import DIRECT, is_autocasting, route
 from treadle._ops import product
 from treadle._patch.bypass import fusable_parameters
-from treadle._patch.fp8_joined import project_in_fp8
 from treadle._patch.fp8_products import read_layers
-from treadle._patch.joined import project_with_lora
+from treadle._patch.fp8_projections import project_in_fp8
 from treadle._patch.kernels import Kernels, autocast_dtype
 from treadle._patch.lora import has_lora
+from treadle._patch.lora_projections import project_with_lora
 from treadle._torch.functional import Context, bare_apply
 from treadle._torch.fused_products import (
     FEW_ROWS,

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from treadle import _policy
 from treadle._native import Operator
 from treadle._ops.experts import experts
-from treadle._patch.joined_heads import Sizes
+from treadle._patch.delta_rule import Sizes
 from treadle._patch.projections import is_emulated_dtype
 from treadle._patch.states import last_inputs
 from treadle._providers import Explanation, explain, fit_of

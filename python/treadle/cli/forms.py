@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         release = f"transformers {import_module('transformers').__version__}"
-        from treadle._patch.changes import changes, examples
+        from treadle._patch.changed_forms import changes, examples
     except ImportError as error:
         print(f"treadle forms: it needs torch and transformers: {error}", file=sys.stderr)
         return 2

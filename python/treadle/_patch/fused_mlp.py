@@ -1,6 +1,6 @@
-"""One autograd function for projections with LoRA, and one for a whole gated MLP.
+"""One autograd function for a whole gated MLP, by the fused products, with any LoRA adapters.
 
-Like the halves of a layer, they also run with gradients off, and then give the same bits.
+It also runs with gradients off, and then gives the same bits.
 """
 
 from __future__ import annotations
@@ -14,67 +14,21 @@ from torch.nn import Module
 
 from treadle import _policy
 from treadle._native import empty_like
-from treadle._patch.functions import backward_of, caller_of, saved_tensors
+from treadle._patch.autograd import backward_of, caller_of, saved_tensors
 from treadle._patch.kernels import autocast_dtype
-from treadle._patch.lora import read_all, runs_in_fp8
+from treadle._patch.lora import read_all
+from treadle._patch.projection_fields import (
+    FIELD_COUNT,
+    autocast_fields,
+    field_gradients,
+    from_fields,
+    to_fields,
+)
 from treadle._patch.shared_input import Factors, Projection, SharedInput
 from treadle._torch.activations import activate, activation_gradients
 from treadle._torch.functional import Context
 from treadle._torch.fused_products import fuses, gate_up_gradients, gated_linear
 from treadle._torch.tensors import autocast
-
-_FIELDS = len(Projection._fields)
-
-
-def _projections(fields: Sequence[Any]) -> list[Projection]:
-    return [Projection(*fields[i : i + _FIELDS]) for i in range(0, len(fields), _FIELDS)]
-
-
-def _flat(projections: Sequence[Projection]) -> list[Any]:
-    return [field for each in projections for field in each]
-
-
-def _gradients(
-    shared: SharedInput,
-    factors: Factors,
-    grads: Sequence[Tensor],
-    needs: Sequence[Projection],
-    leading: Sequence[int] | None,
-) -> tuple[Tensor | None, list[Tensor | None]]:
-    """Those of the input, if its leading axes are given, and of the projections' fields."""
-    grad_reduced = grad_x = None
-    if leading is not None or any(need.lora_a for need in needs):
-        grad_reduced = shared.reduced_gradient(factors, grads)
-    if leading is not None:
-        grad_x = shared.input_gradient(factors, grads, grad_reduced, leading)
-    return grad_x, _flat(shared.parameter_gradients(factors, grads, grad_reduced, needs))
-
-
-class _Projections(torch.autograd.Function):
-    """`fields` are those of each projection."""
-
-    @staticmethod
-    def forward(ctx: Context, x: Tensor, shared: SharedInput, *fields: Any) -> tuple[Tensor, ...]:
-        projections = _projections(fields)
-        factors = shared.factors(x, projections)
-        outputs = shared.outputs(factors, projections, x.shape[:-1])
-        if ctx is not None:
-            ctx.shared, ctx.policy = shared, _policy.thread.policy
-            needs = _projections(ctx.needs_input_grad[2:])
-            ctx.save_for_backward(*shared.kept(factors, needs).flat())
-            if not ctx.needs_input_grad[0]:
-                pairs = zip(outputs, needs, strict=True)
-                ctx.mark_non_differentiable(*(out for out, need in pairs if not any(need)))
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Context, *given: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, _, *needs = ctx.needs_input_grad
-        factors = Factors.from_flat(saved_tensors(ctx, ctx.policy))
-        with backward_of("linear_sum", ctx.policy, given) as grads, _policy.for_gradients():
-            leading = given[0].shape[:-1] if for_x else None
-            grad_x, of_fields = _gradients(ctx.shared, factors, grads, _projections(needs), leading)
-        return grad_x, None, *of_fields
 
 
 def _gated(
@@ -98,7 +52,7 @@ class _GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, activation: str, *fields: Any) -> Tensor:
-        *gate_and_up, down = _projections(fields)
+        *gate_and_up, down = from_fields(fields)
         takes_over = _policy.is_batch_invariant()
         first = SharedInput(gate_and_up, fuses=True, takes_over=takes_over)
         second = SharedInput([down], fuses=True, takes_over=takes_over)
@@ -109,7 +63,7 @@ class _GatedMlp(torch.autograd.Function):
         if keeps:
             ctx.shared, ctx.activation = (first, second), activation
             ctx.policy = _policy.thread.policy
-            needs = _projections(ctx.needs_input_grad[2:])
+            needs = from_fields(ctx.needs_input_grad[2:])
             kept = first.kept(of_x, needs[:2]).flat()
             ctx.first_count = len(kept)
             # The backward computes hidden again.
@@ -120,7 +74,7 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         for_x, _, *flags = ctx.needs_input_grad
-        needs, for_gate_up = _projections(flags), for_x or any(flags[: 2 * _FIELDS])
+        needs, for_gate_up = from_fields(flags), for_x or any(flags[: 2 * FIELD_COUNT])
         (first, second), count = ctx.shared, ctx.first_count
         gate, up, *saved = saved_tensors(ctx, ctx.policy)
         with backward_of("linear_sum", ctx.policy, (grad_out,)) as grads, _policy.for_gradients():
@@ -141,35 +95,18 @@ class _GatedMlp(torch.autograd.Function):
                     grads[0], of_hidden.weights[0], gate, up, ctx.activation, recomputes, **lora
                 )
             of_hidden = of_hidden._replace(x=hidden)
-            of_down = _flat(second.parameter_gradients(of_hidden, grads, grad_reduced, needs[2:]))
+            of_down = to_fields(
+                second.parameter_gradients(of_hidden, grads, grad_reduced, needs[2:])
+            )
             del hidden, of_hidden
             if not for_gate_up:
-                return None, None, *[None] * (2 * _FIELDS), *of_down
+                return None, None, *[None] * (2 * FIELD_COUNT), *of_down
             leading = grad_out.shape[:-1] if for_x else None
-            grad_x, of_gate_up = _gradients(first, of_x, gate_up_grads, needs[:2], leading)
+            grad_x, of_gate_up = field_gradients(first, of_x, gate_up_grads, needs[:2], leading)
         return grad_x, None, *of_gate_up, *of_down
 
 
-_project, _gated_mlp = caller_of(_Projections), caller_of(_GatedMlp)
-
-
-def _fields(projections: Sequence[Projection]) -> list[Any]:
-    """The adapters are cast as they are joined, so their gradients are not rounded."""
-    return [field for each in projections for field in (*autocast(*each[:2]), *each[2:])]
-
-
-def project_with_lora(
-    x: Tensor, linears: Sequence[Module], takes_over: bool
-) -> Sequence[Tensor] | None:
-    """Applies each layer to x, unless one of them must be called or they run in FP8."""
-    if torch.compiler.is_compiling() or runs_in_fp8(linears[0], x):
-        return None
-    is_fusing = fuses(x, autocast_dtype(x))
-    projections = read_all(linears, x, is_fusing)
-    if projections is None:
-        return None
-    shared = SharedInput(projections, fuses=is_fusing, takes_over=takes_over)
-    return _project(*autocast(x), shared, *_fields(projections))
+_gated_mlp = caller_of(_GatedMlp)
 
 
 def fused_mlp(x: Tensor, linears: Sequence[Module], activation: str) -> Tensor | None:
@@ -182,4 +119,4 @@ def fused_mlp(x: Tensor, linears: Sequence[Module], activation: str) -> Tensor |
     gate, up, _ = projections
     if gate.bias is not None or up.bias is not None or gate.weight.shape != up.weight.shape:
         return None
-    return _gated_mlp(*autocast(x), activation, *_fields(projections))
+    return _gated_mlp(*autocast(x), activation, *autocast_fields(projections))

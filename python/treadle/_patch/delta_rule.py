@@ -15,7 +15,7 @@ from treadle import _policy
 from treadle._arrays import refuse_batched
 from treadle._native import Operator
 from treadle._ops.linear_attention import gated_delta_rule
-from treadle._patch.functions import begin_backward, caller_of, saved_tensors
+from treadle._patch.autograd import begin_backward, caller_of, saved_tensors
 from treadle._torch.functional import Context
 
 _RULE, _RULE_BACKWARD = Operator("gated_delta_rule"), Operator("gated_delta_rule_backward")
