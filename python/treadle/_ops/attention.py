@@ -2,6 +2,7 @@
 
 from treadle._arrays import Array, empty_for_attention, empty_per_head
 from treadle._ops.gradient_layout import with_dense_rows
+from treadle._ops.zero_options import refuse_zeros
 from treadle._record import Record, Result, like, optional_gradient, shaped
 from treadle._routing import define
 
@@ -39,14 +40,6 @@ _PAGED_ATTENTION = define(
         schema_types=_BOUNDS,
     )
 )
-
-
-def _refuse_zeros(op: str, **options: float | None) -> None:
-    """To the struct, 0 means that the option is not given."""
-    for name, value in options.items():
-        if value == 0:
-            expected = "another number" if name == "scale" else "more than 0"
-            raise ValueError(f"{op}: {name} is 0; expected {expected}, or None")
 
 
 def attention(
@@ -91,7 +84,7 @@ def attention(
         host_query_starts, host_key_starts: The same offsets on the CPU. An NPU needs them.
     """
     if scale == 0 or window == 0 or softcap == 0:
-        _refuse_zeros("attention", scale=scale, window=window, softcap=softcap)
+        refuse_zeros("attention", scale=scale, window=window, softcap=softcap)
     return _ATTENTION()(
         query=query,
         key=key,
@@ -176,7 +169,7 @@ def paged_attention(
         host_lengths, host_query_starts: The same values on the CPU. An NPU needs them.
     """
     if scale == 0 or window == 0 or softcap == 0:
-        _refuse_zeros("paged_attention", scale=scale, window=window, softcap=softcap)
+        refuse_zeros("paged_attention", scale=scale, window=window, softcap=softcap)
     return _PAGED_ATTENTION()(
         query=query,
         key_cache=key_cache,

@@ -1,6 +1,7 @@
 """Attention for one new token, over a cache. It has no gradient."""
 
 from treadle._arrays import Array
+from treadle._ops.zero_options import refuse_zeros
 from treadle._record import Record, like
 from treadle._routing import define
 
@@ -31,7 +32,7 @@ def decode_attention(
         host_lengths: The same lengths on the CPU. An NPU needs them.
     """
     if scale == 0:
-        raise ValueError("decode_attention: scale is 0; expected another number, or None")
+        refuse_zeros("decode_attention", scale=scale)
     return _DECODE_ATTENTION()(
         query=query,
         key=key,

@@ -2,6 +2,7 @@
 
 from treadle._arrays import Array, empty, shape_of
 from treadle._ops.gradient_layout import with_dense_rows
+from treadle._ops.zero_options import refuse_zeros
 from treadle._record import Record, Result, dense_like, optional_gradient
 from treadle._routing import define
 
@@ -99,7 +100,7 @@ def gated_delta_rule(
         state_out: Takes the new state. It may be `state`.
     """
     if scale == 0:
-        raise ValueError("gated_delta_rule: scale is 0; expected another number, or None")
+        refuse_zeros("gated_delta_rule", scale=scale)
     out, state_out = _DELTA_RULE()(
         query=query,
         key=key,

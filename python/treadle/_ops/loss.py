@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from treadle._arrays import Array, empty, is_torch, shape_of
+from treadle._ops.zero_options import refuse_zeros
 from treadle._record import Arguments, Extra, Record, Result, needs_grad
 from treadle._routing import define
 
@@ -46,7 +47,7 @@ def _per_token(dtype: str, hidden: Array) -> Array:
 
 def _softcap_member(op: str, softcap: float | None) -> float:
     if softcap == 0:
-        raise ValueError(f"{op}: softcap is 0; expected more than 0, or None")
+        refuse_zeros(op, softcap=softcap)
     return softcap or 0.0
 
 

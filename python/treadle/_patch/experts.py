@@ -23,7 +23,14 @@ from treadle._patch.mlps import (
     known_activations,
 )
 from treadle._patch.parallel import wrapped_forwards
-from treadle._patch.recognition import EXPERT_GATE, Known, UnknownFormError, is_from, recognize
+from treadle._patch.recognition import (
+    EXPERT_GATE,
+    Known,
+    UnknownFormError,
+    has_own_forward,
+    is_from,
+    recognize,
+)
 from treadle._patch.recomputation import as_in_forward
 from treadle._patch.tuning import most_tuned_tokens
 from treadle._quantized.experts_layer import QuantizedExperts
@@ -40,7 +47,7 @@ _INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 _WEIGHTS = {"gate_up": "gate_up_proj", "down": "down_proj"}
 _BIASES = {"gate_up_bias": "gate_up_proj_bias", "down_bias": "down_proj_bias"}
 
-# Takes what `getattr` does.
+# Reads a module's tensor. It takes the arguments of `getattr`.
 Reader = Callable[[Any, str, None], Any]
 
 
@@ -120,8 +127,7 @@ def fixed_options_of(module: Any, stock: Any) -> dict[str, Any]:
     known = recognize(stock)
     if not (isinstance(known.form, ExpertGate) and _is_decorated(stock)):
         raise UnknownFormError("its forward is not a known form")
-    # accelerate's forward calls the class's.
-    if "forward" in vars(module) and "_old_forward" not in vars(module):
+    if has_own_forward(module):
         raise UnknownFormError("it runs in parallel, or has a forward of its own")
     name = module.config._experts_implementation
     function = sys.modules[_MODULE].ALL_EXPERTS_FUNCTIONS.get(name)
@@ -150,7 +156,7 @@ def _most_tokens(block: dict[str, Any]) -> float:
 
 
 def most_tokens_of(module: Module, cls: Any) -> float:
-    """The same for a module of this patched class. Raises UnknownFormError if there are none."""
+    """`_most_tokens` of a module of this patched class. Raises UnknownFormError in place of 0."""
     if isinstance(module, QuantizedExperts):
         return torch.inf
     if getattr(cls, OUR_FORWARD, None) is None:
@@ -171,7 +177,7 @@ def most_tokens_of(module: Module, cls: Any) -> float:
 
 
 def make_experts_forward(stock: Any, known: Known) -> Callable[..., Tensor] | None:
-    """None if the class has a forward of its own."""
+    """Returns None if the class has a forward of its own, and does not ask the registry."""
     if not _is_decorated(stock):
         return None
     activations, stock_forward = known_activations(), stock.forward

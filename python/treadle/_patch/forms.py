@@ -6,6 +6,9 @@ import enum
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+# What a config may call SiLU.
+SILU_NAMES = ("silu", "swish")
+
 
 class Role(enum.Enum):
     NORM = "norm"

@@ -15,7 +15,7 @@ from treadle._patch.bypass import KNOWN_AS, ROTATIONS
 from treadle._patch.decoding import NotServedError
 from treadle._patch.experts import most_tokens_of
 from treadle._patch.forms import Role
-from treadle._patch.recognition import UnknownFormError, role_by_name
+from treadle._patch.recognition import UnknownFormError, is_transformers_hook, role_by_name
 from treadle._patch.tuning import FEW_TOKENS
 from treadle._torch.plain import PLAIN_TYPES
 
@@ -32,7 +32,7 @@ _TRUSTED = (
     "peft.utils.",
     "treadle.",
 )
-# Qwen-VL replaces the last in each call. A step gets its effect in its positions.
+# Qwen-VL sets `rope_deltas` anew in each call, but it reaches a step only through its positions.
 _UNWATCHED = frozenset(vars(Module())) - {"training"} | {"rope_deltas"}
 PRIMITIVES = (bool, int, float, str, type(None))
 
@@ -83,9 +83,8 @@ def linear_attention_indices(model: Any) -> set[int]:
 def _check_instance(module: Module, is_root: bool) -> None:
     own = module.__dict__
     for hooks in (own["_forward_hooks"], own["_forward_pre_hooks"]):
-        # transformers' own record outputs, and do nothing unless those are asked for.
         for hook in hooks.values() if hooks else ():
-            if not getattr(hook, "__module__", "").startswith("transformers."):
+            if not is_transformers_hook(hook):
                 raise NotServedError(f"a {type(module).__name__} has a hook")
     # accelerate wraps the root's forward for mixed precision, and ours runs within that.
     is_wrapped = "forward" in own and not (is_root and "_original_forward" in own)
@@ -134,16 +133,12 @@ def signature_of(model: Any) -> list[Any]:
             signature.append(_frozen(tensor))
         if hasattr(config := own.get("config"), "__dict__"):
             configs[id(config)] = config
-        modules += filter(_is_given, own["_modules"].values())
+        modules += [child for child in own["_modules"].values() if child is not None]
     return [signature, codes, [_frozen(vars(config)) for config in configs.values()]]
 
 
-def _is_given(child: Module | None) -> bool:
-    return child is not None
-
-
 def _settings(device: torch.device) -> tuple[Any, ...]:
-    """Those outside the model."""
+    """What a graph depends on outside the model."""
     return (
         device,
         torch.get_device_module(device).current_stream(device),

@@ -28,7 +28,7 @@ from treadle._patch.documents import (
     one_by_one,
     stock_keeps_apart,
 )
-from treadle._patch.forms import GatedDelta
+from treadle._patch.forms import SILU_NAMES, GatedDelta
 from treadle._patch.gates import sigmoid, softplus
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.projections import child, project
@@ -66,7 +66,7 @@ def why_stock(module: Any, is_step: bool, x: Tensor | None = None) -> str:
     kernels = kernels_for(weight)
     if kernels is None or not kernels.is_complete:
         return f"it is on {weight.device.type}"
-    if module.activation not in ("silu", "swish"):
+    if module.activation not in SILU_NAMES:
         return "its activation is not SiLU"
     *widths, taps = map(operator.index, (module.head_k_dim, module.head_v_dim, weight.shape[2]))
     if max(widths) > MOST_WIDTH or taps > MOST_TAPS:

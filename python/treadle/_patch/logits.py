@@ -236,8 +236,8 @@ def _on_real_logits(name: str) -> Callable[..., Any]:
 
 
 # Python looks operators up in the class, and never through __getattr__.
-for (
-    _name
-) in """add radd iadd sub rsub isub imul rtruediv itruediv pow rpow matmul neg abs lt le gt ge
-        eq ne bool len iter setitem""".split():  # noqa: SIM905
+for _name in (
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "imul", "rtruediv", "itruediv", "pow", "rpow"),
+    *("matmul", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "bool", "len", "iter", "setitem"),
+):
     setattr(DeferredLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))

@@ -109,7 +109,7 @@ def make_gated_norm_forward(stock: Any, known: Known) -> Callable[..., Tensor]:
         if (
             kernels is not None
             and known.holds(self)
-            and getattr(self, names["activation"]) in ("silu", "swish")
+            and getattr(self, names["activation"]) in forms.SILU_NAMES
             and _is_vector(weight)
             and are_alike(*args)
             and args[0].shape == args[1].shape

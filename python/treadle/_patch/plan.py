@@ -194,7 +194,7 @@ class _Planner:
             raise UnknownFormError(f"its {names['unless']} is set")
         match form:
             case forms.GatedNorm():
-                if getattr(module, names["activation"]) not in ("silu", "swish"):
+                if getattr(module, names["activation"]) not in forms.SILU_NAMES:
                     raise UnknownFormError("its activation is not SiLU")
                 return ("gated_rms_norm",)
             case forms.Mlp() | forms.ExpertGate():

@@ -102,6 +102,17 @@ def is_transformers_code(function: Any) -> bool:
     )
 
 
+def is_transformers_hook(hook: Any) -> bool:
+    """Those only record outputs, and do nothing unless a call asks for them."""
+    return getattr(hook, "__module__", "").startswith("transformers.")
+
+
+def has_own_forward(module: torch.nn.Module) -> bool:
+    """accelerate's does not count: it moves tensors, and calls the class's."""
+    own = module.__dict__
+    return "forward" in own and "_old_forward" not in own
+
+
 def _is_harmless(wrapper: Any) -> bool:
     """Whether our forward may do without this decorator."""
     if is_from(wrapper, "transformers.utils.deprecation"):

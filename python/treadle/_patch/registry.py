@@ -25,7 +25,15 @@ from treadle._patch.forms import AttentionFunction, Role
 from treadle._patch.kernels import autocast_dtype, kernels_for
 from treadle._patch.masks import CausalMask
 from treadle._patch.npu import is_npu
-from treadle._patch.recognition import EAGER_NAME, REGISTRY_NAME, Known, is_from, recognize_function
+from treadle._patch.recognition import (
+    EAGER_NAME,
+    REGISTRY_NAME,
+    Known,
+    has_own_forward,
+    is_from,
+    is_transformers_hook,
+    recognize_function,
+)
 from treadle._patch.recomputation import as_in_forward
 from treadle._patch.tuning import why_slow
 from treadle._torch.plain import is_plain_tensor
@@ -151,12 +159,10 @@ def registry_for(modeling: ModuleType) -> Registry:
 
 def _is_watched(module: Module) -> bool:
     """Whether a user's hook or wrapper may read the weights. Libraries leave their own in place."""
-    own = module.__dict__
-    # accelerate's forward only moves tensors.
-    if _global_forward_hooks or ("forward" in own and "_old_forward" not in own):
+    if _global_forward_hooks or has_own_forward(module):
         return True
-    for hook in module._forward_hooks.values():
-        if not getattr(hook, "__module__", "").startswith("transformers."):
+    for hook in module._forward_hooks.values():  # noqa: SIM110, as a generator costs more
+        if not is_transformers_hook(hook):
             return True
     return False
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle._torch.plain import PLAIN_TYPES
 from treadle._torch.tensors import refuse_tangents
 
 DTYPES = {4: torch.float32, 5: torch.float16, 6: torch.bfloat16}
@@ -18,7 +19,7 @@ def refuse_unserved(op: str, quantizer: Any, *tensors: Any) -> None:
         raise NotImplementedError(f"{op}: Treadle takes no quantizer")
     for tensor in tensors:
         # The host's quantized tensors are subclasses that claim an ordinary dtype.
-        if tensor is not None and type(tensor) not in (Tensor, torch.nn.Parameter):
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
             raise NotImplementedError(f"{op}: Treadle takes no {type(tensor).__name__}")
     refuse_tangents(op, tensors)
 
