@@ -28,5 +28,5 @@ def _in_tuned_layout(gradient: Array | None) -> Array | None:
 
 
 def with_dense_rows(run: Callable[..., Sequence[Any]], *given: Array | None) -> Sequence[Any]:
-    """Autograd chooses their layout: the gradient of a sum, for one, is a number expanded."""
+    """Runs a backward on dense gradients. Autograd may give others, such as a number expanded."""
     return run(*map(_in_tuned_layout, given))

@@ -11,7 +11,7 @@ MOST_TAPS = 8
 
 
 def _sequence_count(x: Array, starts: Array | None) -> tuple[int, ...]:
-    """As a shape. The operator reports a tensor that has no such axis."""
+    """The number of sequences, as a shape. The operator reports a tensor that lacks the axis."""
     if starts is None:
         return tuple(shape_of(x)[:1])
     return tuple(max(offsets - 1, 0) for offsets in shape_of(starts)[:1])

@@ -26,7 +26,7 @@ def _dense_if(dtype: str | None, wanted: bool, like: Array) -> Array | None:
 
 
 def _raw_gradient(member: str) -> Result:
-    """Taking it in the forward spares the backward a second pass over the logits."""
+    """An unscaled gradient. Taking it in the forward spares a second pass over the logits."""
     wanted = Extra(
         "bool",
         f"for_{member}",
@@ -56,7 +56,7 @@ def _gradients(*members: str) -> dict[str, Result]:
 
 
 def _loss_record(*members: str, **naming: Any) -> Record:
-    """With the gradients of these members."""
+    """The loss's record, with the gradients of these members."""
     shared = {
         "schema_types": {"reduction": "str"},
         "to_members": _with_numbered_reduction,

@@ -37,7 +37,7 @@ def can_alias(function: Any, name: str) -> bool:
 
 
 def _renamed(code: CodeType, aliases: dict[str, str]) -> CodeType:
-    """With its lambdas and comprehensions."""
+    """The code with those globals renamed, in its lambdas and comprehensions too."""
     constants = (_renamed(c, aliases) if isinstance(c, CodeType) else c for c in code.co_consts)
     names = (aliases.get(name, name) for name in code.co_names)
     return code.replace(co_names=tuple(names), co_consts=tuple(constants))

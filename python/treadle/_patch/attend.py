@@ -29,7 +29,7 @@ Options = tuple[Any, ...]
 
 
 def _by_token(heads: tuple[Tensor, ...], is_packed: bool) -> list[Tensor]:
-    """Views, unless packed rows lie head by head."""
+    """As [B, S, heads, D], or packed as [T, heads, D]. Only packing may need a copy."""
     views = [each.transpose(1, 2) for each in heads]
     return [each.flatten(0, 1) for each in views] if is_packed else views
 
@@ -56,7 +56,7 @@ def run_attention(
 def attention_gradients(
     ctx: Context, grad_out: Tensor, saved: Sequence[Any], backward: Callable[..., Any] | None = None
 ) -> tuple[Tensor | None, ...]:
-    """One for each of those arguments, which come first in the function's own."""
+    """A gradient or None for each argument of `attend_directly`."""
     *inputs, starts, out, lse = saved
     batch_shape = out.shape[:2]
     if starts is not None:
@@ -106,7 +106,7 @@ def attend_through_torch(
     options: Options,
     host_starts: Tensor | None = None,
 ) -> Tensor | None:
-    """None if an NPU's providers refuse the call."""
+    """Calls the public operator. Returns None if an NPU's providers refuse the call."""
     window, scale, softcap, longest = options
     heads = _by_token((query, key, value), starts is not None)
     attend: Any = functools.partial(where_served, attention) if is_npu(query) else attention

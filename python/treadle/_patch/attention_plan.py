@@ -30,7 +30,7 @@ def is_causal_attention(module: Module) -> bool:
 
 
 def _widths(attention: Module) -> tuple[int, int] | None:
-    """Of a key and of a value. They only foretell what each call decides from its tensors."""
+    """The widths of a key and a value, for the plan. A call goes by its own tensors."""
     for name in _WIDTH_NAMES:
         if isinstance(width := getattr(attention, name, None), int):
             return width, getattr(attention, "v_head_dim", None) or width
@@ -69,9 +69,9 @@ def attentions_under(trunk: Module) -> tuple[tuple[str, int, int], ...]:
 def why_stock(
     attention: Module, registry: Registry | None, trunk: Module | None, is_plain: bool
 ) -> str:
-    """Empty if ours would run a plain batch, or else a packed one, as things are now.
+    """Why the stock attention would run now, or "". The batch is plain, or else packed.
 
-    `trunk` is the nearest that describes its masks.
+    `trunk` is the nearest trunk above it that describes its masks.
     """
     if registry is None:
         return "it does not call transformers' attention functions"

@@ -1,4 +1,4 @@
-"""What the patch's autograd functions share, of those that call the library themselves."""
+"""Helpers for those of the patch's autograd functions that call the library themselves."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

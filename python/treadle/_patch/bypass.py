@@ -21,7 +21,7 @@ from treadle._torch.plain import can_bypass, is_plain_tensor
 # Attributes of a patched class: its Known, and the forward that we gave it.
 KNOWN_AS = "_treadle_known_as"
 OUR_FORWARD = "_treadle_forward"
-# Likewise, the known rotations which its forward calls.
+# The attribute of a patched class that holds the known rotations which its forward calls.
 ROTATIONS = "_treadle_rotations"
 
 
@@ -57,7 +57,7 @@ def linear_parameters(linear: Any, cls: Any = Linear) -> tuple[Tensor, Tensor | 
 
 
 def fusable_parameters(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-    """The same, if the layer can be applied to x, and not in FP8."""
+    """As `linear_parameters`, if the layer can be applied to x and would not run in FP8."""
     skips_fp8 = type(linear) is Fp8Linear and is_decoding_step(x)
     parameters = linear_parameters(linear, Fp8Linear if skips_fp8 else Linear)
     if parameters is None or parameters[0].dtype == x.dtype or autocast_dtype(x) is not None:

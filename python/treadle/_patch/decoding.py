@@ -25,7 +25,7 @@ class Heads:
     """A layer's keys or values, as [B, capacity, heads, D]."""
 
     def __init__(self, like: Tensor, capacity: int, allows_padding: bool) -> None:
-        """`like` is [B, heads, any, D]. Only a padded row's last page may pass its end."""
+        """`like` is [B, heads, any, D]. With padding the last page may overhang, so it has room."""
         batch, heads, _, width = like.shape
         tokens = like.new_empty(batch * capacity + (_PAGE if allows_padding else 0), heads, width)
         self.rows = tokens[: batch * capacity].view(batch, capacity, heads, width)
@@ -43,7 +43,7 @@ class _Places(NamedTuple):
     slots: Tensor
     block_table: Tensor
     key_spans: Tensor
-    # The rest of each row is a sequence with no query.
+    # For packed attention: what lies between two rows' keys is a sequence with no query.
     key_starts: Tensor
     query_starts: Tensor
 
@@ -87,7 +87,7 @@ class Step:
         self._flat += self._increments
 
     def add(self, key: Tensor, value: Tensor, keys: Heads, values: Heads) -> None:
-        """The next `attend` stores them."""
+        """Holds a new key and value, which the next `attend` stores in `keys` and `values`."""
         self._expect_no_new_token()
         self._new = key, value, keys, values
 

@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 
     @property
     def channels(self) -> tuple[int, int, int]:
-        """Of the queries, the keys and the values."""
+        """The widths in `qkv` of the queries, the keys and the values."""
         of_keys = self.key_heads * self.key_width
         return of_keys, of_keys, self.heads * self.value_width
 

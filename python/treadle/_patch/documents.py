@@ -15,7 +15,7 @@ from treadle._patch.masks import covering_starts, starts_of
 
 # The keyword under which a trunk hands its Documents to its layers.
 DOCUMENTS = "treadle_documents"
-# A collator's, for the stock delta rule and for the stock convolution.
+# The keywords by which a collator marks documents: for the stock delta rule, and its convolution.
 OFFSETS, INDICES = "cu_seq_lens_q", "seq_idx"
 
 
@@ -29,7 +29,7 @@ class Documents:
     # A graph would need room for a state at every token.
     @torch.compiler.disable
     def find(self, positions: Any, x: Tensor, on_host: Callable[[Tensor], Tensor]) -> None:
-        """For the trunk's input x."""
+        """Looks for the documents of the trunk's input x in its positions."""
         batch, length = x.shape[:2]
         if type(positions) is not Tensor or positions.shape not in ((1, length), (batch, length)):
             return
@@ -43,14 +43,14 @@ class Documents:
             self._starts = starts.to(x.device, non_blocking=True)
 
     def starts_in(self, x: Tensor) -> Tensor | None:
-        """Over the rows of x laid end to end. None if each row is one document."""
+        """Their offsets in the rows of x laid end to end. None if each row is one document."""
         if self._offsets is not None:
             return covering_starts(self._offsets, x.shape[0], x.shape[1], x.device)
         return None if self._starts is None else self._starts.to(x.device)
 
 
 def stock_keeps_apart(x: Tensor, kwargs: dict[str, Any]) -> bool:
-    """transformers' own loops do not, but the two packages that it prefers to them do."""
+    """Whether the stock layer would keep documents apart: only with fla and causal_conv1d."""
     is_marked = len(x) == 1 and kwargs.get(OFFSETS) is not None and kwargs.get(INDICES) is not None
     return is_marked and "fla" in sys.modules and "causal_conv1d" in sys.modules
 

@@ -31,7 +31,7 @@ _ROTATED_HEAD_SIZES = (16, 32, 64, 128, 256)
 def _cast_rotation_gradients(
     ctx: Context, grads: Sequence[Tensor], kept: Sequence[Tensor], keeps_floats: bool
 ) -> tuple[Cast, Sequence[Any], Sequence[Tensor | None]]:
-    """From the heads' gradients: the projections' in FP8 and as floats, and the heads' norms'."""
+    """Returns the projections' gradients in FP8 and as floats, and those of the heads' norms."""
     *of_norms, cos, sin = kept
     width = fp8.width_side_by_side(grads)
     cast, outputs = fp8.empty_for_gradient(grads[0], (grads[0].shape[0], width), ctx.wanted)
@@ -73,7 +73,7 @@ class _Heads(torch.autograd.Function):
             ctx.wanted = layers.wanted(any(ctx.needs_input_grad[:2]), needs)
             ctx.rotation_start = KEPT + len(saved)
             ctx.save_for_backward(*kept, *saved, *of_rotation)
-        # As no view, the value may be overwritten.
+        # Autograd does not take `data` for a view, so the caller may overwrite the value.
         return *rotated, value.data, x
 
     @staticmethod
@@ -166,7 +166,7 @@ class AttendAndProject:
 
     def __call__(self, *arguments: Any) -> Tensor:
         layers, parameters = self._readout
-        # Attention's backward would run in vain. The separate steps give the same bits.
+        # No input needs a gradient, so attention's backward must not run. The bits are the same.
         if torch.is_grad_enabled() and not records(*arguments[:4]):
             return attend_directly(*arguments)
         self.has_projected = True

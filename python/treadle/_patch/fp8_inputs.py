@@ -60,7 +60,7 @@ def cast_input(
 
 
 def transposed_input(ctx: Context, kept: Sequence[Any], wanted: Wanted) -> Scaled:
-    """A norm's result is computed again, which takes no longer than to keep it."""
+    """The input's transpose in FP8. After a norm it is recomputed, as fast as it is kept."""
     if not wanted.transposed:
         return ABSENT
     if ctx.norm is None:
@@ -74,7 +74,7 @@ def transposed_input(ctx: Context, kept: Sequence[Any], wanted: Wanted) -> Scale
 def input_gradients(
     ctx: Context, gradients: Gradients, kept: Sequence[Any], grad_residual: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Those of x and of the norm's weight."""
+    """The gradients of x and of the norm's weight."""
     for_x, for_weight = ctx.needs_input_grad[:2]
     if not (for_x or for_weight):
         return None, None

@@ -14,13 +14,13 @@ from treadle._torch.plain import is_plain_tensor
 
 
 def is_decoding_step(x: Tensor) -> bool:
-    """Its products are bound by reading the weights, which a cast would only do more of."""
+    """Such a step is bound by reading the weights, so casting them to FP8 would slow it down."""
     # A block of experts flattens its tokens, so only their number tells.
     return x.shape[1] == 1 if x.ndim == 3 else x.ndim == 2 and len(x) < TILE
 
 
 def suits_fp8(x: Tensor, weights: Sequence[Tensor], width: int = 0) -> bool:
-    """For plain tensors, or the like of x of this width. What `Linear` refuses is left to it."""
+    """Whether FP8 takes x, or a tensor like x of this width. `Linear` reports a mismatch."""
     inputs, dtype = (width,) if width else x.shape[-1:], x.dtype
     for weight in weights:
         if weight.shape[1:] != inputs or (weight.dtype != dtype and autocast_dtype(x) is None):
@@ -29,7 +29,7 @@ def suits_fp8(x: Tensor, weights: Sequence[Tensor], width: int = 0) -> bool:
 
 
 class Fp8Linear(Linear):
-    """As it is no `Linear` itself, no fused product in 16 bits stands in for it."""
+    """The fused 16-bit products want exactly the class `Linear`, so they leave this one alone."""
 
     # What `unpatch` restores.
     _treadle_stock_class = Linear

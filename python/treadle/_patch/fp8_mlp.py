@@ -32,9 +32,9 @@ def _for_adapters(layers: Layers, like: Tensor) -> Any:
 
 
 class _GatedMlp(torch.autograd.Function):
-    """`both` are the gate and up, and then down. With a norm, x is added to the result.
+    """`both` holds the layers gate and up, and then the layer down.
 
-    In a sandwich it is returned beside it.
+    With a norm, x is added to the result. If another norm follows, x is returned beside it.
     """
 
     @staticmethod

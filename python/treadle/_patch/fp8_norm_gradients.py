@@ -25,7 +25,7 @@ _IN_TILES, _IN_ROWS = Operator("rms_norm_gradient_fp8_tiles"), Operator("add_rms
 _rms_norm = OPERATORS["rms_norm"].forward
 _ENGINE = torch.autograd.Variable._execution_engine
 _NOTHING = Wanted(False, False)
-# With wider rows its blocks wait so long for each other that a separate cast is faster.
+# With wider rows that kernel's blocks wait so long for each other that a separate cast is faster.
 _WIDEST_IN_TILES = 4096
 
 
@@ -37,7 +37,7 @@ def norm_gradients(
     weight_offset: float,
     follows_products: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """Of a function's first two arguments, which are saved with rstd: x and the norm's weight.
+    """The gradients of x and of the norm's weight. `saved` holds those two and rstd.
 
     `ctx.has_hooks` says whether x had any in the forward. The two kernels round differently, so the
     choice may not depend on the graph, which checkpointing changes.
@@ -71,12 +71,12 @@ def _node_before(ctx: Context) -> Any:
 
 
 def ask_for_gradient(ctx: Context, wanted: Wanted) -> None:
-    """In the forward of a function, for its first result."""
+    """Called in a forward, to have the gradient of its first result handed over in FP8."""
     ctx.wanted_in_fp8, ctx.handed_over = wanted, None
 
 
 def gradient_in_fp8(ctx: Context, given: Tensor, rows: Tensor) -> Cast:
-    """What was asked for. It is cast here unless `given` comes unchanged from a norm's gradient."""
+    """`given` in FP8. It is cast here unless it comes unchanged from a norm's gradient."""
     handed_over, ctx.handed_over = ctx.handed_over, None
     if handed_over is not None and handed_over[0] is given and handed_over[1] == given._version:
         return handed_over[2]

@@ -15,7 +15,7 @@ from treadle._patch.fp8_linear import Fp8Linear
 from treadle._torch.fp8 import TILE, require_fp8
 
 _WIDTH_MULTIPLE = 16
-# Their results decide a choice, which a rounding would flip.
+# Words in the names of classes whose results decide a choice, which a rounding would flip.
 CHOOSERS = ("Router", "Indexer")
 
 
@@ -30,7 +30,7 @@ def projections_of(module: Module) -> Iterator[Linear]:
 
 
 def norms_after_products(module: Module, patched_class: Any) -> list[Module]:
-    """Its norms that take a block's result, or as a trunk's does, the last layer's."""
+    """The module's norms whose input is the result of an attention, an MLP or the last layer."""
     form = getattr(getattr(patched_class, KNOWN_AS, None), "form", None)
     names: tuple[Any, ...] = ()
     if isinstance(form, forms.Layer):
@@ -41,7 +41,7 @@ def norms_after_products(module: Module, patched_class: Any) -> list[Module]:
 
 
 def why_not_fp8(layer: Linear, owner: Module) -> str:
-    """Empty if it should run in FP8."""
+    """Why the layer should not run in FP8, or "" if it should."""
     if not isinstance(layer, Fp8Linear) and type(layer) is not Linear:
         return "it is not a plain torch.nn.Linear"
     if any(word in type(owner).__name__ for word in CHOOSERS):

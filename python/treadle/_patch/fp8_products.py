@@ -25,7 +25,7 @@ from treadle._torch.fp8 import Cast, Scaled, Wanted
 
 
 class Layers:
-    """Holds no tensor, so a context can keep it.
+    """Describes linear layers of one input. It holds no tensor, so a context can keep it.
 
     Its parameters are a weight and a bias for each layer, and with adapters then an A and a B for
     each. A `needs` has a flag for each parameter.
@@ -41,11 +41,11 @@ class Layers:
         return any(needs[: 2 * self.count : 2])
 
     def needs_float_gradients(self, needs: Sequence[bool]) -> bool:
-        """For adapters, or for a bias."""
+        """Adapters and biases need the results' gradients as floats, not only in FP8."""
         return self.adapters is not None or any(needs[1 : 2 * self.count : 2])
 
     def wanted(self, for_input: bool, needs: Sequence[bool]) -> Wanted:
-        """Of the results' gradients."""
+        """The forms in which the backward needs the results' gradients."""
         room = 0 if self.adapters is None or self.adapters.drops else self.room
         return Wanted(for_input, self.trains_weights(needs), room)
 
@@ -128,7 +128,7 @@ class Gradients:
         return grad_x
 
     def of_parameters(self, transposed: Scaled, rows: Tensor | None = None) -> list[Tensor | None]:
-        """Takes the input: transposed for the weights, and as `rows` unless those were kept."""
+        """The weights need the input `transposed`, and adapters its `rows` if none were kept."""
         result: list[Any] = [None] * self._layers.parameter_count
         end = 2 * self._layers.count
         if self._cast.transposed.values is not None:
@@ -148,6 +148,8 @@ class Gradients:
 
 
 class Readout(NamedTuple):
+    """Linear layers that need not be called, with their tensors."""
+
     layers: Layers
     parameters: list[Any]
 

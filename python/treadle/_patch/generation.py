@@ -195,7 +195,7 @@ class _Generation:
 
 
 def replayed_output(model: Module, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-    """That of a decoding step, or None if `forward(model, **kwargs)` is to run."""
+    """A decoding step's output from its graph, or None if `forward(model, **kwargs)` is to run."""
     generation = None if torch.compiler.is_compiling() else _thread.generation
     if generation is None or generation.model is not model:
         return None
@@ -216,7 +216,7 @@ def _suit_batch_invariance(cache: Any) -> None:
 
 
 def generation_members(stock: Any) -> dict[str, Any]:
-    """For the patched class of a head."""
+    """The methods that the patched class of a head overrides, so that it generates from graphs."""
     if not getattr(getattr(stock, "_sample", None), "__module__", "").startswith("transformers.g"):
         return {}
 
@@ -268,7 +268,7 @@ def generation_members(stock: Any) -> dict[str, Any]:
 
 
 def why_no_graphs(model: Module) -> str:
-    """As things are now, or else in its latest `generate`."""
+    """Why a graph cannot serve the model now, or did not in its latest `generate`, or ""."""
     try:
         signature_of(model)
     except NotServedError as error:

@@ -18,9 +18,9 @@ from treadle._patch.graphs import Graph
 from treadle._patch.states import size_of
 
 _CAPACITY_MULTIPLE = 32  # Whole pages.
-# Of one model, and of one cache.
+# The most caches that a model keeps, and the most graphs that a cache does.
 _MOST_KEPT = 4
-# What a model's caches may keep between calls, of the device's memory.
+# The share of the device's memory that a model's caches may keep between calls.
 _KEPT_SHARE = 1 / 8
 
 
@@ -89,7 +89,7 @@ class Decoder:
 
 @dataclass
 class Decoders:
-    """Those of one model that no generation is using, the most recent last."""
+    """One model's decoders that no generation is using, the most recent last."""
 
     signature: Any = None
     idle: list[Decoder] = field(default_factory=list)

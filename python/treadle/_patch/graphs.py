@@ -16,7 +16,7 @@ from treadle._patch.decoding import NotServedError, Step
 
 
 class _Generations:
-    """During a capture, another thread's random draw or wait for the device would fail."""
+    """Counts the calls of `generate`. A capture would make another's draw or wait fail."""
 
     lock, running = threading.Lock(), 0
 
@@ -102,7 +102,7 @@ class Graph:
         self._replay: Callable[[], Any] | None = None
 
     def __call__(self, forward: Callable[..., Any], input_ids: Tensor, position_ids: Tensor) -> Any:
-        """`forward` takes a cache and those two."""
+        """`forward` takes a cache, the ids and the positions."""
         self._inputs[0].copy_(input_ids)
         self._inputs[1].copy_(position_ids)
         if self._replay is not None:

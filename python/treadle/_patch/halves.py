@@ -56,7 +56,7 @@ def _add_linear(addend: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) 
 def _normalize(
     ctx: Context, x: Tensor, weight: Tensor, eps: float, is_fusing: bool
 ) -> tuple[Tensor, dict[str, Any], Any, Any]:
-    """The next products' input and their members for a norm, and the result and r to save."""
+    """Returns the next products' input, their options if they normalise it, and what to save."""
     is_left_to_products = is_fusing and x.numel() <= FEW_ROWS * x.shape[-1]
     normed = rstd = None
     if ctx is not None or not is_left_to_products:

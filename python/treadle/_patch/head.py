@@ -27,7 +27,7 @@ from treadle._patch.recognition import Known, UnknownFormError, is_transformers_
 # Attributes of the model: patch's `fused_loss`, and the names that lead to its output layer.
 FUSED_LOSS_OPTION = "_treadle_fused_loss"
 OUTPUT_PATH = "_treadle_output_path"
-# That of the models which the first release pickled.
+# Models that the first release pickled hold no path.
 _USUAL_PATH = ("lm_head",)
 
 

@@ -58,7 +58,7 @@ def _filter_of(module: Module) -> tuple[Any, Any]:
 
 
 def why_stock(module: Any, is_step: bool, x: Tensor | None = None) -> str:
-    """Empty if our operators should run: on one token a row with a cache, or in any other call."""
+    """Why our operators should not run, or "". A step is one token a row, with a cache."""
     weight, bias = _filter_of(module)
     is_whole = is_plain_tensor(weight) and weight.dim() == 3
     if not is_whole or not (bias is None or is_plain_tensor(bias)):
@@ -85,7 +85,7 @@ class _Tokens(NamedTuple):
 
 
 def _arranged(module: Any, projected: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """`qkv`, the norm's gate, and the logits of beta and of the decay, of `GatedDelta.inputs`."""
+    """Turns the projections into `qkv`, the norm's gate, and the logits of beta and the decay."""
     if len(projected) == 2:
         sizes = _sizes_of(module)
         logits = projected[1].unflatten(-1, (sizes.key_heads, 2, -1)).unbind(3)
@@ -220,7 +220,7 @@ def make_linear_attention_forward(stock: Any, known: Known) -> Callable[..., Ten
             return stock.forward(self, *args, **kwargs)
         is_continued = layer is not None and layer.has_previous_state[0]
         starts = None if is_continued else documents.starts_in(x)
-        # What the stock code makes of marks that we have not followed is its own affair.
+        # The call marks documents in a way that we have not followed, so the stock code runs.
         if starts is None and any(named.get(name) is not None for name in (INDICES, OFFSETS)):
             return stock.forward(self, *args, **kwargs)
         if mask is not None:

@@ -63,7 +63,7 @@ def llama_rotation(
 def rotate(
     ctx: Context, query: Tensor, key: Tensor, rotation: Sequence[Any]
 ) -> tuple[tuple[Tensor, Tensor], tuple[Any, ...]]:
-    """Of a `Rotation`'s fields. Returns the results, and the tensors that the backward needs."""
+    """Takes a `Rotation`'s fields. Returns the results, and the tensors for the backward."""
     q_weight, k_weight, cos, sin, norm, _ = rotation
     if ctx is not None:
         ctx.head_norm = norm
@@ -84,7 +84,7 @@ def by_token(heads: Tensor) -> Tensor:
 def rotation_gradients(
     ctx: Context, given: Sequence[Tensor], kept: Sequence[Tensor], for_weights: Sequence[bool]
 ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
-    """From those of the three heads: those of their projections, and of the norms' weights."""
+    """Turns the gradients of query, key and value into the projections' and the norms'."""
     grads: tuple[Any, ...]
     if ctx.head_norm is None:
         layouts = (_TOKEN_MAJOR, given[0].dtype) * 2

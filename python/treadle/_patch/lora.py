@@ -98,7 +98,7 @@ def multiplies_in(projection: Projection, dtype: torch.dtype) -> bool:
 
 
 def _disabled(projection: Projection, is_fusing: bool) -> Projection:
-    """A new adapter must change no bit of this, since DPO and GRPO subtract the two.
+    """The layer with its adapter off, and the bits of a new adapter: DPO and GRPO subtract them.
 
     A fused kernel divides its work by the depth of all terms, so there a term of zeros stays.
     """
@@ -110,7 +110,7 @@ def _disabled(projection: Projection, is_fusing: bool) -> Projection:
 
 
 def read_all(linears: Sequence[Module], x: Tensor, is_fusing: bool) -> list[Projection] | None:
-    """None if one of them must be called, which does not depend on whether it is disabled."""
+    """The layers' projections, or None if one must be called, disabled or not."""
     if not is_untraced(linears[0], x) or x.ndim == 0 or x.numel() == 0:
         return None
     in_fp8 = is_in_fp8(linears[0])

@@ -111,7 +111,7 @@ def _gate_in_torch(
 
 
 def first_layer_names(known: Known) -> list[str]:
-    """Of the linear layers that take an MLP's input."""
+    """The names of the linear layers that take an MLP's input."""
     return [known.names[slot] for slot in ("gate_up", "gate", "up") if slot in known.names]
 
 

@@ -27,7 +27,7 @@ FOLLOWS_FP8 = "_treadle_follows_fp8"
 
 # The weight, eps, the weight's offset, and whether the norm rounds before the weight.
 Settings = tuple[Tensor | None, float, float, bool]
-# The last three of those.
+# The Settings of the heads' norms, without the weights.
 HeadNorm = tuple[float, float, bool]
 
 

@@ -22,7 +22,7 @@ def is_npu(x: Tensor) -> bool:
 
 
 def has_providers(op: str, x: Tensor) -> bool:
-    """The backward counts with gradients off too, where the bits must be the same."""
+    """Needs the backward even with gradients off, so that the bits do not depend on them."""
     device = x.device.type
     return bool(providers(op, device) and providers(f"{op}_backward", device))
 

@@ -47,11 +47,11 @@ class Plan:
     cls: Any
     role: Role | None
     attributes: dict[str, Any] = field(default_factory=dict)
-    # Those of ours that then run it. If there are none, it stays stock.
+    # Our operators that then run it. If there are none, it stays stock.
     operators: tuple[str, ...] = ()
     # Why all or part of it stays stock.
     reason: str = ""
-    # Whether the user has cause to expect that it would not.
+    # Whether the user has cause to expect it to be patched, and is warned if it is not.
     is_surprise: bool = False
 
 
@@ -114,7 +114,7 @@ class _Planner:
     def __init__(self, fused_loss: bool | None) -> None:
         self._fused_loss, self._activations = fused_loss, known_activations()
         self._classes: dict[type, tuple[Any, Role | None, str, bool]] = {}
-        # Those that describe their masks.
+        # The trunks that describe their masks.
         self._trunks: set[Module] = set()
 
     def _class_for(self, stock: Any) -> tuple[Any, Role | None, str, bool]:

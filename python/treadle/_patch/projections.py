@@ -175,7 +175,7 @@ def shared_input_gradients(
     grads: Sequence[Tensor],
     needs: Sequence[bool],
 ) -> tuple[Any, ...]:
-    """Of x, and then of each product's weight and bias, for which `needs` has a flag each."""
+    """The gradients of x, and of each weight and bias for which `needs` has its flag set."""
     if is_autocasting() and autocast_dtype(grads[0]) not in (None, grads[0].dtype):
         # Autocast is on for the backward alone, and would cast `mm` but not `addmm_`.
         with torch.autocast(grads[0].device.type, enabled=False):

@@ -144,7 +144,7 @@ class Registry:
         return mask is not None or bool(is_causal)
 
 
-# Of each modeling file that has a patched attention, by the file's name.
+# The registry of each modeling file that has a patched attention, by the file's name.
 REGISTRIES: dict[str, Registry] = {}
 
 
@@ -182,8 +182,7 @@ def _are_heads(query: Any, key: Any, value: Any) -> bool:
     )
 
 
-def _is_positive(option: Any) -> bool:
-    """Or not given."""
+def _is_absent_or_positive(option: Any) -> bool:
     return option is None or (isinstance(option, (int, float)) and option > 0)
 
 
@@ -200,7 +199,7 @@ def _scoring(
         return None
     scale, softcap = options.get("scaling"), options.get("softcap") if form.has_cap else None
     sinks: Any = module.sinks if form.has_sinks else None
-    if not (_is_positive(scale) and _is_positive(softcap)):
+    if not (_is_absent_or_positive(scale) and _is_absent_or_positive(softcap)):
         return None
     if not (sinks is None or is_plain_tensor(sinks)):
         return None

@@ -25,14 +25,14 @@ from treadle._quantized.layer import QuantizedLinear
 
 @dataclass(frozen=True)
 class Row:
-    """The modules of one class that fare alike. Those of `generate` and a policy count none."""
+    """The modules of one class that fare alike. A row for `generate` or a policy has count 0."""
 
     name: str
     count: int
     # "norm", "MLP", "attention", "linear attention", "experts", "router", "block of experts",
     # "decoder layer", "trunk", "head", "adapter", "projection", "generation", "policy", or "".
     role: str
-    # Those of Treadle's that run it. There are none if it is stock.
+    # Treadle's operators that run it. There are none if it is stock.
     operators: tuple[str, ...]
     # Why all or part of it is stock.
     reason: str

@@ -28,7 +28,7 @@ def _doubled(half: Tensor) -> Tensor:
 
 
 def _rotate(form: Rotation, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair | None:
-    """Of [B, heads, S, D]. None leaves other shapes, which may broadcast, to the stock code."""
+    """Rotates [B, heads, S, D]. None leaves other shapes, which may broadcast, to stock code."""
     kernels = kernels_for(query)
     if kernels is None or not are_alike(query, key):
         return None

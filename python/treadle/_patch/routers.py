@@ -21,7 +21,7 @@ _TENSORS = ("weight", "linear_bias", "bias")
 
 
 def _chooses_alike(count: int, top_k: Any, options: dict[str, Any]) -> bool:
-    """Otherwise the stock code fails, or takes experts from the groups that it has left out."""
+    """Whether `route` chooses as the stock code does, which may fail or leave its groups."""
     groups, top_groups = options.get("groups", 1), options.get("top_groups", 1)
     if not all(type(each) is int and each > 0 for each in (top_k, groups, top_groups)):
         return False

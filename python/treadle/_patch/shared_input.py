@@ -73,9 +73,10 @@ class _Reader(NamedTuple):
 
 
 class SharedInput:
-    """Holds no tensor, so a context can keep it. A `needs` has a flag for each tensor.
+    """The products of such layers. It holds no tensor, so a context can keep it.
 
-    Torch's products here all have an `out`, which keeps autocast away from them.
+    A `needs` has a flag for each tensor. Torch's products here all have an `out`, which keeps
+    autocast away from them.
     """
 
     def __init__(self, projections: Sequence[Projection], *, fuses: bool, takes_over: bool) -> None:
@@ -136,7 +137,7 @@ class SharedInput:
         )
 
     def kept(self, factors: Factors, needs: Sequence[Projection]) -> Factors:
-        """Without what the backward will not read."""
+        """The factors that the backward will read."""
         pairs = zip(factors.dropped, needs, strict=True)
         return factors._replace(
             x=factors.x if self.needs_input(needs) else None,

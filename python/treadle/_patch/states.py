@@ -35,7 +35,7 @@ def last_inputs(cached: Tensor, taps: int) -> Tensor:
 
 
 def count_token(layer: Any) -> None:
-    """Older releases do not count."""
+    """Counts a step in the layer, unless this release of transformers keeps no count."""
     if hasattr(layer, "increase_count"):
         layer.increase_count(0)
 

@@ -26,7 +26,7 @@ IS_HYBRID = "_treadle_is_hybrid"
 
 
 def takes_place_of(name: str, trunk: Module, config: Any) -> bool:
-    """`eager` was a choice of the user's, unless `sdpa` cannot compute this model."""
+    """Ours replaces `sdpa`, and `eager` only where `sdpa` cannot compute the model."""
     if name != "eager":
         return name == "sdpa"
     has_cap = getattr(config, "attn_logit_softcapping", None) is not None
@@ -56,7 +56,7 @@ class TrunkCall:
         self.documents = Documents(self._offsets) if trunk.__dict__.get(IS_HYBRID) else None
 
     def _on_host(self, tensor: Tensor) -> Tensor:
-        """The only wait for the device."""
+        """Fetches each tensor once. This is a forward's only wait for the device."""
         if self._fetched[0] is not tensor:
             self._fetched = (tensor, tensor.cpu())
         return self._fetched[1]
@@ -68,7 +68,7 @@ class TrunkCall:
         return self._may_be_packed and is_alone and arguments.get("position_ids") is not None
 
     def find_documents(self, arguments: dict[str, Any]) -> None:
-        """For these arguments of a stock function, whichever attention then runs."""
+        """Takes a stock mask function's arguments. It runs whichever attention does."""
         if self.documents and self._offsets is None and self._packs_by_position(arguments):
             x = arguments["inputs_embeds"]
             if kernels_for(x) is not None:

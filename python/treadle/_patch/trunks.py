@@ -65,7 +65,7 @@ _thread = _Thread()
 
 
 def _can_describe(arguments: dict[str, Any]) -> bool:
-    """Not if they add to the mask, or if another library has replaced what builds it."""
+    """False if the arguments add to the mask, or another library has replaced its builder."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, eager_mask, sdpa_mask
 
     for name, value in arguments.items():

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-# Those of gate, up and down.
+# The names of gate, up and down.
 USUAL = ("gate_proj", "up_proj", "down_proj")
 _OF_MIXTRAL = ("w1", "w3", "w2")
 _LAYER = re.compile(rf"(.+)\.(\d+)\.({'|'.join((*USUAL, *_OF_MIXTRAL))})")
 
 
 class Projection(NamedTuple):
-    """Of one expert."""
+    """One linear layer of one expert."""
 
     block: str
     expert: int
@@ -34,7 +34,7 @@ class Projection(NamedTuple):
 
 
 def projection_names(model: Any) -> tuple[str, ...]:
-    """Those that transformers reads for this model."""
+    """The names of gate, up and down that transformers reads for this model."""
     transforms = get_model_conversion_mapping(model)
     sources = [source for each in transforms for source in each.source_patterns]
     return _OF_MIXTRAL if any("experts.*.w1." in source for source in sources) else USUAL

@@ -94,7 +94,7 @@ def _block_size(tensors: _Tensors, name: str, size: Any) -> tuple[int, int]:
 
 
 def _table_shape(shape: Sequence[int], height: int, group: int) -> list[int]:
-    """Of the scales, where each covers so many rows and columns. 0 means all."""
+    """The shape of the scales, where each covers so many rows and columns. 0 means all."""
     return [-(-n // (size or n)) for n, size in zip(shape, (height, group), strict=True)]
 
 

@@ -36,7 +36,7 @@ def quantize(target: Any, format: str, group: int) -> Any:
 
 
 def _pretrained_models(module: Module) -> Iterator[Any]:
-    """The outermost of transformers, which PEFT or the user may have wrapped."""
+    """The outermost models of transformers, which PEFT or the user may have wrapped."""
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is not None and isinstance(module, modeling.PreTrainedModel):
         yield module

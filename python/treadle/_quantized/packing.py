@@ -38,7 +38,7 @@ def pack_signed(codes: Tensor, bits: int) -> Tensor:
 
 
 def columns_of(codes: Tensor, indices: Tensor) -> Tensor:
-    """Of a weight's codes in any format."""
+    """These columns of a weight's codes, in any format."""
     if codes.dtype == torch.int32:
         return pack(unpack(codes, 4)[:, indices], 4)
     return codes.view(torch.uint8)[:, indices].view(codes.dtype)

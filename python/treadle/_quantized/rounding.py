@@ -45,7 +45,7 @@ def check_weight(name: str, weight: Tensor, format: str) -> None:
 
 
 def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """So that the largest value keeps a code. It is never 0, nor in f32 and bf16 subnormal."""
+    """Rounds up, so the largest value keeps a code. It is at least f32's least normal number."""
     scale = scale.clamp(min=torch.finfo(torch.float32).tiny)
     stored = scale.to(dtype)
     return torch.where(stored < scale, stored.nextafter(stored.new_tensor(torch.inf)), stored)

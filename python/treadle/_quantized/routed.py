@@ -16,7 +16,7 @@ from treadle._quantized.experts_layer import STACKS, QuantizedExperts
 
 
 def routed_experts(module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
-    """Of any form, but not those that are quantised already."""
+    """Each block of experts with its name, but not those that are quantised already."""
     has_stacks = any(each.ndim == 3 for each in module.parameters(recurse=False))
     is_named_so = path.rpartition(".")[2] == "experts"
     if isinstance(module, QuantizedExperts):
@@ -29,7 +29,7 @@ def routed_experts(module: Module, path: str = "") -> Iterator[tuple[str, Module
 
 
 def options_of(experts: Module) -> dict[str, Any]:
-    """Those of `treadle.experts`. Raises UnknownFormError if it cannot take the module's place."""
+    """The options of `treadle.experts`. Raises UnknownFormError if it cannot stand in."""
     if "base_layer" in experts._modules:
         raise UnknownFormError("it has an adapter")
     return fixed_options_of(experts, stock_class(experts.__class__))

@@ -54,7 +54,7 @@ def _scheme(weight: QuantizedWeight) -> dict[str, Any]:
 
 
 def _names_in(model: Module) -> Sequence[str]:
-    """Of the experts' projections. Finding them walks the whole model, so do it once."""
+    """The names of the experts' projections. Finding them walks the whole model."""
     has_experts = any(isinstance(each, QuantizedExperts) for each in model.modules())
     return projection_names(model) if has_experts else ()
 
@@ -143,7 +143,7 @@ def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
 def _expert_tensors(
     experts: QuantizedExperts, names: Sequence[str]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Those of a linear layer for each expert and projection."""
+    """The tensors to save, as those of a linear layer for each expert and projection."""
     stacks, biases = _projections(experts, names), {}
     if experts.has_bias:
         pair = halves_of(experts.gate_up_proj_bias, experts.options["interleaved"])

@@ -57,7 +57,7 @@ def halves(gate_up: QuantizedWeight, interleaved: bool) -> list[QuantizedWeight]
 
 
 def halves_of(gate_up: Tensor, interleaved: bool) -> Sequence[Tensor]:
-    """Of a tensor whose second axis is that of the outputs."""
+    """The gate and up parts of a tensor whose second axis is that of the outputs."""
     return (gate_up[:, ::2], gate_up[:, 1::2]) if interleaved else gate_up.chunk(2, 1)
 
 

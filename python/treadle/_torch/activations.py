@@ -17,7 +17,7 @@ GATED_OPERATORS = {
 
 
 def gelu_flags(activation: str) -> dict[str, bool]:
-    """For an operator that computes any of them."""
+    """The flags that choose this activation, in an operator that computes any of them."""
     name, flags = ACTIVATIONS[activation]
     return {"gelu": name == "geglu", **flags}
 
@@ -37,7 +37,7 @@ def activation_gradients(
     recomputes: bool,
     provider: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Of gate and up. `buffer` holds the product's gradient, and then the product if asked."""
+    """Those of gate and up. `buffer` holds the product's gradient, then the product if asked."""
     name, flags = ACTIVATIONS[activation]
     grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
     GATED_OPERATORS[f"{name}_backward"](

@@ -31,7 +31,7 @@ def padded(extent: int) -> int:
 
 
 def width_side_by_side(matrices: Sequence[Tensor]) -> int:
-    """Each starts at a whole tile."""
+    """The width of the matrices side by side, where each starts at a whole tile."""
     return sum([padded(each.shape[1]) for each in matrices])
 
 
@@ -92,7 +92,7 @@ class Wanted(NamedTuple):
 
 
 class Cast(NamedTuple):
-    # With its room.
+    # It includes the further columns of `Wanted.room`.
     plain: Scaled
     transposed: Scaled
 
@@ -121,7 +121,7 @@ def cast_input(x: Tensor, plain: bool = True, transposed: bool = False, room: in
 
 
 def cast_gradients(grads: Sequence[Tensor], wanted: Wanted) -> Cast:
-    """Side by side."""
+    """Casts the gradients into one matrix, side by side."""
     width = width_side_by_side(grads)
     cast, outputs = empty_for_gradient(grads[0], (grads[0].shape[0], width), wanted)
     if wanted.plain or wanted.transposed:
@@ -177,7 +177,7 @@ def split(joined: Tensor, axis: int, shapes: Sequence[Sequence[int]]) -> Sequenc
 
 
 def shaped(matrix: Tensor, leading: Sequence[int]) -> Tensor:
-    """With leading axes. It is no view to autograd, which would forbid overwriting it."""
+    """The matrix with these leading axes. Unlike a view, autograd lets it be overwritten."""
     return matrix.view(*leading, matrix.shape[1]).data
 
 

@@ -79,7 +79,7 @@ def _empty_lse(q: Tensor, is_wanted: bool) -> Tensor | None:
 
 
 def _heads_first(lse: Tensor) -> Tensor:
-    """There, a query that sees no key has +inf."""
+    """The log-sum-exp in flash-attn's layout, where a query that sees no key has +inf."""
     return lse.masked_fill(lse == -torch.inf, torch.inf).mT.contiguous()
 
 
