@@ -366,6 +366,14 @@ def test_one_cache_serves_plain_and_padded_batches_up_to_its_last_token(device, 
     assert (decoder.capacity, len(captures)) == (32, 3)
 
 
+def test_a_padded_prompt_is_stored_once(device, captures, monkeypatch):
+    stored, store = [], graph_caches.Decoder.store
+    monkeypatch.setattr(graph_caches.Decoder, "store", lambda *a: stored.append(a[1]) or store(*a))
+    (stock, model), ids = pair("Qwen3", device), make_ids(device)
+    assert_generates_alike(model, stock, ids, attention_mask=left_padded(ids))
+    assert stored == [*range(LAYERS)]
+
+
 def test_what_is_kept_is_bounded(device, captures, monkeypatch):
     model = pair("Qwen3", device)[1]
     for batch in range(1, 7):

@@ -84,6 +84,9 @@ class _Generation:
         self._steps_left = config.max_length - input_ids.shape[1] - 1
         self.model, self._decoders, self._device = model, decoders, model.device
         self._decoder: Any = decoders.take(self._signature, input_ids.shape[0])
+        # Learning of the padding only after the prompt would take a copy of the cache.
+        if type(mask := kwargs.get("attention_mask")) is Tensor and not mask.all():
+            self._decoder.allow_padding(kept=0)
         # The tokens in the cache.
         self._length = 0
         # Until a step has ended, a hybrid's states are those that the prompt left in the cache.
