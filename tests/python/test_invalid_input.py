@@ -240,7 +240,7 @@ def test_mixed_devices():
 
 
 # These cases compute on an input before they pass it on.
-INDIRECT = ("rotary_embedding-", "swiglu-alternating", "dequantize", "linear_fp8")
+INDIRECT = ("rotary_embedding-", "swiglu-alternating")
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
@@ -249,6 +249,7 @@ def test_any_argument_may_be_anything(name, requires_grad, device):
     """Autograd's route allocates before the operator checks, and must not stumble first."""
     case, op = EVERY_CASE[name], name.partition("-")[0]
     inputs = case.inputs(device, requires_grad=requires_grad)
+    message = f"^({op}|{op}_backward|QuantizedWeight): .*expected"
     before = [each.clone() for each in inputs]
     for index, good in enumerate(inputs):
         wrong_dtype = torch.int16 if good.dtype == torch.int8 else torch.int8
@@ -256,9 +257,36 @@ def test_any_argument_may_be_anything(name, requires_grad, device):
         if name != "rotary_embedding" or index > 1:  # That case allocates its outputs itself.
             spoilt += ["text", 1.5, [good]]
         for bad in spoilt:
-            with pytest.raises((TypeError, ValueError), match=f"^{op}(_backward)?: .*expected"):
+            with pytest.raises((TypeError, ValueError), match=message):
                 case.function(*inputs[:index], bad, *inputs[index + 1 :])
     assert_equal(inputs, before)
+
+
+@pytest.mark.parametrize("user", ["linear", "linear_fp8", "dequantize"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"codes": torch.ones(24, 256)},
+        {"scale": torch.ones(24)},
+        {"scale": torch.ones(24, 2)},
+        {"scale": torch.ones(24, 3), "group": 128},
+        {"zero_point": torch.ones(24, 1, dtype=torch.int8)},
+        {"group": "whole"},
+        {"group": -128},
+        {"order": [0]},
+    ],
+    ids=" ".join,
+)
+def test_a_quantised_weight_whose_parts_disagree(fault, user):
+    q, scale = torch.ones(24, 256).to(torch.float8_e4m3fn), torch.ones(24, 1)
+    weight = treadle.QuantizedWeight(**{"codes": q, "scale": scale, **fault})
+    call = {
+        "linear": lambda: treadle.linear(q.float(), weight),
+        "linear_fp8": lambda: treadle.linear_fp8(q, scale, weight, out_dtype=torch.float32),
+        "dequantize": weight.dequantize,
+    }[user]
+    with pytest.raises((TypeError, ValueError), match=r"^\w+: .*expected"):
+        call()
 
 
 def test_freed_storage_is_not_read(device):

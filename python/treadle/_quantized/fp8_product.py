@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 from treadle._arrays import Array, DType, check_out_dtype, empty_for_linear, is_torch, loaded_torch
 from treadle._ops.quantized_weight import BLOCK
 from treadle._quantized.weight import QuantizedWeight
@@ -13,26 +15,46 @@ _LINEAR_FP8 = define(Record("linear_fp8", {"out": shaped(empty_for_linear, "x", 
 _ROW_MULTIPLE, _SCALE_MULTIPLE = 8, 4
 
 
-def _check_tensor(name: str, tensor: Array, dtype: str) -> None:
-    if not is_torch(tensor) or str(tensor.dtype) != f"torch.{dtype}":
+def _check_tensor(name: str, tensor: Array, *dtypes: str) -> None:
+    if not is_torch(tensor) or str(tensor.dtype).removeprefix("torch.") not in dtypes:
         found = f"has dtype {tensor.dtype}" if is_torch(tensor) else f"is a {type(tensor).__name__}"
-        raise TypeError(f"linear_fp8: {name} {found}; expected a torch tensor of {dtype}")
+        expected = " or ".join(dtypes)
+        raise TypeError(f"linear_fp8: {name} {found}; expected a torch tensor of {expected}")
 
 
-def _check(q: Array, scale: Array, weight: QuantizedWeight) -> None:
+def _check_weight(weight: QuantizedWeight) -> None:
+    """The operator gets scales that are laid out anew, so it cannot check the weight's own."""
     if not isinstance(weight, QuantizedWeight) or weight.format != "fp8":
         found = weight.format if isinstance(weight, QuantizedWeight) else type(weight).__name__
         raise TypeError(f"linear_fp8: weight is {found}; expected a QuantizedWeight of fp8")
-    _check_tensor("q", q, "float8_e4m3fn")
-    _check_tensor("scale", scale, "float32")
+    _check_tensor("weight.scale", weight.scale, "float16", "bfloat16", "float32")
     if len(weight.shape) != 2:
         raise ValueError(f"linear_fp8: weight has shape {list(weight.shape)}; expected a matrix")
-    width = weight.shape[1]
-    if weight.order is not None or (weight.group % BLOCK and weight.group < width):
+    if weight.zero_point is not None:
+        raise ValueError("linear_fp8: the weight has a zero point; expected none")
+    (outputs, width), group = weight.shape, weight.group
+    if not isinstance(group, Integral):
+        raise TypeError(f"linear_fp8: the weight's group is {group!r}; expected an integer")
+    if weight.order is not None or group < 0 or (group % BLOCK and group < width):
         raise ValueError(
             f"linear_fp8: the weight's group is {weight.group}; expected whole rows, or "
             f"neighbours in a multiple of {BLOCK}"
         )
+    shapes = [
+        [rows, -(-width // group) if group else 1] for rows in (outputs, -(-outputs // BLOCK))
+    ]
+    if list(weight.scale.shape) not in shapes:
+        raise ValueError(
+            f"linear_fp8: weight.scale has shape {list(weight.scale.shape)}; expected {shapes[0]} "
+            f"or {shapes[1]}"
+        )
+
+
+def _check(q: Array, scale: Array, weight: QuantizedWeight) -> None:
+    _check_weight(weight)
+    _check_tensor("q", q, "float8_e4m3fn")
+    _check_tensor("scale", scale, "float32")
+    width = weight.shape[1]
     if q.ndim == 0 or q.shape[-1] != width:
         raise ValueError(
             f"linear_fp8: q has shape {list(q.shape)}; expected a last axis of {width}"

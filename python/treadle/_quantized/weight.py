@@ -8,7 +8,7 @@ from importlib import import_module
 from numbers import Integral
 from typing import Any
 
-from treadle._arrays import Array, DType, loaded_torch
+from treadle._arrays import Array, DType, is_torch, loaded_torch
 from treadle._ops.quantized_weight import BLOCK, dequantize, linear_quantized
 
 _FORMATS = {"torch.float8_e4m3fn": "fp8", "torch.int8": "int8", "torch.int32": "int4"}
@@ -50,7 +50,12 @@ class QuantizedWeight:
     @property
     def format(self) -> str:
         """One of "fp8", "int8" and "int4"."""
-        return _FORMATS[str(self.codes.dtype)]
+        found = str(getattr(self.codes, "dtype", type(self.codes).__name__))
+        if found not in _FORMATS:
+            raise TypeError(
+                f"QuantizedWeight: codes is {found}; expected one of {', '.join(_FORMATS)}"
+            )
+        return _FORMATS[found]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +82,7 @@ class QuantizedWeight:
     def dequantize(self, dtype: DType | None = None) -> Array:
         """The matrix or stack, by default in float32."""
         dtype = loaded_torch().float32 if dtype is None else dtype
-        if self.codes.ndim == 3:
+        if getattr(self.codes, "ndim", None) == 3:
             stack = self.scale.new_empty(self.shape, dtype=dtype)
             for expert in range(len(stack)):
                 stack[expert] = self[expert].dequantize(dtype)
@@ -85,7 +90,10 @@ class QuantizedWeight:
         matrix = dequantize(
             self.codes, self.scale, self.zero_point, group=self.group, out_dtype=dtype
         )
-        return matrix if self.order is None else matrix.index_select(1, self.order.argsort())
+        if self.order is None:
+            return matrix
+        _check_order("dequantize", self.order)
+        return matrix.index_select(1, self.order.argsort())
 
     def __getitem__(self, index: int | slice | tuple[int | slice, slice]) -> QuantizedWeight:
         """Of a matrix some outputs. Of a stack one expert or some, and then some of the outputs."""
@@ -139,8 +147,14 @@ def from_integers(codes: Array) -> Array:
     return codes.view(torch.float8_e4m3fn) if codes.dtype is torch.uint8 else codes
 
 
+def _check_order(op: str, order: Array) -> None:
+    if not is_torch(order):
+        raise TypeError(f"{op}: the weight's order is a {type(order).__name__}; expected a tensor")
+
+
 def in_order(x: Array, order: Array) -> Array:
     """The columns of x, as the codes of a weight with an `order` need them."""
+    _check_order("linear", order)
     if x.shape[-1:] != order.shape:
         raise ValueError(
             f"linear: x has shape {list(x.shape)}; expected a last axis of {order.shape[0]}"
