@@ -2,12 +2,13 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
 import treadle
-from treadle.bench import _job_session, results, workers
+from treadle.bench import _job_session, reader, results, workers
 from treadle.bench.job_list import JOBS
 from treadle.bench.results import Environment, JobRow, JobTiming
 from treadle.cli import main
@@ -30,6 +31,12 @@ def stored(tmp_path):
         return tmp_path / name
 
     return store
+
+
+def test_version_1_is_read_and_written_back_unchanged(tmp_path):
+    released, written = Path(__file__).parent / "data" / "bench_jobs_v1.json", tmp_path / "new.json"
+    results.write_jobs(written, *reader.load_jobs([released]))
+    assert json.loads(written.read_text()) == json.loads(released.read_text())
 
 
 @pytest.fixture(autouse=True)

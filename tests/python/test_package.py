@@ -13,6 +13,7 @@ from oracle import run_python
 
 import treadle
 from treadle import _native
+from treadle._patch.reporting import Report, Row
 
 ROOT = Path(__file__).parents[2]
 MODULES = ["", ".nn", ".optim", ".compat.infini_ops", ".compat.sgl", ".compat.te_fl"]
@@ -38,11 +39,29 @@ def parameters_of(member):
     return [p.replace(annotation=p.empty) for p in inspect.signature(member).parameters.values()]
 
 
+def attributes_of(cls):
+    """The public methods, properties and fields that our own classes give it."""
+    for base in cls.__mro__:
+        if base.__module__.startswith("treadle"):
+            for name in (*vars(base), *getattr(base, "__dataclass_fields__", ())):
+                member = getattr(cls, name, None)
+                if not name.startswith("_") or name == "__getitem__":
+                    yield name, member if inspect.isroutine(member) else None
+
+
+def signature_of(name, member):
+    parameters = member and parameters_of(member)
+    return name if parameters is None else f"{name}{inspect.Signature(parameters)}"
+
+
 def public_signatures():
-    for module, name, member in public_members():
-        parameters = parameters_of(member)
-        signature = "" if parameters is None else inspect.Signature(parameters)
-        yield f"{module.__name__}.{name}{signature}"
+    named = {f"{module.__name__}.{name}": member for module, name, member in public_members()}
+    yield from (signature_of(name, member) for name, member in named.items())
+    # What `treadle.report` returns has no public class.
+    named |= {"treadle.report.Report": Report, "treadle.report.Row": Row}
+    for name, cls in named.items():
+        for attribute, member in dict(attributes_of(cls) if inspect.isclass(cls) else ()).items():
+            yield signature_of(f"{name}.{attribute}", member)
     # Exported programs hold these.
     treadle.register_torch_ops()
     for name in sorted(torch.ops.treadle):
