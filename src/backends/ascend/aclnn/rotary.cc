@@ -5,7 +5,7 @@
 
 #include "backends/ascend/aclnn/arithmetic.h"
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/aclnn/rotation.h"
+#include "backends/ascend/aclnn/rotary_steps.h"
 #include "backends/ascend/rotary_limits.h"
 #include "ops/rotary.h"
 

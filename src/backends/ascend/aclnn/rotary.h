@@ -2,7 +2,7 @@
 #ifndef TREADLE_BACKENDS_ASCEND_ACLNN_ROTARY_H_
 #define TREADLE_BACKENDS_ASCEND_ACLNN_ROTARY_H_
 
-#include "backends/ascend/aclnn/rotation.h"
+#include "backends/ascend/aclnn/rotary_steps.h"
 
 namespace treadle::ascend {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/aclnn/rotation.h"
+#include "backends/ascend/aclnn/rotary_steps.h"
 #include "backends/ascend/chip.h"
 #include "backends/ascend/rotary_limits.h"
 #include "ops/rotary.h"

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "backends/ascend/aclnn/provider.h"
-#include "backends/ascend/aclnn/rotation.h"
+#include "backends/ascend/aclnn/rotary_steps.h"
 #include "backends/ascend/atb/bridge.h"
 #include "backends/ascend/chip.h"
 #include "backends/ascend/library.h"

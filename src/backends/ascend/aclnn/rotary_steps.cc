@@ -1,4 +1,4 @@
-#include "backends/ascend/aclnn/rotation.h"
+#include "backends/ascend/aclnn/rotary_steps.h"
 
 #include <cstdint>
 #include <limits>

@@ -1,7 +1,7 @@
 // What the vendor's rotations share. Tensors here are [batch, tokens, heads,
 // channels].
-#ifndef TREADLE_BACKENDS_ASCEND_ACLNN_ROTATION_H_
-#define TREADLE_BACKENDS_ASCEND_ACLNN_ROTATION_H_
+#ifndef TREADLE_BACKENDS_ASCEND_ACLNN_ROTARY_STEPS_H_
+#define TREADLE_BACKENDS_ASCEND_ACLNN_ROTARY_STEPS_H_
 
 #include <cstdint>
 
@@ -44,4 +44,4 @@ using PlainRotaryOps = OpList<RotaryEmbeddingArgs, RotaryEmbeddingBackwardArgs,
 
 }  // namespace treadle::ascend
 
-#endif  // TREADLE_BACKENDS_ASCEND_ACLNN_ROTATION_H_
+#endif  // TREADLE_BACKENDS_ASCEND_ACLNN_ROTARY_STEPS_H_
