@@ -11,12 +11,13 @@ from torch import Tensor
 
 def layer_of(cache: Any, index: int) -> Any:
     """That layer of the cache, or None unless both are of classes that we know."""
-    from transformers import cache_utils
+    # torch 2.11 cannot trace an import from transformers itself, which is a lazy module.
+    from transformers.cache_utils import DynamicCache, LinearAttentionLayer, StaticCache
 
-    if type(cache) not in (cache_utils.DynamicCache, cache_utils.StaticCache):
+    if type(cache) not in (DynamicCache, StaticCache):
         return None
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if type(layer) is not cache_utils.LinearAttentionLayer:
+    if type(layer) is not LinearAttentionLayer:
         return None
     state = layer.recurrent_states[0]
     is_whole = state is not None and state.dtype == torch.float32
