@@ -23,6 +23,20 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def random(device):
+    return lambda *shape: torch.randn(shape, device=device)
+
+
+@pytest.fixture
+def place(device):
+    """The device, under a policy that lets FP8 run there."""
+    from fp8_checks import allow_fp8  # It imports transformers, which most tests do without.
+
+    with allow_fp8(device):
+        yield device
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

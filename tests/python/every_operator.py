@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from oracle import CASES, Case, cos_and_sin
+from oracle import CASES, Case, cos_and_sin, int32_tensors
 
 import treadle
 from treadle import QuantizedWeight
@@ -20,10 +20,6 @@ TILE = 128
 ROWS = (5, 40)
 
 _no_gradient = partial(Case, has_gradient=False)
-
-
-def _integers(*lists, dtype=torch.int32):
-    return lambda: [torch.tensor(each, dtype=dtype) for each in lists]
 
 
 def _scaled(x):
@@ -189,22 +185,22 @@ OTHER_CASES = {
         lambda table, ids: treadle.embedding(ids, table),
         lambda table, ids: table[ids],
         [ROWS],
-        _integers([[4, 0], [2, 2]]),
+        int32_tensors([[4, 0], [2, 2]]),
     ),
     "write_cache": _no_gradient(
-        _write_cache, _write_cache_formula, [(3, 2, 64)] * 2 + _PAGES, _integers([9, 0, 15])
+        _write_cache, _write_cache_formula, [(3, 2, 64)] * 2 + _PAGES, int32_tensors([9, 0, 15])
     ),
     "paged_attention": _no_gradient(
         treadle.paged_attention,
         paged_formula,
         [(2, 4, 64), *_PAGES],
-        _integers([[3, 1], [0, 2]], [7, 3]),
+        int32_tensors([[3, 1], [0, 2]], [7, 3]),
     ),
     "decode_attention": _no_gradient(
         treadle.decode_attention,
         _decoding_formula,
         [(2, 4, 64), *[(2, 2, 64)] * 2, *[(2, 2, 6, 64)] * 2],
-        _integers([5, 2]),
+        int32_tensors([5, 2]),
     ),
     "rms_norm_fp8": _no_gradient(
         treadle.rms_norm_fp8, lambda *inputs: _scaled(formulas.rms_norm(*inputs)), [ROWS, (40,)]

@@ -39,6 +39,10 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def close(got, expected):
+    torch.testing.assert_close(got.double(), expected.double(), rtol=1e-5, atol=1e-5)
+
+
 def as_tuple(results):
     return tuple(r for r in results if r is not None) if isinstance(results, tuple) else (results,)
 
@@ -156,7 +160,7 @@ def _experts_case(shapes, call, **options):
     """The second of four experts has no token, and two choices are no expert."""
     ids = [[0, 2], [3, -1], [2, 0], [4, 3], [0, 3]]
     shapes = [(5, 16), (5, 2), *shapes]
-    return _case("experts", shapes, _offsets(ids), call=call, roundings=9, **options)
+    return _case("experts", shapes, int32_tensors(ids), call=call, roundings=9, **options)
 
 
 def _plain_experts(experts, x, weights, gate_up, down, ids):
@@ -180,7 +184,7 @@ def _packed_convolution(convolve, x, weight, bias, state, starts):
     return convolve(x, weight, bias, state=state, starts=starts)
 
 
-def _offsets(*lists):
+def int32_tensors(*lists):
     return lambda: [torch.tensor(each, dtype=torch.int32) for each in lists]
 
 
@@ -264,7 +268,7 @@ CASES = {
     "attention-options": _case(
         "attention",
         [*QKV, (4,)],
-        _offsets([[0, 6], [3, 7]]),
+        int32_tensors([[0, 6], [3, 7]]),
         call=_attention_with_sinks,
         roundings=4,
         causal=True,
@@ -275,7 +279,7 @@ CASES = {
     "attention-packed": _case(
         "attention",
         [shape[1:] for shape in QKV],
-        _offsets([0, 3, 3, 4], [0, 2, 3, 7]),
+        int32_tensors([0, 3, 3, 4], [0, 2, 3, 7]),
         call=_packed_attention,
         roundings=4,
     ),
@@ -295,7 +299,7 @@ CASES = {
     "gated_delta_rule-packed": _case(
         "gated_delta_rule",
         [(1, *shape[1:]) for shape in DELTA_RULE],
-        lambda: [torch.randn(3, 4, 16, 8), *_offsets([0, 3, 3, 4])()],
+        lambda: [torch.randn(3, 4, 16, 8), *int32_tensors([0, 3, 3, 4])()],
         call=_packed_delta_rule,
         normalize_qk=True,
         scale=0.3,
@@ -304,7 +308,7 @@ CASES = {
     "causal_conv1d-packed": _case(
         "causal_conv1d",
         [(1, 7, 40), (40, 3), (40,), (3, 2, 40)],
-        _offsets([1, 5, 5, 6]),
+        int32_tensors([1, 5, 5, 6]),
         call=_packed_convolution,
         activation="silu",
     ),
@@ -347,3 +351,10 @@ def gradients(results, inputs):
         for result in results
     ]
     return torch.autograd.grad(results, [t for t in inputs if t.requires_grad], weights)
+
+
+def with_gradients(function, inputs, upstream):
+    inputs = [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
+    out = function(*inputs)
+    leaves = [each for each in inputs if each.requires_grad]
+    return out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))

@@ -1,6 +1,5 @@
 """The measuring half of `treadle bench`. No test depends on how long anything takes."""
 
-import argparse
 import contextlib
 import inspect
 import itertools
@@ -27,7 +26,7 @@ from treadle.bench import (
 )
 from treadle.bench.cases import Case, Operator
 from treadle.bench.memory import Memory, duplicate
-from treadle.cli import bench
+from treadle.cli import main
 
 
 def tiny(op, *details):
@@ -44,9 +43,7 @@ def takes_a_provider(member):
 
 
 def run(*words):
-    parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    return bench.run(parser.parse_args([str(word) for word in words]))
+    return main(["bench", *map(str, words)])
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """The half of `treadle bench` that stores, reads and shows results."""
 
-import argparse
 import json
 import re
 from pathlib import Path
@@ -11,16 +10,14 @@ import pytest
 from treadle.bench import reader, report, results, svg
 from treadle.bench.cases import Case
 from treadle.bench.results import Environment, Row
-from treadle.cli import bench
+from treadle.cli import main
 
 VERSION_1 = Path(__file__).parent / "data" / "bench_v1.json"
 GPU = Environment("cuda", "a GPU", "", "2026-01-01", {"torch": "2.11"})
 
 
 def run(*words):
-    parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    return bench.run(parser.parse_args([str(word) for word in words]))
+    return main(["bench", *map(str, words)])
 
 
 def row(op, shape, size=1000, cold=False, errors=None, **times):

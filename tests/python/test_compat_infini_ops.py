@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from oracle import close
 
 import treadle
 from treadle.bench import formulas
@@ -28,15 +29,6 @@ CLASSES = {
     ops.Embedding: "embedding",
     ops.CutlassScaledMm: "linear_quantized",
 }
-
-
-@pytest.fixture
-def random(device):
-    return lambda *shape: torch.randn(shape, device=device)
-
-
-def close(got, expected):
-    torch.testing.assert_close(got.double(), expected.double(), rtol=1e-5, atol=1e-5)
 
 
 def norm(x, eps):

@@ -15,11 +15,6 @@ INF, NAN = math.inf, math.nan
 UNSET = 77
 
 
-@pytest.fixture
-def random(device):
-    return lambda *shape: torch.randn(shape, device=device)
-
-
 def close(got, expected):
     torch.testing.assert_close(got.double(), expected.double(), rtol=1e-4, atol=1e-4)
 

@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import close
 
 import treadle
 from treadle.bench import formulas
@@ -21,15 +22,6 @@ class DType(enum.IntEnum):
 
 class Quantized(torch.Tensor):
     pass
-
-
-@pytest.fixture
-def random(device):
-    return lambda *shape: torch.randn(shape, device=device)
-
-
-def close(got, expected):
-    torch.testing.assert_close(got.double(), expected.double(), rtol=1e-5, atol=1e-5)
 
 
 def gemm(A, transA, B, transB, **given):

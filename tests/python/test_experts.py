@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import on_threads
+from oracle import on_threads, with_gradients
 from tiny_models import relative_error, skip_without_hopper
 
 import treadle
@@ -29,13 +29,6 @@ def block(device, tokens, count=8, top_k=2, width=64, inner=32, dtype=BF16):
             gate_up.to(dtype),
             down.to(dtype),
         ]
-
-
-def with_gradients(function, inputs, upstream):
-    inputs = [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
-    out = function(*inputs)
-    leaves = [each for each in inputs if each.requires_grad]
-    return out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))
 
 
 def assert_as_near_as_pytorch(inputs):

@@ -5,6 +5,7 @@ import torch
 from fp8_checks import allow_fp8, emulated_linear, rounded
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import with_gradients
 from tiny_models import assert_near
 
 import treadle
@@ -15,20 +16,8 @@ from treadle._torch.fp8_projection import fp8_projection
 BF16, F32 = torch.bfloat16, torch.float32
 
 
-@pytest.fixture
-def place(device):
-    with allow_fp8(device):
-        yield device
-
-
 def ours(x, weight, bias=None):
     return fp8_projection(x, weight, bias, x.dtype, None)
-
-
-def with_gradients(function, upstream, *tensors):
-    leaves = [each.clone().requires_grad_() for each in tensors]
-    out = function(*leaves)
-    return out, *torch.autograd.grad(out, leaves, upstream)
 
 
 def uneven(*shape):
@@ -46,7 +35,7 @@ def check_products(device, leading, inner, outputs, dtype):
             torch.randn(outputs),
         )
     )
-    actual, expected = (with_gradients(f, upstream, *tensors) for f in (ours, emulated_linear))
+    actual, expected = (with_gradients(f, tensors, upstream) for f in (ours, emulated_linear))
     # FP8 itself errs by 0.03. Tensor cores keep 14 bits, and results are rounded.
     tolerance = 1e-6 if (device, dtype) == ("cpu", F32) else 6e-3
     for got, wanted in zip(actual, expected, strict=True):
@@ -110,7 +99,7 @@ def test_a_frozen_weight_keeps_no_input(place):
 def test_a_block_of_zeros(place):
     x = torch.stack([torch.zeros(128), torch.ones(128)]).to(place)
     weight = torch.eye(128, device=place)
-    out, *grads = with_gradients(ours, torch.zeros_like(x), x, weight)
+    out, *grads = with_gradients(ours, [x, weight], torch.zeros_like(x))
     torch.testing.assert_close(out, x, rtol=1e-6, atol=0)
     assert not any(grad.any() for grad in grads)
 
@@ -121,12 +110,12 @@ def test_a_loss_scaler_sees_what_is_not_finite(place, column, value):
     x, weight = torch.ones(2, 128, device=place), torch.ones(16, 128, device=place)
     upstream = torch.ones(2, 16, device=place)
     x[1, column] = value
-    out, _, grad_weight = with_gradients(ours, upstream, x, weight)
+    out, _, grad_weight = with_gradients(ours, [x, weight], upstream)
     assert out[1].isnan().all() and grad_weight[:, column].isnan().all()
     torch.testing.assert_close(out[0], torch.full_like(out[0], 128))
 
     upstream[1, column] = value
-    _, grad_x, grad_weight = with_gradients(ours, upstream, torch.ones_like(x), weight)
+    _, grad_x, grad_weight = with_gradients(ours, [torch.ones_like(x), weight], upstream)
     assert grad_x[1].isnan().all() and grad_weight[column].isnan().all()
     assert grad_x[0].isfinite().all()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from oracle import assert_equal
 from torch.nn import Parameter
 
 import treadle
@@ -45,10 +46,6 @@ def through_a_file(state):
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, map_location="cpu", weights_only=True)
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("settings", [{}, SETTINGS])

@@ -42,12 +42,6 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 _BOTH_FORMS = [("Qwen3", {}), ("Qwen3", WIDE_HEADS), ("Gemma3", WHOLE)]
 
 
-@pytest.fixture
-def place(device):
-    with allow_fp8(device):
-        yield device
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients(place, family):
     stock = make_model(family, place)

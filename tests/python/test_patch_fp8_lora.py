@@ -9,7 +9,6 @@ from fp8_checks import (
     DTYPE_OF_ATTENTION,
     WHOLE,
     WIDE_HEADS,
-    allow_fp8,
     assert_as_near_as_emulated,
     assert_equal,
     gradients,
@@ -27,12 +26,6 @@ from treadle._patch.fp8_projections import project_in_fp8
 BF16, F32 = torch.bfloat16, torch.float32
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-@pytest.fixture
-def place(device):
-    with allow_fp8(device):
-        yield device
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

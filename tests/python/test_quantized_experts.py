@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_experts import block, with_gradients
+from oracle import with_gradients
+from test_experts import block
 from test_quantized_weight import FORMATS, by_formula
 from tiny_models import assert_near, counted_calls, relative_error
 
