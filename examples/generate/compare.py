@@ -27,10 +27,13 @@ QWEN3_0_6B = {
 @torch.inference_mode()
 def decode(model: Any, prompt: list[int], count: int) -> tuple[list[int], float]:
     """Returns the greedy tokens, and the tokens a second after the first."""
-    ids, cache, tokens, start = torch.tensor([prompt], device=model.device), None, [], 0.0
+    ids, tokens, start = torch.tensor([prompt], device=model.device), [], 0.0
+    cache: dict[str, Any] = {}
     for step in range(count):
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits.argmax(-1), output.past_key_values
+        output = model(ids, **cache, use_cache=True, logits_to_keep=1)
+        # transformers has renamed it.
+        name = "cache" if "cache" in output else "past_key_values"
+        ids, cache = output.logits.argmax(-1), {name: output[name]}
         tokens.append(ids)
         if step == 0:
             ids.item()  # Waits for the device.
