@@ -4,6 +4,8 @@
 # manylinux_2_28's libstdc++ is too old for C++20. Each library can have a hidden copy of its
 # own, since only C passes between them. The unwinder, libgcc_s, stays the system's.
 add_link_options(-static-libstdc++ LINKER:--enable-new-dtags)
+# Before glibc 2.34, the standard library's locks do nothing unless libpthread is loaded.
+add_link_options(-pthread)
 
 # A system need not have OpenMP, so the wheel brings it. It keeps its name, which auditwheel would
 # change: the loader then gives Treadle and PyTorch the same copy, and so the same threads. It is

@@ -5,7 +5,7 @@
 # Python 3.10, 3.11 and 3.12. The wheel for 3.12 also serves every later Python.
 #
 # It needs micromamba, and nvcc for the CUDA back end. CMAKE_ARGS and CUDAARCHS work as they do
-# for pip. WHEEL_DIR replaces dist/, and WORK_DIR build/wheels/, which makes a second run short.
+# for pip. WHEEL_DIR replaces dist/. The tools and the objects stay in build/wheels/.
 set -euo pipefail
 
 fail() {
@@ -28,7 +28,7 @@ esac
 command -v micromamba > /dev/null || fail "micromamba is not on the PATH"
 
 root=$(realpath "$(dirname "$0")/..")
-work=$(realpath --canonicalize-missing "${WORK_DIR:-$root/build/wheels}")
+work=$root/build/wheels
 output=${WHEEL_DIR:-$root/dist}
 tools=$work/tools
 
