@@ -1,7 +1,7 @@
 # make demo            builds for this machine's devices, and runs a model stock and patched
 # make test            the C++ and the Python tests; names the libraries that it lacks
 # make lint            formatting, clang-tidy, ruff and mypy
-# make test-packages   installs a wheel, an sdist and a git URL afresh, and runs each
+# make test-packages   installs a wheel, portable wheels, an sdist and a git URL afresh, and runs each
 # make fuzz            libFuzzer on each parser; needs clang
 #
 # CMAKE_ARGS adds CMake options, as it does for pip.
