@@ -25,7 +25,7 @@ template <typename... Values>
 // What CPython's own messages call the type. The stable ABI hides its tp_name.
 inline nb::str TypeName(nb::handle object) {
   const nb::handle type = object.type();
-  const nb::str name(type.attr("__name__"));
+  nb::str name(type.attr("__name__"));
   if ((PyType_GetFlags(Py_TYPE(object.ptr())) & Py_TPFLAGS_HEAPTYPE) != 0) {
     return name;
   }
