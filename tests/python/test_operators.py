@@ -139,6 +139,21 @@ def test_rotations_keep_the_order_of_axes(normed, device):
         assert result.stride() == grad.stride() == head.stride()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("size", "rotated"), [(96, 96), (256, 64), (128, 96), (72, 48)])
+def test_the_fused_norm_and_rotation_has_the_bits_of_its_steps(size, rotated, interleaved):
+    def random(*shape):
+        return torch.randn(shape, device="cuda", dtype=BF16)
+
+    heads, weights = [random(1, count, 700, size) for count in (8, 2)], random(2, size)
+    tables = random(2, 1, 700, rotated // 2).repeat(1, 1, 1, 2)
+    normed = map(treadle.rms_norm, heads, weights)
+    steps = treadle.apply_rotary(*normed, *tables, interleaved=interleaved)
+    fused = treadle.qk_norm_rotary(*heads, *weights, *tables, interleaved=interleaved)
+    assert all(map(torch.equal, fused, steps))
+
+
 def test_gemm_accumulates_in_float32(device):
     a, b = torch.ones(1, 4096).to(device, BF16), torch.ones(4096, 1).to(device, BF16)
     b[2048:], b[0] = -1, 2

@@ -268,6 +268,10 @@ TEST_P(LayoutTest, RowsBitsDoNotDependOnTheBatch) {
       cases.push_back({op, {1100, 1, 1500}, kF16});
       cases.push_back({op, {1100, 1, 1504}, kF16});
     }
+    // There a thread holds four packs of so many odd rows, and two of fewer.
+    if (!OnCpu() &&
+        (op.find("softmax") != std::string::npos || op.ends_with("_fp8")))
+      cases.push_back({op, {1100, 1, 2001}, kF16});
     cases.push_back(
         {op, {kBatch, 1, 128}, kBF16, Layout::kDense, "rstd f32_out"});
     cases.push_back({op, {kBatch, 1, 40}, kF32});
@@ -287,6 +291,23 @@ TEST_P(LayoutTest, RowsBitsDoNotDependOnTheBatch) {
       ExpectSameRows(c, call, whole, start, length);
     }
   }
+}
+
+TEST_P(LayoutTest, SizesAtWhichAGpuChangesItsKernel) {
+  if (device().type != DeviceType::kCuda) GTEST_SKIP() << "it is for a GPU";
+  for (const std::string& op : Implemented(RowOperators())) {
+    if (op.ends_with("norm_backward")) {
+      // Few rows take one kernel, whose blocks fit both the rows and the width.
+      for (const int64_t rows : {1, 2, 32, 33, 100, 128, 129}) {
+        for (const int64_t width : {8, 136, 1280, 8192, 8200})
+          ExpectRight({op, {rows, width}, kBF16});
+      }
+      ExpectRight({op, {900, 2880}, kF16});  // Its blocks prefetch.
+    }
+    // So many odd rows are prefetched, or taken four packs at a time.
+    ExpectRight({op, {1, 1100, 4099}, kF16});
+  }
+  ExpectRight({"qk_norm_rotary_backward", {2, 2100, 16, 8, 64}, kF16});
 }
 
 TEST_P(LayoutTest, GradientsRepeatTheirBits) {

@@ -107,7 +107,8 @@ void PassOverChunks(Sequence& s, const Args& a, const HeadTargets& targets,
   const int64_t rows = weights.shape[0];
   const int64_t vocabulary = a.weight->shape[0];
   const int64_t chunk = loss::ChunkRows(
-      rows, kChunkCopies * vocabulary * SizeOf(kF32), DeviceOf(weights));
+      rows, a.weight->shape[1], kChunkCopies * vocabulary * SizeOf(kF32),
+      DeviceOf(weights));
   const LinearHead head(s, a, targets, gradients, chunk);
   if (gradients.any()) targets.Mark(s, weights);
   for (int64_t first = 0; first < rows && s.ok(); first += chunk) {

@@ -33,14 +33,17 @@ struct Head {
 };
 
 // Each chunk reads and writes the whole f32 gradient of the weight, so chunks
-// are few: two, unless that would take too much memory.
-inline int64_t ChunkRows(int64_t rows, int64_t row_bytes, Device device) {
+// are few: two, unless that would take too much memory, and one where the rows
+// are so few beside the width that their logits are small beside that gradient.
+inline int64_t ChunkRows(int64_t rows, int64_t width, int64_t row_bytes,
+                         Device device) {
   const int64_t budget = device.type == DeviceType::kCpu ? int64_t{256} << 20
                                                          : int64_t{1280} << 20;
   const int64_t most =
       std::clamp<int64_t>(budget / row_bytes / 128 * 128, 16, 4096);
-  return std::min(
-      {rows, most, std::max<int64_t>(RoundUp(CeilDiv(rows, 2), 128), 256)});
+  return std::min({rows, most,
+                   std::max<int64_t>({RoundUp(CeilDiv(rows, 2), 128),
+                                      width / 256 * 128, 256})});
 }
 
 // Small probabilities would be subnormal in f16, so their gradient is stored
@@ -116,8 +119,8 @@ treadle_status PassOverLogits(Sequence& sequence, const Args& args,
   step.gradient_scale = GradientScale(dtype, args.z_loss);
   const double alpha = 1.0 / step.gradient_scale;
 
-  const int64_t chunk = step.rows =
-      ChunkRows(rows, step.row_stride * SizeOf(dtype), step.device);
+  const int64_t chunk = step.rows = ChunkRows(
+      rows, hidden.shape[1], step.row_stride * SizeOf(dtype), step.device);
   // An unused buffer only describes the logits, and has one row for all.
   const bool is_used = Logits::kLossReadsBuffer || step.write_gradient;
   Tensor buffer =

@@ -17,20 +17,6 @@ namespace {
 // The kernels count tokens and items in 32 bits.
 constexpr int64_t kMostTokens = 1 << 28, kMostItems = 1 << 29;
 
-struct HeadsOfWidth {
-  const Heads& heads;
-  HeadShape shape;
-};
-
-const char* WhyNotMapped(DataType dtype,
-                         std::initializer_list<HeadsOfWidth> operands) {
-  for (const auto& [heads, shape] : operands) {
-    if (heads.dtype != dtype) return "it needs one dtype for all heads";
-    if (const char* reason = WhyUnmappable(heads, shape)) return reason;
-  }
-  return nullptr;
-}
-
 const char* WhyNotServed(const AttentionProblem& p) {
   if (const char* reason = WhyNoKernel(p.device, p.query.dtype)) return reason;
   if (ChooseForward<DataType::kBFloat16>(p).launch == nullptr)

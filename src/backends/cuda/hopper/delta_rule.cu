@@ -16,13 +16,10 @@ const char* WhyNotServed(const Problem& p) {
   // The copy engine's coordinates have 32 bits.
   if (p.sequences.length >= 1 << 28 || ChunkMemory::Entries(p) >= 1 << 22)
     return "it needs fewer than 2^28 tokens, and 2^22 chunks of heads";
-  for (const Heads* x : {&p.query, &p.key}) {
-    if (const char* reason = WhyUnmappable(*x, ShapeOf(p, p.key_heads)))
-      return reason;
-  }
-  const char* reason = WhyUnmappable(p.value, ShapeOf(p, p.heads));
-  return reason != nullptr ? reason
-                           : WhyUnmappable(OutOf(p), ShapeOf(p, p.heads));
+  return WhyNotMapped(kBF16, {{p.query, ShapeOf(p, p.key_heads)},
+                              {p.key, ShapeOf(p, p.key_heads)},
+                              {p.value, ShapeOf(p, p.heads)},
+                              {OutOf(p), ShapeOf(p, p.heads)}});
 }
 
 struct DeltaRule : HopperProvider {

@@ -10,8 +10,6 @@ int64_t TokenStride(const Heads& heads, const HeadShape& shape) {
   return shape.tokens > 1 ? heads.token_stride : shape.width;
 }
 
-}  // namespace
-
 const char* WhyUnmappable(const Heads& heads, const HeadShape& shape) {
   const int64_t token_stride = TokenStride(heads, shape);
   const int64_t strides = heads.batch_stride | token_stride | heads.head_stride;
@@ -24,6 +22,17 @@ const char* WhyUnmappable(const Heads& heads, const HeadShape& shape) {
                            shape.tokens * token_stride;
   if (last_end / kUnitElements >= INT32_MAX || token_stride > INT32_MAX)
     return "it needs tensors that span less than 32 GiB";
+  return nullptr;
+}
+
+}  // namespace
+
+const char* WhyNotMapped(DataType dtype,
+                         std::initializer_list<HeadsOfShape> operands) {
+  for (const auto& [heads, shape] : operands) {
+    if (heads.dtype != dtype) return "it needs one dtype for all heads";
+    if (const char* reason = WhyUnmappable(heads, shape)) return reason;
+  }
   return nullptr;
 }
 

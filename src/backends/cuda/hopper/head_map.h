@@ -10,6 +10,7 @@
 #define TREADLE_BACKENDS_CUDA_HOPPER_HEAD_MAP_H_
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "backends/cuda/hopper/tensor_map.h"
 #include "ops/heads.h"
@@ -39,8 +40,15 @@ struct HeadMap {
   }
 };
 
-// Null if these 16-bit heads can be mapped, and otherwise the reason.
-const char* WhyUnmappable(const Heads& heads, const HeadShape& shape);
+struct HeadsOfShape {
+  const Heads& heads;
+  HeadShape shape;
+};
+
+// Null if all have this 16-bit dtype and can be mapped, and otherwise the
+// reason.
+const char* WhyNotMapped(DataType dtype,
+                         std::initializer_list<HeadsOfShape> operands);
 
 // Each copy through the map moves `rows` tokens by `columns` columns.
 treadle_status MapHeads(const Heads& heads, const HeadShape& shape, int rows,

@@ -329,7 +329,8 @@ struct TunedKernel {
 
 template <DataType kParam, DataType kMean, DataType kSquare>
 TunedKernel KernelOf() {
-  constexpr Layout kLayout = kSquare == kF32 ? Layout::kQuads : Layout::kPacks;
+  constexpr Layout kLayout =
+      kParam == kF32 || kSquare == kF32 ? Layout::kQuads : Layout::kPacks;
   return {kParam, kMean, kSquare,
           AdamKernel<Accesses<Access<kParam, kLayout>, Access<kMean, kLayout>,
                               Access<kSquare, kLayout>>>};
@@ -338,7 +339,8 @@ TunedKernel KernelOf() {
 const std::array kTunedKernels = {
     KernelOf<kBF16, kBF16, kBF16>(), KernelOf<kF16, kF16, kF16>(),
     KernelOf<kBF16, kF32, kF32>(),   KernelOf<kF16, kF16, kF32>(),
-    KernelOf<kF16, kF32, kF32>(),    KernelOf<kF32, kF32, kF32>()};
+    KernelOf<kF16, kF32, kF32>(),    KernelOf<kF32, kF32, kF32>(),
+    KernelOf<kF32, kBF16, kBF16>(),  KernelOf<kF32, kF16, kF32>()};
 
 treadle_status CountSteps(const Context& context, Device device,
                           const Settings& settings,

@@ -34,8 +34,7 @@ struct alignas(16) Candidate {
 // Keeps a NaN, which fmaxf would drop.
 TREADLE_DEVICE float Largest(const Floats& values) {
   float most = values[0];
-  TREADLE_UNROLLED (j, kPack - 1)
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(values[j + 1]));
+  TREADLE_UNROLLED (j, kPack - 1) most = AtLeast(most, values[j + 1]);
   return most;
 }
 

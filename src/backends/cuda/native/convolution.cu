@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
     for (auto left = static_cast<int>(run.size()); left > 0;
          left -= kTokensAtOnce<A>) {
       typename A::Raw x[kTokensAtOnce<A>];
+      if (kRun == kLongRun) own.Prefetch(from, left);
       TREADLE_UNROLLED (i, kTokensAtOnce<A>) x[i] = own.Load(from, i < left);
       TREADLE_UNROLLED (i, kTokensAtOnce<A>) {
         inputs.Push(A::Widen(x[i], p.x));

@@ -75,6 +75,10 @@ class RowCursor {
   TREADLE_DEVICE RowCursor(const Heads& x, int64_t batch, int64_t token)
       : row_(A::At(x, x.Offset(batch, token, 0))), stride_(x.token_stride) {}
 
+  TREADLE_DEVICE Vector Ahead(int tokens) const {
+    return A::At(row_, tokens * stride_);
+  }
+
   TREADLE_DEVICE Vector Next() {
     const Vector row = row_;
     row_ = A::At(row, stride_);
@@ -147,6 +151,20 @@ class ConvolvedPack {
   TREADLE_DEVICE void Store(RowCursor<A>& rows, bool exists,
                             const Floats& values) const {
     A::Write(rows.Next(), pack_, WidthIf(exists), values);
+  }
+
+  // Prefetches the kTokensAtOnce rows after the next so many, if they are among
+  // the `left` that remain. Each lane takes another cache line.
+  TREADLE_DEVICE void Prefetch(const RowCursor<A>& rows, int left) const {
+    if constexpr (A::kHalf) {
+      constexpr int kLine = 64, kLines = kBand / kLine;
+      const int lane = static_cast<int>(threadIdx.x);
+      const int channel = (pack_ - lane) * kPack + lane % kLines * kLine;
+      const int token = kTokensAtOnce<A> + lane / kLines;
+      if (lane < kLines * kTokensAtOnce<A> && token < left &&
+          channel < p_.channels)
+        PrefetchToL2(A::At(rows.Ahead(token), channel).data);
+    }
   }
 
   // A state may have any dtype and strides, and may be absent.

@@ -50,6 +50,8 @@ __global__ void __launch_bounds__(kBandWarps* kWarp)
 #pragma unroll 1
     for (int first = 0; first < count + kTaps - 1; first += kTokensAtOnce<A>) {
       typename A::Raw x[kTokensAtOnce<A>], upstream[kTokensAtOnce<A>];
+      own.Prefetch(x_rows, outputs - first);
+      own.Prefetch(upstream_rows, outputs - first);
       TREADLE_UNROLLED (i, kTokensAtOnce<A>) {
         x[i] = own.Load(x_rows, first + i < outputs);
         upstream[i] = own.Load(upstream_rows, first + i < outputs);
@@ -122,7 +124,8 @@ __global__ void AddTapPartialsKernel(const __grid_constant__ GradientParams p,
 
 struct ConvolutionGradient : NativeProvider {
   static int64_t Blocks(const ConvolutionBackwardProblem& p) {
-    return BlocksOfBand<kLongRun>(p, 4 * InfoOf(p.device.index).sm_count);
+    // As many as are resident at once.
+    return BlocksOfBand<kLongRun>(p, 2 * InfoOf(p.device.index).sm_count);
   }
   // The states' gradients are rare, and would double the loop's instructions.
   static Profile ProfileOf(const ConvolutionBackwardProblem& p) {

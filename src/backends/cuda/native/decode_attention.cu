@@ -125,10 +125,12 @@ struct Plan {
     p.chunks = Divider(CeilDiv(p.width, kWidestHead));
     const int64_t unsplit =
         batch * kv_heads * p.parts_of_group.divisor() * p.chunks.divisor();
-    const int64_t splits =
-        SplitCount(context, p.capacity, unsplit, kernel.blocks_per_sm,
-                   InfoOf(a.query->device_index).sm_count);
+    const int sm_count = InfoOf(a.query->device_index).sm_count;
+    const int64_t splits = SplitCount(context, p.capacity, unsplit,
+                                      kernel.blocks_per_sm, sm_count);
     p.splits = Divider(splits);
+    // More blocks than that keep memory busy, and prefetching only slows them.
+    p.prefetches = unsplit * splits <= sm_count;
     if (splits == 1 && kernel.for_one_split != nullptr)
       kernel.function = kernel.for_one_split;
     const int64_t depth = CeilDiv(splits, kSplitsOfWarp);

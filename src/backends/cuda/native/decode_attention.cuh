@@ -33,6 +33,7 @@ struct AttentionParams {
   // score that the weights are relative to. Null if one block does it all.
   float* partials;
   unsigned merge_chunks = 0;  // Blocks per head in the merging kernel.
+  bool prefetches = false;    // Each warp of the tiled kernel, its next tile.
 };
 
 // Stores one column of a block's result.

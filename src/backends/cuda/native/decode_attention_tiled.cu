@@ -77,12 +77,14 @@ __global__ void __launch_bounds__(kAttentionThreads,
   // prefetched, which costs little if they are unused.
   const auto early =
       static_cast<unsigned>(min(p.capacity, int64_t{kEarlyTokens}));
-  for (unsigned token = first + threadIdx.x / 2; token < early; token += step) {
+  const auto prefetch = [&](unsigned token) {
     for (int column = threadIdx.x % 2 * 64; column < kWidth; column += 128) {
       PrefetchToL2(keys.first + token * keys.stride + column);
       PrefetchToL2(values.first + token * values.stride + column);
     }
-  }
+  };
+  for (unsigned token = first + threadIdx.x / 2; token < early; token += step)
+    prefetch(token);
   WaitAndLaunchNext(overlap, keys.first, keys.fresh, values.first, values.fresh,
                     query_row);
 
@@ -114,6 +116,8 @@ __global__ void __launch_bounds__(kAttentionThreads,
 #pragma unroll 1
   while (valid && first <= length) {
     if (!kLoadsFirst) load();
+    const unsigned next = first + step + threadIdx.x / 2;
+    if (p.prefetches && next >= early && next < length) prefetch(next);
     float products[2][4] = {};
     TREADLE_UNROLLED (i, kWidth / 32) {
       TREADLE_UNROLLED (half, 2)

@@ -18,6 +18,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <type_traits>
 
 #include "backends/cuda/native/reduce.cuh"
 #include "backends/cuda/native/sequence_chunks.cuh"
@@ -73,7 +74,6 @@ struct alignas(16) Triangle {
   TREADLE_DEVICE uint32_t OwnRow(int earlier, int later) {
     return SharedAddress(Block(earlier, later)) + threadIdx.x % kWarp * 16;
   }
-  static TREADLE_DEVICE uint4 Crossed(uint4 x) { return {x.x, x.z, x.y, x.w}; }
 
   uint32_t words[kBlocks][4 * kWarp];
 };
@@ -146,15 +146,13 @@ treadle_status DifferentiateChunks(const Context& context,
                                    const Chunked<DeltaRuleBackwardProblem>& p);
 
 template <typename Problem>
-struct ChunkKernel {
-  using Launcher = treadle_status (*)(const Context&, const Chunked<Problem>&);
-};
+using ChunkKernel = treadle_status (*)(const Context&, const Chunked<Problem>&);
 
 // Prepares the chunks, and then launches each of `kernels`.
 template <typename Problem>
 treadle_status RunInChunks(
     const Context& context, const Problem& p,
-    std::initializer_list<typename ChunkKernel<Problem>::Launcher> kernels) {
+    std::initializer_list<std::type_identity_t<ChunkKernel<Problem>>> kernels) {
   const ChunkMemory memory(p, context.workspace);
   TREADLE_RETURN_IF_ERROR(ClearOutsideSequences(context, p));
   TREADLE_RETURN_IF_ERROR(PrepareChunks(context, {p, memory}));

@@ -120,9 +120,9 @@ class ChunkPreparer {
         const uint4 queries = query.RightTransposed(warp_ + n, k);
         with_queries_[n].AddBlock(own[k], queries);
         with_keys_[n].AddBlock(own[k], n == 0
-                                           ? Triangle::Crossed(own[k])
+                                           ? Crossed(own[k])
                                            : key.RightTransposed(warp_ + n, k));
-        if (n == 0) among_queries.AddBlock(Triangle::Crossed(queries), queries);
+        if (n == 0) among_queries.AddBlock(Crossed(queries), queries);
       }
     });
     StoreNorms(among_queries, shared_.query_norm);

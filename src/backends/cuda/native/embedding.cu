@@ -21,20 +21,27 @@ __global__ void __launch_bounds__(512)
   int64_t pack;
   if (!p.grid.Find(row, pack)) return;
   const auto [id_at, out_at] = RowOffsets(p.rows, row, p.ids, p.out);
-  WaitAndLaunchNext(overlap);
+  const Vector out = A::At(p.out, out_at);
+  const auto own = [&](int k) { return pack + k * p.grid.packs.divisor(); };
+  WaitAndLaunchNext(overlap, id_at, p.ids.data, p.table_stride,
+                    A::Address(p.table, own(0)), A::Address(out, own(0)),
+                    A::Address(out, own(kEmbeddedPacks - 1)));
   const int64_t id = LoadIndex(p.ids, id_at);
   const bool inside = id >= 0 && id < p.table_rows;
   typename A::Raw raw[kEmbeddedPacks];
-  const auto own = [&](int k) { return pack + k * p.grid.packs.divisor(); };
   TREADLE_UNROLLED (k, kEmbeddedPacks)
     raw[k] = A::Load(A::At(p.table, inside ? id * p.table_stride : 0), own(k),
                      inside ? p.width : 0);
   TREADLE_UNROLLED (k, kEmbeddedPacks) {
+    if (A::kFixed && inside) {
+      A::StoreRaw(out, own(k), p.width, raw[k]);
+      continue;
+    }
     Floats x = A::Widen(raw[k], p.table);
     if (!inside) {
       TREADLE_UNROLLED (j, kPack) x[j] = NotANumber();
     }
-    A::Write(A::At(p.out, out_at), own(k), p.width, x);
+    A::Write(out, own(k), p.width, x);
   }
 }
 
@@ -46,8 +53,8 @@ struct Embedding : AlwaysTuned {
         .Choose<kNoExtras>([&]<typename A>(A) {
           const PackGrid grid(p.rows.count,
                               CeilDiv(A::PackCount(p.width), kEmbeddedPacks));
-          return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device, 128),
-                        context, p.device, EmbeddingParams{p, grid});
+          return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context,
+                        p.device, EmbeddingParams{p, grid});
         });
   }
 };

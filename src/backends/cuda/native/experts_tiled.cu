@@ -57,8 +57,7 @@ TREADLE_DEVICE void MultiplySteps(int steps, Load load,
     sums.template AddProduct<kTileSide>(
         [&](int i, int k) {
           if (!kLeftIsDown) return stage.left.Left(i, k, own_blocks);
-          const uint4 x = stage.left.Right(k, own_blocks + i);
-          return uint4{x.x, x.z, x.y, x.w};
+          return Crossed(stage.left.Right(k, own_blocks + i));
         },
         [&](int k, int j) {
           return kRunIsDown ? run.Right(k, j) : run.RightTransposed(j, k);

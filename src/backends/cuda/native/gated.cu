@@ -10,10 +10,21 @@ namespace {
 template <typename Problem>
 struct Params : Problem {
   PackGrid grid;
+  Lookahead ahead;
 };
 
+// Unaligned rows take more registers, so fewer of their loads are in flight.
+template <typename A, typename P>
+TREADLE_DEVICE void Prefetch(const P& p, int64_t row, int64_t pack,
+                             const Operand& input, int64_t offset) {
+  if (A::kHalf && A::kSingles && p.ahead.Serves(row)) {
+    p.ahead.template Prefetch<A>(A::At(input, offset), input.strides[0], pack,
+                                 p.width);
+  }
+}
+
 template <typename A>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(256)
     GatedKernel(const __grid_constant__ Params<GatedProblem> p,
                 Overlap overlap) {
   LaunchNextEarly(overlap, 128);
@@ -24,6 +35,8 @@ __global__ void __launch_bounds__(512)
       RowOffsets(p.rows, row, p.gate, p.value, p.out);
   const Vector gate = A::At(p.gate, gate_at);
   const Vector values = A::At(p.value, value_at);
+  Prefetch<A>(p, row, pack, p.gate, gate_at);
+  Prefetch<A>(p, row, pack, p.value, value_at);
   WaitAndLaunchNext(overlap, A::Address(gate, pack), A::Address(values, pack),
                     A::Address(A::At(p.out, out_at), pack));
   const auto raw_gate = A::Load(gate, pack, p.width);
@@ -35,7 +48,7 @@ __global__ void __launch_bounds__(512)
 }
 
 template <typename A>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(256, A::kHalf&& A::kSingles ? 4 : 0)
     GatedBackwardKernel(const __grid_constant__ Params<GatedBackwardProblem> p,
                         Overlap overlap) {
   LaunchNextEarly(overlap, 128);
@@ -48,6 +61,9 @@ __global__ void __launch_bounds__(512)
   const auto address = [&](const Operand& operand, int64_t offset) {
     return A::Address(A::At(operand, offset), pack);
   };
+  Prefetch<A>(p, row, pack, p.gate, gate_at);
+  Prefetch<A>(p, row, pack, p.value, value_at);
+  Prefetch<A>(p, row, pack, p.grad_out, grad_out_at);
   WaitAndLaunchNext(
       overlap, address(p.gate, gate_at), address(p.value, value_at),
       address(p.grad_out, grad_out_at), address(p.grad_gate, grad_gate_at),
@@ -56,25 +72,31 @@ __global__ void __launch_bounds__(512)
   const auto raw_value = A::Load(A::At(p.value, value_at), pack, p.width);
   const auto raw_grad = A::Load(A::At(p.grad_out, grad_out_at), pack, p.width);
   Floats activated = A::Widen(raw_gate, p.gate);
-  Floats grad_gate = ActivateWithSlope<A::kHalf>(activated, p.activation);
+  // With the activation known, SiLU skips the terms of GELU's tanh form.
+  Floats grad_gate =
+      p.activation == Activation::kSilu
+          ? ActivateWithSlope<A::kHalf>(activated, Activation::kSilu)
+          : ActivateWithSlope<A::kHalf>(activated, p.activation);
   Floats value = A::Widen(raw_value, p.value);
   Floats grad = A::Widen(raw_grad, p.grad_out);
   TREADLE_UNROLLED (j, kPack) {
     grad_gate[j] *= grad[j] * value[j];
     grad[j] *= activated[j];
-    value[j] *= activated[j];
   }
   A::Write(A::At(p.grad_gate, grad_gate_at), pack, p.width, grad_gate);
   A::Write(A::At(p.grad_value, grad_value_at), pack, p.width, grad);
-  if (p.out) A::Write(A::At(p.out, out_at), pack, p.width, value);
+  if (!p.out) return;
+  TREADLE_UNROLLED (j, kPack) value[j] *= activated[j];
+  A::Write(A::At(p.out, out_at), pack, p.width, value);
 }
 
 template <typename A, typename Problem>
 treadle_status LaunchPacks(Kernel<Params<Problem>> kernel,
-                           const Context& context, const Problem& p) {
+                           const Context& context, const Problem& p,
+                           const Lookahead& ahead) {
   const PackGrid grid(p.rows.count, A::PackCount(p.width));
   return Launch(kernel, grid.ToLaunch(p.device), context, p.device,
-                Params<Problem>{p, grid});
+                Params<Problem>{p, grid, ahead});
 }
 
 struct Gated : AlwaysTuned {
@@ -83,8 +105,9 @@ struct Gated : AlwaysTuned {
     return Profile(p.width, true)
         .Add(p.rows, {&p.gate, &p.value, &p.out})
         .Choose<kUnaligned | kQuads>([&]<typename A>(A) {
-          return LaunchPacks<A>(GatedKernel<typename A::AligningStores>,
-                                context, p);
+          return LaunchPacks<A>(
+              GatedKernel<typename A::AligningStores>, context, p,
+              Lookahead(p.rows, p.width, {&p.gate, &p.value}));
         });
   }
 };
@@ -98,7 +121,9 @@ struct GatedBackward : AlwaysTuned {
         .Add(p.rows, {&p.gate, &p.value, &p.out, &p.grad_out, &p.grad_gate,
                       &p.grad_value})
         .Choose<kUnaligned | kQuads>([&]<typename A>(A) {
-          return LaunchPacks<A>(GatedBackwardKernel<A>, context, p);
+          return LaunchPacks<A>(
+              GatedBackwardKernel<typename A::AligningStores>, context, p,
+              Lookahead(p.rows, p.width, {&p.gate, &p.value, &p.grad_out}));
         });
   }
 };

@@ -18,7 +18,7 @@ namespace {
 constexpr int kLargestBlock = 512;
 
 template <typename A>
-constexpr int kHeld = A::kHalf ? 2 : 1;
+constexpr int kHeld = A::kHalf && A::kPacked ? 2 : 1;
 
 // The weight's dtype is read at run time, so that an f32 weight leaves 16-bit
 // rows their own kernel.
@@ -31,21 +31,23 @@ using WeightAccess = Access<kAnyFloat, A::kLayout>;
 template <typename Body>
 auto ChooseTeam(const GatedNormInputs& p, Profile profile, int threads,
                 Body body) {
-  const int64_t blocks_of_row = CeilDiv(p.width, 2 * kPack * kLargestBlock);
-  const auto with = [&]<typename A>(A access) {
-    const int64_t cluster_size =
-        A::kHalf ? std::max<int64_t>(blocks_of_row, 1) : 1;
+  const auto with = [&]<typename A>(A access, int64_t cluster_size) {
     const int size =
-        TeamSize<A>(CeilDiv(p.width, cluster_size), kHeld<A>, 1, kLargestBlock);
+        TeamSize<A>(CeilDiv(A::PackCount(p.width), cluster_size) * kPack,
+                    kHeld<A>, 1, kLargestBlock);
     Grid grid = TeamGrid(p.rows.count, size, threads, p.device);
     grid.cluster_size = static_cast<unsigned>(cluster_size);
     return body(access, grid);
   };
   profile.RequireForPacks(Profile(p.width).Add(p.weight).packed());
-  if (profile.packed() &&
-      blocks_of_row > (HasHopperKernels(p.device.index) ? 4 : 1))
-    return with(MixedAccess());
-  return profile.Choose<kNoExtras>(with);
+  return profile.Choose<kUnaligned>([&]<typename A>(A access) {
+    const int64_t blocks_of_row = std::max<int64_t>(
+        CeilDiv(A::PackCount(p.width), kHeld<A> * kLargestBlock), 1);
+    return A::kHalf &&
+                   blocks_of_row <= (HasHopperKernels(p.device.index) ? 4 : 1)
+               ? with(access, blocks_of_row)
+               : with(Access<kAnyFloat, A::kLayout>(), 1);
+  });
 }
 
 struct Params : GatedNormProblem {
@@ -112,14 +114,22 @@ const Registration<GatedNorm, GatedNormOps> kGatedNorm;
 
 struct BackwardParams : GatedNormBackwardProblem {
   float inverse_width;
-  float* partials;  // A row for each block. Null if grad_weight is not wanted.
+  // A row for each block. Null if one block writes grad_weight, or none is
+  // wanted.
+  float* partials;
 };
 
 // Adds up the sums of the block's teams, and stores them.
 template <typename A>
-TREADLE_DEVICE void WritePartial(const Floats (&sums)[kHeld<A>],
-                                 typename A::Index width, float* partial) {
+TREADLE_DEVICE void WriteSums(const BackwardParams& p,
+                              const Floats (&sums)[kHeld<A>],
+                              typename A::Index width, float* partial) {
   extern __shared__ __align__(16) float of_team[];
+  if (blockDim.y == 1 && p.partials == nullptr) {
+    TREADLE_UNROLLED (k, kHeld<A>)
+      WeightAccess<A>::Write(p.grad_weight, OwnPack<A>(k), width, sums[k]);
+    return;
+  }
   const unsigned columns = blockDim.x * kHeld<A> * kPack;
   float* const own =
       blockDim.y == 1 ? partial : of_team + threadIdx.y * columns;
@@ -133,7 +143,11 @@ TREADLE_DEVICE void WritePartial(const Floats (&sums)[kHeld<A>],
 #pragma unroll 4
     for (unsigned team = 0; team < blockDim.y; ++team)
       sum += of_team[team * columns + column];
-    partial[column] = sum;
+    if (p.partials != nullptr) {
+      partial[column] = sum;
+    } else {
+      StoreFloat(p.grad_weight, column * p.grad_weight.step, sum);
+    }
   }
 }
 
@@ -262,20 +276,32 @@ __global__ void __launch_bounds__(kLargestBlock, 1)
       store(pack, again);
     });
   }
-  if (p.partials != nullptr)
-    WritePartial<A>(sums, full_width, static_cast<float*>(partial.data));
+  if (p.grad_weight)
+    WriteSums<A>(p, sums, full_width, static_cast<float*>(partial.data));
 }
 
 struct GatedNormBackward : NativeProvider {
   struct Plan {
     Kernel<BackwardParams> kernel;
     Grid grid;
+    bool has_partials;
   };
 
   static Plan PlanOf(const GatedNormBackwardProblem& p) {
     const Profile profile = Profile(p.width).Add(
         p.rows, {&p.x, &p.gate, &p.grad_out, &p.grad_x, &p.grad_gate});
     return ChooseTeam(p, profile, 256, [&]<typename A>(A, Grid grid) {
+      // If one block takes all rows, no second kernel has to add partial sums.
+      const int64_t all_teams =
+          RoundUp(p.rows.count, std::max(kWarp / grid.threads.x, 1U));
+      const bool is_one_block =
+          A::kHalf && p.grad_weight && all_teams > 0 &&
+          (all_teams == 1 || all_teams * grid.threads.x <= 256) &&
+          (A::kSingles || Profile(p.width).Add(p.grad_weight).packed());
+      if (is_one_block) {
+        grid.blocks = 1;
+        grid.threads.y = static_cast<unsigned>(all_teams);
+      }
       const int threads = static_cast<int>(grid.threads.x * grid.threads.y);
       // A cluster must lie within one GPC, so large ones leave multiprocessors
       // idle.
@@ -287,25 +313,27 @@ struct GatedNormBackward : NativeProvider {
           grid.blocks, std::max(resident / grid.cluster_size, 1U));
       if (grid.threads.y > 1)
         grid.shared_bytes = sizeof(Floats) * kHeld<A> * threads;
-      return Plan{GatedNormBackwardKernel<A>, grid};
+      return Plan{GatedNormBackwardKernel<A>, grid,
+                  p.grad_weight && !is_one_block};
     });
   }
 
   static Answer Accepts(const Context& /*context*/,
                         const GatedNormBackwardProblem& p) {
-    if (!p.grad_weight) return Tuned();
-    return Tuned(PlanOf(p).grid.blocks * PartialStride(p.width) *
-                 sizeof(float));
+    const Plan plan = PlanOf(p);
+    if (!plan.has_partials) return Tuned();
+    return Tuned(plan.grid.blocks * PartialStride(p.width) * sizeof(float));
   }
 
   static treadle_status Run(const Context& context,
                             const GatedNormBackwardProblem& p) {
-    const auto [kernel, grid] = PlanOf(p);
+    const auto [kernel, grid, has_partials] = PlanOf(p);
     auto* const partials =
-        p.grad_weight ? static_cast<float*>(context.workspace) : nullptr;
+        has_partials ? static_cast<float*>(context.workspace) : nullptr;
     TREADLE_RETURN_IF_ERROR(
         Launch(kernel, grid, context, p.device,
                BackwardParams{p, InverseWidth(p.width), partials}));
+    if (!has_partials) return TREADLE_OK;
     return AddPartials(context, p.device, p.width,
                        {partials, grid.blocks, p.grad_weight});
   }

@@ -43,6 +43,14 @@ TREADLE_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// With no branch, which would make the compiler wait for the loads before it.
+TREADLE_DEVICE void PrefetchToL2If(bool condition, const void* address) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0; @wanted "
+      "prefetch.global.L2 [%0]; }" ::"l"(address),
+      "r"(static_cast<int>(condition)));
+}
+
 // Both are multiples of 16. Before Hopper it does nothing.
 TREADLE_DEVICE void PrefetchBytes([[maybe_unused]] const void* from,
                                   [[maybe_unused]] int bytes) {
@@ -54,6 +62,16 @@ TREADLE_DEVICE void PrefetchBytes([[maybe_unused]] const void* from,
 
 TREADLE_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+TREADLE_DEVICE float AtMost(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+TREADLE_DEVICE float AtLeast(float x, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 }
 
 // These two are approximate, and flush subnormals to zero.

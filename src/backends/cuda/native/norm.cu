@@ -121,13 +121,12 @@ treadle_status RunNorm(const Context& context, const NormProblem& p) {
       profile, p.rows.count, p.width, p.device,
       {.from_width = 4097, .enabled = !p.residual},
       [&]<typename A, typename Held>(A, Held, const Grid& grid) {
-        return Launch(
-            p.residual
-                ? NormKernel<typename A::AligningStores, Held::value, true>
-                : NormKernel<A, Held::value, false>,
-            grid, context, p.device,
-            Params{p, InverseWidth(p.width),
-                   Lookahead(p.rows, p.width, {&p.x, &p.residual})});
+        using Aligning = typename A::AligningStores;
+        return Launch(p.residual ? NormKernel<Aligning, Held::value, true>
+                                 : NormKernel<Aligning, Held::value, false>,
+                      grid, context, p.device,
+                      Params{p, InverseWidth(p.width),
+                             Lookahead(p.rows, p.width, {&p.x, &p.residual})});
       });
 }
 

@@ -11,9 +11,15 @@ namespace treadle::cuda {
 
 treadle_status RunNorm(const Context& context, const NormProblem& problem);
 
+// Few rows give grad_weight with no partial sums.
 bool HasFewRows(const NormBackwardProblem& problem);
 treadle_status RunWeightGradientOfFewRows(const Context& context,
                                           const NormBackwardProblem& problem);
+
+// Most calls with few rows get all their gradients from that kernel.
+bool TakesOneKernelOfFewRows(const NormBackwardProblem& problem);
+treadle_status RunKernelOfFewRows(const Context& context,
+                                  const NormBackwardProblem& problem);
 
 size_t NormBackwardWorkspace(const NormBackwardProblem& problem);
 treadle_status RunNormBackward(const Context& context,

@@ -1,15 +1,11 @@
 // The norms' gradients in one pass. Resident blocks stride over the rows, each
 // keeping its partial sum of the weight's gradient in registers, and loading
-// the next row while it reduces this one. Loading further ahead lowers the
-// bandwidth.
-//
-//   n = x * rstd, g = grad_out * (weight_offset + weight)
-//   grad_x = rstd * (g - n * mean(g * n)) + grad_sum
-//   grad_weight = the sum over rows of grad_out * n
+// the next row while it reduces this one. Blocks that a width leaves part empty
+// also prefetch the row after that. In full ones it would lower the bandwidth.
 #include <algorithm>
 
 #include "backends/cuda/native/norm.h"
-#include "backends/cuda/native/normalize.cuh"
+#include "backends/cuda/native/norm_backward.cuh"
 #include "backends/cuda/native/partials.cuh"
 #include "ops/norm.h"
 
@@ -19,12 +15,8 @@ namespace {
 struct Params : NormBackwardProblem {
   float inverse_width;
   float* partials;  // Null if one block writes grad_weight, or none is wanted.
+  int prefetched_rows;
 };
-
-template <typename A>
-constexpr int kHeld = A::kSingles ? 1 : 2;
-template <typename A>
-constexpr int kBlock = A::kHalf && !A::kPacked ? 640 : 512;
 
 // PlanOf gives the kernels for one 16-bit dtype only rows that have a single
 // stride, with an index and a stride that fit in 32 bits.
@@ -41,11 +33,11 @@ TREADLE_DEVICE int64_t OffsetOf(const Params& p, const Operand& operand,
 // Adds the sums of the block's teams, and stores them.
 template <typename A>
 TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
-                              const Floats (&sums)[kHeld<A>]) {
+                              const Floats (&sums)[kGradientPacks<A>]) {
   using F32 = Access<kF32, A::kLayout>;
   const auto width = static_cast<typename A::Index>(p.width);
   if (blockDim.y == 1) {
-    TREADLE_UNROLLED (k, kHeld<A>) {
+    TREADLE_UNROLLED (k, kGradientPacks<A>) {
       if (p.partials != nullptr) {
         F32::Write(partial, OwnPack<A>(k), width, sums[k]);
       } else {
@@ -55,8 +47,8 @@ TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
     return;
   }
   extern __shared__ float4 of_team[];
-  const unsigned quads = blockDim.x * kHeld<A> * kPack / 4;
-  TREADLE_UNROLLED (k, kHeld<A>)
+  const unsigned quads = blockDim.x * kGradientPacks<A> * kPack / 4;
+  TREADLE_UNROLLED (k, kGradientPacks<A>)
     F32::Write({of_team + threadIdx.y * quads}, OwnPack<A>(k), width, sums[k]);
   __syncthreads();
   for (unsigned quad = threadIdx.y * blockDim.x + threadIdx.x; 4 * quad < width;
@@ -81,84 +73,73 @@ TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
 }
 
 template <typename A, bool kAdds>
-__global__ void __launch_bounds__(kBlock<A>, 1)
+__global__ void __launch_bounds__(kGradientBlock<A>, 1)
     NormBackwardKernel(const __grid_constant__ Params p, Overlap overlap) {
   using Index = typename A::Index;
-  using Raw = typename A::Raw;
+  using Pack = NormGradientPack<A, kAdds>;
   using F32 = Access<kF32, A::kLayout>;
   const auto full_width = static_cast<Index>(p.width);
   const auto count = static_cast<Index>(p.rows.count);
   const auto teams =
       static_cast<Index>(gridDim.x) * static_cast<Index>(blockDim.y);
   const Vector partial{p.partials + blockIdx.x * PartialStride(p.width)};
-  const auto row_of = [&](const Operand& operand, Index row) {
-    return A::At(operand, OffsetOf<A>(p, operand, row));
+  const auto rows_at = [&](Index row) {
+    return [&, row](const Operand& operand) {
+      return A::At(operand, OffsetOf<A>(p, operand, row));
+    };
   };
   const auto width_of = [&](Index row) { return row < count ? full_width : 0; };
-  struct RawPack {
-    Raw x, grad, grad_sum;
-  };
-  const auto load_pack = [&](Index row, Index pack) {
-    return RawPack{A::Load(row_of(p.x, row), pack, width_of(row)),
-                   A::Load(row_of(p.grad_out, row), pack, width_of(row)),
-                   A::Load(row_of(p.grad_sum, row), pack,
-                           kAdds && p.grad_sum ? width_of(row) : 0)};
-  };
-  RawPack raw[kHeld<A>];
+  typename Pack::Loaded loaded[kGradientPacks<A>];
   float next_rstd;
   const auto load = [&](Index row) {
-    TREADLE_UNROLLED (k, kHeld<A>) {
-      raw[k] = load_pack(row, OwnPack<A>(k));
-    }
+    TREADLE_UNROLLED (k, kGradientPacks<A>)
+      loaded[k] = Pack::Load(p, rows_at(row), OwnPack<A>(k), width_of(row));
     next_rstd = row < count ? static_cast<const float*>(
                                   p.rstd.data)[OffsetOf<A>(p, p.rstd, row)]
                             : 0.0F;
   };
+  // Each thread takes another cache line.
+  [[maybe_unused]] const auto prefetch = [&](Index row) {
+    const auto column = static_cast<Index>(ThreadInTeam() * 64);
+    const bool is_wanted = row < p.prefetched_rows && column < full_width;
+    const auto line_of = [&](const Operand& operand) {
+      return Advanced(static_cast<char*>(operand.data) + 2 * column, row,
+                      2 * static_cast<int>(operand.strides[0]));
+    };
+    PrefetchToL2If(is_wanted, line_of(p.x));
+    PrefetchToL2If(is_wanted, line_of(p.grad_out));
+    if (kAdds) PrefetchToL2If(is_wanted && p.grad_sum, line_of(p.grad_sum));
+  };
   auto row = static_cast<Index>(TeamIndex());
   WarpExchange::Prepare();
   WaitAndLaunchNext(overlap, p.inverse_width, p.grad_x.data, p.grad_weight.data,
-                    p.rstd.data, A::Address(row_of(p.x, row), OwnPack<A>(0)),
-                    A::Address(row_of(p.grad_out, row), OwnPack<A>(0)),
+                    p.rstd.data, A::Address(rows_at(row)(p.x), OwnPack<A>(0)),
+                    A::Address(rows_at(row)(p.grad_out), OwnPack<A>(0)),
                     A::Address(p.weight, OwnPack<A>(0)));
 
   load(row);
 
-  Floats scales[kHeld<A>];
-  TREADLE_UNROLLED (k, kHeld<A>) scales[k] = ScaleOf<A>(p, OwnPack<A>(k));
-  Floats sums[kHeld<A>] = {};
+  Floats scales[kGradientPacks<A>];
+  TREADLE_UNROLLED (k, kGradientPacks<A>)
+    scales[k] = ScaleOf<A>(p, OwnPack<A>(k));
+  Floats sums[kGradientPacks<A>] = {};
 #pragma unroll 1
   for (unsigned turn = 0; row - static_cast<Index>(threadIdx.y) < count;
        row += teams, ++turn) {
     const Index width = width_of(row);
     const float rstd = next_rstd;
-    // n, and grad_x without its term in mean(g * n).
-    struct Pack {
-      Floats x, grad;
-    };
     float dot = 0;
-    const auto accumulate = [&](Index pack, const RawPack& bits,
-                                const Floats& scale, Floats& sum) {
-      Pack in{A::Widen(bits.x, p.x), A::Widen(bits.grad, p.grad_out)};
-      const Floats grad_sum = A::Widen(bits.grad_sum, p.grad_sum);
-      TREADLE_UNROLLED (j, kPack) {
-        // Past the row's end, an infinite rstd would make a NaN of 0.
-        in.x[j] *=
-            A::Column(pack, A::kPacked ? 0 : j) < full_width ? rstd : 0.0F;
-        sum[j] = fmaf(in.grad[j], in.x[j], sum[j]);
-        in.grad[j] *= scale[j];
-        dot = fmaf(in.grad[j], in.x[j], dot);
-        in.grad[j] = fmaf(in.grad[j], rstd, kAdds ? grad_sum[j] : 0.0F);
-      }
-      return in;
-    };
     const auto reread = [&](Index pack, Floats& sum) {
-      return accumulate(pack, load_pack(row, pack), ScaleOf<A>(p, pack), sum);
+      return Pack(p, pack, Pack::Load(p, rows_at(row), pack, width), rstd,
+                  ScaleOf<A>(p, pack), sum, dot);
     };
-    Pack held[kHeld<A>];
-    TREADLE_UNROLLED (k, kHeld<A>)
-      held[k] = accumulate(OwnPack<A>(k), raw[k], scales[k], sums[k]);
+    Pack held[kGradientPacks<A>];
+    TREADLE_UNROLLED (k, kGradientPacks<A>)
+      held[k] =
+          Pack(p, OwnPack<A>(k), loaded[k], rstd, scales[k], sums[k], dot);
     load(row + teams);
-    ForUnheldPacks<A, kHeld<A>>(width, [&](Index pack) {
+    if constexpr (A::kHalf && A::kPacked) prefetch(row + 2 * teams);
+    ForUnheldPacks<A, kGradientPacks<A>>(width, [&](Index pack) {
       Floats sum = F32::Read(partial, pack,
                              p.partials == nullptr || turn == 0 ? 0 : width);
       reread(pack, sum);
@@ -166,17 +147,11 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
     });
     const float mean = ReduceTeam<Sum>(dot, turn) * p.inverse_width;
 
-    const auto store = [&](Index pack, Pack in) {
-      TREADLE_UNROLLED (j, kPack)
-        in.grad[j] = fmaf(-mean * rstd, in.x[j], in.grad[j]);
-      A::Write(row_of(p.grad_x, row), pack, width, in.grad);
-      if (kAdds && p.grad_residual)
-        A::Write(row_of(p.grad_residual, row), pack, width, in.grad);
-    };
-    TREADLE_UNROLLED (k, kHeld<A>) store(OwnPack<A>(k), held[k]);
-    ForUnheldPacks<A, kHeld<A>>(width, [&](Index pack) {
+    TREADLE_UNROLLED (k, kGradientPacks<A>)
+      held[k].Store(p, rows_at(row), OwnPack<A>(k), width, mean, rstd);
+    ForUnheldPacks<A, kGradientPacks<A>>(width, [&](Index pack) {
       Floats unused = {};
-      store(pack, reread(pack, unused));
+      reread(pack, unused).Store(p, rows_at(row), pack, width, mean, rstd);
     });
   }
   if (p.grad_weight) WriteSums<A>(p, partial, sums);
@@ -186,17 +161,19 @@ struct Plan {
   Kernel<Params> kernel = nullptr;
   Grid grid;
   bool has_partials = false;
+  bool prefetches = false;
 };
 
 template <typename A>
 Plan PlanFor(const NormBackwardProblem& p) {
   const int64_t packs = A::PackCount(p.width);
-  const int64_t wanted_cluster =
-      std::max<int64_t>(CeilDiv(packs, kHeld<A> * kBlock<A>), 1);
+  const int64_t wanted_cluster = std::max<int64_t>(
+      CeilDiv(packs, kGradientPacks<A> * kGradientBlock<A>), 1);
   const int cluster_size = A::kHalf ? static_cast<int>(wanted_cluster) : 1;
   const int size = static_cast<int>(std::min<int64_t>(
-      TeamSize<A>(CeilDiv(packs, cluster_size) * kPack, kHeld<A>), kBlock<A>));
-  const int most_threads = cluster_size > 1 ? size : kBlock<A>;
+      TeamSize<A>(CeilDiv(packs, cluster_size) * kPack, kGradientPacks<A>),
+      kGradientBlock<A>));
+  const int most_threads = cluster_size > 1 ? size : kGradientBlock<A>;
 
   Plan plan{NormBackwardKernel<A, true>,
             TeamGrid(p.rows.count, size, most_threads, p.device)};
@@ -220,7 +197,10 @@ Plan PlanFor(const NormBackwardProblem& p) {
       std::max((cluster_size > 2 ? sm_count * 7 / 8 : sm_count) / cluster_size,
                1));
   if (grid.threads.y > 1)
-    grid.shared_bytes = sizeof(Floats) * kHeld<A> * size * grid.threads.y;
+    grid.shared_bytes =
+        sizeof(Floats) * kGradientPacks<A> * size * grid.threads.y;
+
+  plan.prefetches = size * static_cast<int>(grid.threads.y) < kGradientBlock<A>;
 
   const Profile outputs = Profile(p.width).Add(p.x).Add(p.grad_weight);
   const bool writes_weight =
@@ -249,9 +229,9 @@ Plan PlanOf(const NormBackwardProblem& p) {
     const int largest_cluster = !HasHopperKernels(p.device.index) ? 1
                                 : A::kPacked                      ? 4
                                                                   : 3;
-    const bool fits =
-        has_small_offsets &&
-        p.width <= int64_t{largest_cluster} * kBlock<A> * kHeld<A> * kPack;
+    const bool fits = has_small_offsets &&
+                      p.width <= int64_t{largest_cluster} * kGradientBlock<A> *
+                                     kGradientPacks<A> * kPack;
     // With the same layout, a row's bits stay the same.
     return A::kHalf && !fits ? PlanFor<Access<kAnyFloat, A::kLayout>>(p)
                              : PlanFor<A>(p);
@@ -273,6 +253,7 @@ const Registration<NormBackward, NormBackwardOps> kNormBackward;
 }  // namespace
 
 size_t NormBackwardWorkspace(const NormBackwardProblem& p) {
+  if (TakesOneKernelOfFewRows(p)) return 0;
   const Plan plan = PlanOf(p);
   return plan.has_partials
              ? plan.grid.blocks * PartialStride(p.width) * sizeof(float)
@@ -282,9 +263,9 @@ size_t NormBackwardWorkspace(const NormBackwardProblem& p) {
 treadle_status RunNormBackward(const Context& context,
                                const NormBackwardProblem& p) {
   if (p.width == 0) return TREADLE_OK;
+  if (TakesOneKernelOfFewRows(p)) return RunKernelOfFewRows(context, p);
   const Plan plan = PlanOf(p);
-  if (plan.has_partials && HasFewRows(p) &&
-      p.grad_weight.data != p.weight.data) {
+  if (plan.has_partials && HasFewRows(p)) {
     // This comes first, since grad_x may overwrite an input.
     TREADLE_RETURN_IF_ERROR(RunWeightGradientOfFewRows(context, p));
     NormBackwardProblem rest = p;
@@ -293,8 +274,10 @@ treadle_status RunNormBackward(const Context& context,
   }
   auto* partials =
       plan.has_partials ? static_cast<float*>(context.workspace) : nullptr;
-  TREADLE_RETURN_IF_ERROR(Launch(plan.kernel, plan.grid, context, p.device,
-                                 Params{p, InverseWidth(p.width), partials}));
+  TREADLE_RETURN_IF_ERROR(
+      Launch(plan.kernel, plan.grid, context, p.device,
+             Params{p, InverseWidth(p.width), partials,
+                    plan.prefetches ? static_cast<int>(p.rows.count) : 0}));
   return plan.has_partials
              ? AddPartials(context, p.device, p.width,
                            {partials, plan.grid.blocks, p.grad_weight})

@@ -91,7 +91,7 @@ class NormInput {
   // The same values again, after that.
   TREADLE_DEVICE Floats Held(int k) const {
     Raw raw = held_[k];
-    if constexpr (kHeld == 4) {
+    if constexpr (kHeld == 4 && !A::kSingles) {
       // threadIdx.z is 0, but the compiler does not know it. It would otherwise
       // keep the 32 floats of the first use, and spill registers.
       for (uint32_t& word : raw.word) word ^= threadIdx.z;

@@ -16,7 +16,8 @@ enum Extras {
   kUnaligned = 1,
   kQuads = 2,
   kAllF32 = 4,
-  kHalfQuads = 8
+  kHalfQuads = 8,
+  kDoubledUnaligned = 16  // For ChooseTeams: four packs of unaligned rows too.
 };
 
 // Finds the fastest Access that serves a call's operands.

@@ -94,7 +94,7 @@ class Quantizer {
 };
 
 template <typename A, int kHeld, bool kAdds>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kLargestBlock<A, kHeld>)
     NormFp8Kernel(const __grid_constant__ NormParams p, Overlap overlap) {
   using Index = typename A::Index;
   const int64_t row = TeamIndex();
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kLargestBlock<A, kHeld>)
     SiluAndMulFp8Kernel(const __grid_constant__ SiluAndMulFp8Problem p,
                         Overlap overlap) {
   using Index = typename A::Index;
@@ -203,7 +203,7 @@ treadle_status WithTeams(const QuantizedRows& p, Profile profile,
       .RequireForPacks(reinterpret_cast<uintptr_t>(p.out.data) % kPack == 0);
   for (int axis = 0; axis < p.rows.rank; ++axis)
     profile.RequireForPacks(p.out.strides[axis] % kPack == 0);
-  return ChooseTeams<kNoExtras>(
+  return ChooseTeams<kDoubledUnaligned>(
       profile, p.rows.count, p.width, p.device,
       {.from_width = doubled_from,
        .least_team = p.scale_block != 0 ? kBlockLanes : 1},
@@ -212,9 +212,14 @@ treadle_status WithTeams(const QuantizedRows& p, Profile profile,
 
 struct NormFp8 : AlwaysTuned {
   static treadle_status Run(const Context& context, const NormFp8Problem& p) {
+    const Profile profile =
+        Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight);
+    // Four unaligned packs with their residuals do not fit in the registers.
+    const int64_t doubled_from = !p.residual        ? 128
+                                 : profile.packed() ? 4097
+                                                    : INT64_MAX;
     return WithTeams(
-        p, Profile(p.width).Add(p.rows, {&p.x, &p.residual}).Add(p.weight),
-        p.residual ? 4097 : 128,
+        p, profile, doubled_from,
         [&]<typename A, typename Held>(A, Held, const Grid& grid) {
           return Launch(
               p.residual ? NormFp8Kernel<A, Held::value, true>

@@ -6,6 +6,7 @@
 #include "backends/common/composite/quantized_experts_steps.h"
 #include "backends/cuda/native/divider.cuh"
 #include "backends/cuda/native/experts_streamed.cuh"
+#include "backends/cuda/native/loaded_float.cuh"
 #include "backends/cuda/native/quantized_weight.cuh"
 
 namespace treadle::cuda {
@@ -73,9 +74,7 @@ struct LoadedCodes {
       return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z),
               scaled(pairs.w)};
     } else {
-      const float scale = of_scale == kF32
-                              ? __uint_as_float(scale_bits)
-                              : WidenHalf(scale_bits, false, of_scale);
+      const float scale = LoadedFloat{scale_bits}.Of({nullptr, of_scale});
       const auto weight = [&](int j) {
         const uint32_t code = kFormat == kInt4
                                   ? words[index] >> 4 * j

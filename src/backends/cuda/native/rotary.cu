@@ -73,9 +73,16 @@ struct Place {
 
 // What a kernel is compiled for. In the interleaved two, a thread's packs lie
 // half a head apart, as if the pairs did, which keeps each access coalesced.
-// kPlain and kSections read `interleaved` at run time, and then take two
-// neighbouring packs.
-enum class Variant { kPlain, kSections, kNorm, kInterleavedNorm, kInterleaved };
+// kPlain, kSections and kPartlyRotatedNorm read `interleaved` at run time, and
+// then take two neighbouring packs.
+enum class Variant {
+  kPlain,
+  kSections,
+  kNorm,
+  kInterleavedNorm,
+  kInterleaved,
+  kPartlyRotatedNorm
+};
 
 // With 0 the compiler chooses. For sections it would save registers by waiting
 // for each row of the table in turn.
@@ -89,8 +96,10 @@ template <typename A, Variant kVariant, int kHeads>
 __global__ void __launch_bounds__(256, ResidentBlocks(kVariant)) RotaryKernel(
     const __grid_constant__ ParamsFor<kVariant == Variant::kSections> p,
     Overlap overlap) {
-  constexpr bool kNormalizes =
+  constexpr bool kRotatesAll =
       kVariant == Variant::kNorm || kVariant == Variant::kInterleavedNorm;
+  constexpr bool kNormalizes =
+      kRotatesAll || kVariant == Variant::kPartlyRotatedNorm;
   constexpr bool kInterleaves = kVariant == Variant::kInterleaved ||
                                 kVariant == Variant::kInterleavedNorm;
   if (kHeads == 1) LaunchNextEarly(overlap, 512);
@@ -103,11 +112,11 @@ __global__ void __launch_bounds__(256, ResidentBlocks(kVariant)) RotaryKernel(
   const int slot = static_cast<int>(place.slot);
   const int rotating_slots = static_cast<int>(p.rotary_dim) / kTwoPacks;
   const bool rotates = slot < rotating_slots;
-  const int width = !kNormalizes || (place.exists && rotates)
+  const int width = !kNormalizes || (place.exists && (rotates || !kRotatesAll))
                         ? static_cast<int>(p.head_size)
                         : 0;
   const bool apart =
-      kNormalizes || (rotates && (kInterleaves || !p.interleaved));
+      kRotatesAll || (rotates && (kInterleaves || !p.interleaved));
   const int first = apart ? slot : 2 * slot;
   const int second = first + (apart ? rotating_slots : 1);
   if (place.prefetches) {
@@ -170,9 +179,13 @@ __global__ void __launch_bounds__(256, ResidentBlocks(kVariant)) RotaryKernel(
     Floats x = A::Widen(raw_x[h], in);
     Floats y = A::Widen(raw_y[h], in);
     if constexpr (kNormalizes) {
+      const auto lanes = static_cast<int>(p.grid.packs.divisor());
       const float squares =
-          HeadSquares(SumOfSquares(x), SumOfSquares(y), slot, rotating_slots,
-                      static_cast<int>(p.grid.packs.divisor()));
+          kRotatesAll
+              ? HeadSquares(SumOfSquares(x), SumOfSquares(y), slot,
+                            rotating_slots, lanes)
+              : PartlyRotatedSquares(SumOfSquares(x), SumOfSquares(y), slot,
+                                     p.interleaved ? 0 : rotating_slots, lanes);
       const float rstd = Rstd(squares, p.inverse_width, p.eps);
       x = A::Round(
           Normalized<A>(x, rstd,
@@ -204,6 +217,8 @@ Kernel<Params> KernelFor(const RotaryProblem& p) {
       return RotaryKernel<A, Variant::kInterleaved, kHeads>;
   }
   if (!p.normalize) return RotaryKernel<A, Variant::kPlain, kHeads>;
+  if (p.rotary_dim < p.head_size)
+    return RotaryKernel<A, Variant::kPartlyRotatedNorm, kHeads>;
   return p.interleaved ? RotaryKernel<A, Variant::kInterleavedNorm, kHeads>
                        : RotaryKernel<A, Variant::kNorm, kHeads>;
 }
@@ -278,7 +293,7 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
   const int64_t heads = p.query.heads + p.key.heads;
   const bool in_place =
       p.query.in.data == p.query.out.data && p.key.in.data == p.key.out.data;
-  const int64_t width = in_place ? p.rotary_dim : p.head_size;
+  const int64_t width = in_place && !p.normalize ? p.rotary_dim : p.head_size;
   const auto launch = [&]<typename P>(Kernel<P> kernel, int heads_of_group,
                                       int64_t slots) {
     const PackGrid grid(p.batch * p.tokens * heads / heads_of_group, slots);
@@ -289,10 +304,14 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
     return Launch<P>(kernel, grid.ToLaunch(p.device, 128), context, p.device,
                      params);
   };
-  // Whether a thread can take so many heads, and still leave enough threads.
+  // Whether a thread can take so many heads, and still leave enough threads on
+  // each multiprocessor. The longer a head takes, the more that needs.
+  const int64_t least_threads = !profile.packed() ? 1024
+                                : p.normalize     ? 512
+                                                  : 128;
   const auto groups_of = [&](int count, int64_t slots) {
     return p.batch * p.tokens * heads * slots >
-               int64_t{kMostThreads} * InfoOf(p.device.index).sm_count &&
+               least_threads * InfoOf(p.device.index).sm_count &&
            p.query.heads % count == 0 && p.key.heads % count == 0;
   };
   if (!profile.packed()) {

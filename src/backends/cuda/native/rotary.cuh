@@ -83,7 +83,7 @@ inline Profile ProfileOf(const RotaryProblem& p,
 
 // Whether one warp or part of it can both normalise and rotate a head.
 inline bool NormFuses(const RotaryProblem& p, const Profile& profile) {
-  return profile.packed() && p.rotary_dim == p.head_size && p.head_size > 0 &&
+  return profile.packed() && p.head_size > 0 &&
          p.head_size <= kTwoPacks * kWarp;
 }
 
@@ -103,6 +103,21 @@ TREADLE_DEVICE float HeadSquares(float first, float second, int slot, int slots,
     if (slot >= slots) first = moved;
   }
   return ReduceLanes<Sum>(first + second, lanes);
+}
+
+// The same where only the first `slots` threads hold packs that lie apart, and
+// each of the others holds two neighbours.
+TREADLE_DEVICE float PartlyRotatedSquares(float first, float second, int slot,
+                                          int slots, int lanes) {
+  const auto of_pack = [&](int pack) {
+    const bool is_apart = pack < 2 * slots;
+    const bool is_second = is_apart ? pack >= slots : pack % 2 == 1;
+    const int holder = !is_apart ? pack / 2 : is_second ? pack - slots : pack;
+    const float of_first = __shfl_sync(kAllLanes, first, holder, lanes);
+    const float of_second = __shfl_sync(kAllLanes, second, holder, lanes);
+    return is_second ? of_second : of_first;
+  };
+  return ReduceLanes<Sum>(of_pack(slot) + of_pack(slot + lanes), lanes);
 }
 
 }  // namespace treadle::cuda

@@ -21,7 +21,8 @@ struct Side : RotarySide {
   Divider heads_of_token;
   int64_t count;  // Of groups of heads, which a team takes together.
   int blocks;
-  int64_t tokens_ahead;  // From one turn of a team to its next.
+  int64_t tokens_ahead;        // From one turn of a team to its next.
+  int64_t prefetching_tokens;  // The first so many prefetch that far ahead.
 };
 
 struct Params {
@@ -110,6 +111,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       in.cos = A::Load(row(p.cos), own_pack(0), in.width);
       in.sin = A::Load(row(p.sin), own_pack(0), in.width);
     }
+    // Each thread takes another cache line of the turn after this one.
+    const int column = static_cast<int>(threadIdx.x) * 64;
+    const bool prefetches =
+        A::kHalf && column < in.width && token < side.prefetching_tokens;
+    for (const Heads* heads : {&side.x, &side.in})
+      PrefetchToL2If(
+          prefetches,
+          A::At(row(*heads), side.tokens_ahead * heads->token_stride + column)
+              .data);
     in.out = row(side.out);
     return in;
   };
@@ -212,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     };
     Vector x_row = first_of(side.x), grad_row = first_of(side.in),
            out = first_of(side.out);
-    if (token + side.tokens_ahead < p.tokens_of_batch.divisor()) {
+    if (token < side.prefetching_tokens) {
       // A lane for each cache line.
       const int head = threadIdx.x / kPairs,
                 column = threadIdx.x % kPairs * 2 * kWarp;
@@ -292,7 +302,7 @@ struct Plan {
 Plan PlanOf(const Problem& problem) {
   const RotaryProblem& p = problem.rotation;
   const Profile profile = ProfileOf(p, {&problem.query, &problem.key});
-  if (NormFuses(p, profile)) {
+  if (NormFuses(p, profile) && p.rotary_dim == p.head_size) {
     return {profile.ChoosePacked<kNoExtras>([&]<typename A>(A) {
               return p.interleaved ? QkNormRotaryBackwardKernel<A, true>
                                    : QkNormRotaryBackwardKernel<A, false>;
@@ -330,12 +340,16 @@ Params FusedParams(const Problem& problem, const Plan& plan, void* workspace) {
             ? std::max<int64_t>(
                   resident * given.heads / (p.query.heads + p.key.heads), 1)
             : 0;
+    const int64_t ahead = CeilDiv(share * teams, std::max<int64_t>(groups, 1));
+    // Prefetching loses where the turns are few.
+    const bool prefetches = p.batch * p.tokens >= 8 * ahead;
     return Side{given,
                 x,
                 Divider(groups),
                 count,
                 static_cast<int>(std::min(share, CeilDiv(count, teams))),
-                CeilDiv(share * teams, std::max<int64_t>(groups, 1))};
+                ahead,
+                prefetches ? p.tokens - ahead : 0};
   };
   return {{side(p.query, problem.query), side(p.key, problem.key)},
           p.cos,

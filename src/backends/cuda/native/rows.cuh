@@ -88,10 +88,11 @@ struct PackGrid {
   PackGrid(int64_t rows, int64_t packs_per_row)
       : packs(packs_per_row), count(rows * packs_per_row) {}
 
+  // Small blocks spread little work over more multiprocessors, but starting
+  // more than one for every other multiprocessor costs more than that gains.
   Grid ToLaunch(Device device, int most_threads = 256) const {
-    const int threads = count >= int64_t{200} * InfoOf(device.index).sm_count
-                            ? most_threads
-                            : 128;
+    const int threads =
+        count > 128 * InfoOf(device.index).sm_count / 2 ? most_threads : 128;
     return {CeilDiv(count, threads), dim3(threads)};
   }
 

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarp)
     largest[i] = MinusInfinity();
   }
   logits.Read(chunks, [&](int i, int, const Floats& values) {
-    TREADLE_UNROLLED (j, kPack) largest[i] = Larger(largest[i], values[j]);
+    TREADLE_UNROLLED (j, kPack) largest[i] = AtLeast(largest[i], values[j]);
   });
   TREADLE_UNROLLED (i, kChunksAtOnce) largest[i] = LargestOfWarp(largest[i]);
   if (options.top_k == 0 && options.temperature > 0)

@@ -32,11 +32,6 @@ TREADLE_DEVICE float ValueOf(uint32_t key) {
   return __uint_as_float(key >> 31 != 0 ? key & ~(1U << 31) : ~key);
 }
 
-// Keeps a NaN, which fmaxf would drop.
-TREADLE_DEVICE float Larger(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
 TREADLE_DEVICE float LargestOfWarp(float own) {
   return ValueOf(__reduce_max_sync(kAllLanes, KeyOf(own)));
 }

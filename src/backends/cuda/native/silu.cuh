@@ -19,16 +19,6 @@ TREADLE_DEVICE Floats Silu(Floats x) {
   return x;
 }
 
-// Unlike fminf and fmaxf, these keep a NaN.
-TREADLE_DEVICE float AtMost(float x, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-TREADLE_DEVICE float AtLeast(float x, float limit) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-
 TREADLE_DEVICE float Factor(float value, const SiluOptions& options) {
   return AtLeast(AtMost(value, options.limit), -options.limit) +
          options.up_offset;

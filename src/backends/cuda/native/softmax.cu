@@ -11,10 +11,6 @@ struct Params : Problem {
   Lookahead ahead;
 };
 
-// Small blocks leave a thread the registers for more than four packs.
-template <int kHeld>
-constexpr int kLargestBlock = kHeld > 4 ? 128 : kMostThreads;
-
 // A team's row: all of it is written, and the visible part is read.
 template <typename A>
 struct Extents {
@@ -43,8 +39,9 @@ struct Extents {
   Index visible = 0;
 };
 
+// Its one input needs no more registers if it is unaligned.
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kLargestBlock<kHeld>)
+__global__ void __launch_bounds__(kLargestBlock<MixedAccess, kHeld>)
     SoftmaxKernel(const __grid_constant__ Params<SoftmaxProblem> p,
                   Overlap overlap) {
   using Index = typename A::Index;
@@ -114,8 +111,10 @@ __global__ void __launch_bounds__(kLargestBlock<kHeld>)
 }
 
 template <typename A, int kHeld>
-__global__ void __launch_bounds__(kLargestBlock<kHeld>) SoftmaxBackwardKernel(
-    const __grid_constant__ Params<SoftmaxBackwardProblem> p, Overlap overlap) {
+__global__ void __launch_bounds__(kLargestBlock<A, kHeld>)
+    SoftmaxBackwardKernel(
+        const __grid_constant__ Params<SoftmaxBackwardProblem> p,
+        Overlap overlap) {
   using Index = typename A::Index;
   using Raw = typename A::Raw;
   const Extents<A> row(p, TeamIndex());
@@ -171,7 +170,8 @@ template <typename Problem, typename KernelFor>
 treadle_status LaunchRows(const Context& context, const Problem& p,
                           const Profile& profile, Lookahead ahead,
                           KernelFor kernel_for) {
-  return ChooseTeams<kQuads | kHalfQuads, /*kToOneWarp=*/true>(
+  return ChooseTeams<kQuads | kHalfQuads | kDoubledUnaligned,
+                     /*kToOneWarp=*/true>(
       profile, p.rows.count, p.width, p.device, {.from_width = 128},
       [&](auto access, auto held, const Grid& grid) {
         return Launch(kernel_for(access, held), grid, context, p.device,

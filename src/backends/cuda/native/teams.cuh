@@ -81,29 +81,32 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
   const int largest =
       HasHopperKernels(device.index) ? 2 * kMostThreads : kMostThreads;
   const auto with = [&]<typename A>(A access) {
-    constexpr bool kDoubles = A::kHalf && !A::kSingles;
+    constexpr bool kDoubles =
+        A::kHalf && (!A::kSingles || (kExtras & kDoubledUnaligned) != 0);
     constexpr int kHeld = A::kGeneral ? 1 : 2;
-    int size = TeamSize<A>(width, kHeld, doubling.least_team,
-                           kDoubles ? 2 * kMostThreads : largest);
+    int size =
+        TeamSize<A>(width, kHeld, doubling.least_team,
+                    A::kHalf && !A::kSingles ? 2 * kMostThreads : largest);
+    const bool may_double =
+        kDoubles && width >= doubling.from_width &&
+        (!A::kSingles || (size > kWarp && size <= kMostThreads));
     // Whole warps must remain when the team is halved or spread over a cluster.
     if (size > kWarp) {
-      size = static_cast<int>(
-          RoundUp(size, size > kMostThreads                        ? 4 * kWarp
-                        : kDoubles && width >= doubling.from_width ? 2 * kWarp
-                                                                   : kWarp));
+      size = static_cast<int>(RoundUp(size, size > kMostThreads ? 4 * kWarp
+                                            : may_double        ? 2 * kWarp
+                                                                : kWarp));
     }
     if constexpr (kDoubles) {
       const bool are_many =
           rows * size > int64_t{kMostThreads} * InfoOf(device.index).sm_count;
-      if constexpr (kToOneWarp) {
+      if constexpr (kToOneWarp && !A::kSingles) {
         if (are_many && size == 4 * kWarp && width <= 6 * kPack * kWarp) {
           return body(access, std::integral_constant<int, 6>(),
                       TeamGrid(rows, kWarp, 128, device));
         }
       }
-      if (size > largest ||
-          (are_many && doubling.enabled && width >= doubling.from_width &&
-           size > doubling.least_team)) {
+      if (size > largest || (are_many && doubling.enabled && may_double &&
+                             size > doubling.least_team)) {
         return body(access, std::integral_constant<int, 4>(),
                     SplitTeamGrid(rows, size / 2, device));
       }
@@ -118,6 +121,13 @@ treadle_status ChooseTeams(const Profile& profile, int64_t rows, int64_t width,
     return profile.Choose<kExtras | kUnaligned>(with);
   return profile.packed() ? with(MixedAccess()) : with(GeneralAccess());
 }
+
+// Smaller blocks leave a thread the registers for more than four packs, or for
+// four unaligned ones.
+template <typename A, int kHeld>
+inline constexpr int kLargestBlock = kHeld > 4                   ? 128
+                                     : kHeld == 4 && A::kSingles ? 640
+                                                                 : kMostThreads;
 
 TREADLE_DEVICE unsigned TeamThreads() { return gridDim.y * blockDim.x; }
 TREADLE_DEVICE unsigned ThreadInTeam() {
@@ -135,12 +145,12 @@ TREADLE_DEVICE typename A::Index OwnPack(int k) {
 }
 
 // Waits for earlier kernels, with the addresses of this thread's packs ready.
-// With four packs or more there are no registers for that, and the kernel runs
-// too long to gain from it.
+// With four packs or more, or unaligned ones, there are no registers for that,
+// and the kernel runs too long to gain from it.
 template <typename A, int kHeld, typename... Rows>
 TREADLE_DEVICE void WaitForPacks(Overlap overlap, float parameter,
                                  const Rows&... rows) {
-  if constexpr (kHeld >= 4) {
+  if constexpr (kHeld >= 4 || (A::kHalf && A::kSingles)) {
     WaitAndLaunchNext(overlap);
   } else {
     WaitAndLaunchNext(overlap, parameter, A::Address(rows, OwnPack<A>(0))...,

@@ -9,6 +9,10 @@
 
 namespace treadle::cuda {
 
+// Turns a block as the left factor into its transpose as the right one, or the
+// reverse.
+TREADLE_DEVICE uint4 Crossed(uint4 x) { return {x.x, x.z, x.y, x.w}; }
+
 // Where rows of 16-bit results go. Whatever lies beyond `rows` or `width` is
 // dropped.
 struct ResultRows {
