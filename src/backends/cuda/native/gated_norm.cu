@@ -15,7 +15,9 @@
 namespace treadle::cuda {
 namespace {
 
-constexpr int kLargestBlock = 512;
+// Unaligned rows need fewer registers, and gain from staying in one block.
+template <typename A>
+constexpr int kBlock = A::kHalf && A::kSingles ? 640 : 512;
 
 template <typename A>
 constexpr int kHeld = A::kHalf && A::kPacked ? 2 : 1;
@@ -34,7 +36,7 @@ auto ChooseTeam(const GatedNormInputs& p, Profile profile, int threads,
   const auto with = [&]<typename A>(A access, int64_t cluster_size) {
     const int size =
         TeamSize<A>(CeilDiv(A::PackCount(p.width), cluster_size) * kPack,
-                    kHeld<A>, 1, kLargestBlock);
+                    kHeld<A>, 1, kBlock<A>);
     Grid grid = TeamGrid(p.rows.count, size, threads, p.device);
     grid.cluster_size = static_cast<unsigned>(cluster_size);
     return body(access, grid);
@@ -42,7 +44,7 @@ auto ChooseTeam(const GatedNormInputs& p, Profile profile, int threads,
   profile.RequireForPacks(Profile(p.width).Add(p.weight).packed());
   return profile.Choose<kUnaligned>([&]<typename A>(A access) {
     const int64_t blocks_of_row = std::max<int64_t>(
-        CeilDiv(A::PackCount(p.width), kHeld<A> * kLargestBlock), 1);
+        CeilDiv(A::PackCount(p.width), kHeld<A> * kBlock<A>), 1);
     return A::kHalf &&
                    blocks_of_row <= (HasHopperKernels(p.device.index) ? 4 : 1)
                ? with(access, blocks_of_row)
@@ -52,10 +54,11 @@ auto ChooseTeam(const GatedNormInputs& p, Profile profile, int threads,
 
 struct Params : GatedNormProblem {
   float inverse_width;
+  Lookahead ahead;
 };
 
 template <typename A>
-__global__ void __launch_bounds__(kLargestBlock, 2)
+__global__ void __maxnreg__(A::kHalf&& A::kSingles ? 56 : 64)
     GatedNormKernel(const __grid_constant__ Params p, Overlap overlap) {
   LaunchNextEarly(overlap);
   using Index = typename A::Index;
@@ -75,6 +78,10 @@ __global__ void __launch_bounds__(kLargestBlock, 2)
     return RawPack{A::Load(x, pack, width), A::Load(gate, pack, width),
                    W::LoadWeight(p.weight, pack, width)};
   };
+  if (p.ahead.Serves(row)) {
+    p.ahead.Prefetch<A>(x, p.x.strides[0], ThreadInTeam(), width);
+    p.ahead.Prefetch<A>(gate, p.gate.strides[0], ThreadInTeam(), width);
+  }
   WarpExchange::Prepare();
   WaitForPacks<A, kHeld<A>>(overlap, p.eps + p.inverse_width, x, gate, out);
 
@@ -106,7 +113,8 @@ struct GatedNorm : AlwaysTuned {
         Profile(p.width).Add(p.rows, {&p.x, &p.gate, &p.out});
     return ChooseTeam(p, profile, 128, [&]<typename A>(A, const Grid& grid) {
       return Launch(GatedNormKernel<A>, grid, context, p.device,
-                    Params{p, InverseWidth(p.width)});
+                    Params{p, InverseWidth(p.width),
+                           Lookahead(p.rows, p.width, {&p.x, &p.gate})});
     });
   }
 };
@@ -181,9 +189,10 @@ TREADLE_DEVICE PackGradient Differentiate(const Floats& x, const Floats& gate,
 // weight's gradient in registers, and loads the next row while it finishes this
 // one.
 template <typename A>
-__global__ void __launch_bounds__(kLargestBlock, 1)
+__global__ void __launch_bounds__(kBlock<A>, 1)
     GatedNormBackwardKernel(const __grid_constant__ BackwardParams p,
                             Overlap overlap) {
+  LaunchNextEarly(overlap);
   using Index = typename A::Index;
   using W = WeightAccess<A>;
   using F32 = Access<kF32, A::kLayout>;
@@ -210,17 +219,23 @@ __global__ void __launch_bounds__(kLargestBlock, 1)
     };
   };
   RawPack raw[kHeld<A>];
-  const auto load_held = [&](int64_t row) {
-    const auto load = loader(row);
+  const auto load_held = [&](const auto& load) {
     TREADLE_UNROLLED (k, kHeld<A>) raw[k] = load(OwnPack<A>(k));
   };
   int64_t row = TeamIndex();
+  const auto load_first = loader(row);
   WarpExchange::Prepare();
-  WaitAndLaunchNext(overlap);
+  WaitAndLaunchNext(overlap, p.x.data, p.gate.data, p.grad_out.data,
+                    p.weight.data, p.grad_x.data, p.grad_gate.data,
+                    p.grad_weight.data, p.partials, p.eps);
 
-  load_held(row);
+  load_held(load_first);
+  typename W::Raw raw_weights[kHeld<A>];
+  TREADLE_UNROLLED (k, kHeld<A>)
+    raw_weights[k] = W::LoadWeight(p.weight, OwnPack<A>(k), full_width);
   Floats weights[kHeld<A>];
-  TREADLE_UNROLLED (k, kHeld<A>) weights[k] = weight_of(OwnPack<A>(k));
+  TREADLE_UNROLLED (k, kHeld<A>)
+    weights[k] = W::Scale(raw_weights[k], p.weight, 0);
   Floats sums[kHeld<A>] = {};
 #pragma unroll 1
   for (unsigned turn = 0; row - threadIdx.y < p.rows.count;
@@ -251,7 +266,7 @@ __global__ void __launch_bounds__(kLargestBlock, 1)
       held[k] = differentiate(raw[k], weights[k], sums[k]);
       A::Write(grad_gate, OwnPack<A>(k), width, held[k].grad_gate);
     }
-    load_held(row + teams);
+    load_held(loader(row + teams));
     ForUnheldPacks<A, kHeld<A>>(width, [&](Index pack) {
       Floats sum = F32::Read(partial, pack,
                              p.partials != nullptr && row >= teams ? width : 0);
@@ -307,7 +322,7 @@ struct GatedNormBackward : NativeProvider {
       // idle.
       const int sm_count = InfoOf(p.device.index).sm_count;
       const int resident =
-          kLargestBlock / threads *
+          kBlock<A> / threads *
           (grid.cluster_size > 2 ? sm_count * 7 / 8 : sm_count);
       grid.blocks = std::min<int64_t>(
           grid.blocks, std::max(resident / grid.cluster_size, 1U));

@@ -166,13 +166,7 @@ struct Plan {
 
 template <typename A>
 Plan PlanFor(const NormBackwardProblem& p) {
-  const int64_t packs = A::PackCount(p.width);
-  const int64_t wanted_cluster = std::max<int64_t>(
-      CeilDiv(packs, kGradientPacks<A> * kGradientBlock<A>), 1);
-  const int cluster_size = A::kHalf ? static_cast<int>(wanted_cluster) : 1;
-  const int size = static_cast<int>(std::min<int64_t>(
-      TeamSize<A>(CeilDiv(packs, cluster_size) * kPack, kGradientPacks<A>),
-      kGradientBlock<A>));
+  const auto [cluster_size, size, holds_row] = GradientTeam<A>(p.width);
   const int most_threads = cluster_size > 1 ? size : kGradientBlock<A>;
 
   Plan plan{NormBackwardKernel<A, true>,
@@ -207,8 +201,7 @@ Plan PlanFor(const NormBackwardProblem& p) {
       A::kGeneral || ((A::kSingles ? outputs.dense() : outputs.packed()) &&
                       (!A::kFixed || outputs.dtype() != kAnyFloat));
   plan.has_partials =
-      p.grad_weight &&
-      (grid.blocks != 1 || wanted_cluster > cluster_size || !writes_weight);
+      p.grad_weight && (grid.blocks != 1 || !holds_row || !writes_weight);
   return plan;
 }
 

@@ -2,7 +2,7 @@
 // would move more bytes than the rows have. Some blocks take rows for grad_x,
 // and the others columns for grad_weight.
 #include <algorithm>
-#include <initializer_list>
+#include <cstdint>
 
 #include "backends/cuda/native/norm.h"
 #include "backends/cuda/native/norm_backward.cuh"
@@ -11,8 +11,9 @@
 namespace treadle::cuda {
 namespace {
 
-constexpr int kBlock = kGradientBlock<MixedAccess>;
-constexpr int kHeld = kGradientPacks<MixedAccess>;
+// Either 16-bit dtype has these teams.
+using Packed = Access<kBF16, Layout::kPacks>;
+constexpr int kHeld = kGradientPacks<Packed>;
 // A strip of columns has this many packs, and a warp takes 32 of its rows.
 constexpr int kStripPacks = 4;
 constexpr int kRowsOfThread = 4;
@@ -70,7 +71,7 @@ TREADLE_DEVICE void TakeRows(const Params& p, Overlap overlap) {
 
 template <typename A>
 TREADLE_DEVICE void TakeStrips(const Params& p, Overlap overlap) {
-  __shared__ float of_warp[kBlock / kWarp][kStripPacks * kPack];
+  __shared__ float of_warp[kMostThreads / kWarp][kStripPacks * kPack];
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   const unsigned warp = thread / kWarp;
   const unsigned lane = thread % kWarp;
@@ -123,7 +124,7 @@ TREADLE_DEVICE void TakeStrips(const Params& p, Overlap overlap) {
 }
 
 template <typename A, bool kAdds>
-__global__ void __launch_bounds__(kBlock, 2)
+__global__ void __launch_bounds__(kMostThreads)
     FewRowsKernel(const __grid_constant__ Params p, Overlap overlap) {
   LaunchNextEarly(overlap);
   if (blockIdx.x < p.row_blocks) {
@@ -145,13 +146,18 @@ Profile ProfileOfAllRows(const NormBackwardProblem& p) {
       .Add(p.weight);
 }
 
+// As many as in the kernel for many rows, so that a row has the same bits.
+int ThreadsOfRow(int64_t width) {
+  const GradientTeam<Packed> team(width);
+  return team.blocks * team.threads_of_block;
+}
+
 // Without `takes_rows`, it writes only grad_weight.
 treadle_status LaunchFewRows(const Context& context,
                              const NormBackwardProblem& p, bool takes_rows) {
   const int64_t warps_of_strip =
       std::max<int64_t>(CeilDiv(p.rows.count, kRowsOfWarp), 1);
-  // The team of the kernel for many rows, so that a row has the same bits.
-  const int team = takes_rows ? TeamSize<MixedAccess>(p.width, kHeld) : kWarp;
+  const int team = takes_rows ? ThreadsOfRow(p.width) : kWarp;
   const int64_t teams = CeilDiv(warps_of_strip * kWarp, team);
   const int64_t row_blocks = takes_rows ? CeilDiv(p.rows.count, teams) : 0;
   // A single row's terms are grad_weight itself.
@@ -192,8 +198,11 @@ bool TakesOneKernelOfFewRows(const NormBackwardProblem& p) {
   const auto overwrites_input = [&](const Operand& output) {
     return output.data == p.x.data || output.data == p.grad_out.data;
   };
+  // With no clusters, the kernel for many rows adds up wider ones otherwise.
+  const int64_t most_threads =
+      HasHopperKernels(p.device.index) ? kMostThreads : kGradientBlock<Packed>;
   return HasFewRows(p) && ArePacked16Bits(ProfileOfAllRows(p)) &&
-         p.width <= kBlock * kHeld * kPack &&
+         p.width <= most_threads * kHeld * kPack &&
          !(p.grad_weight &&
            (overwrites_input(p.grad_x) || overwrites_input(p.grad_residual)));
 }
