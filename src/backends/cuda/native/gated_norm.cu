@@ -57,7 +57,7 @@ struct Params : GatedNormProblem {
   Lookahead ahead;
 };
 
-template <typename A>
+template <typename A, bool kPrefetches>
 __global__ void __maxnreg__(A::kHalf&& A::kSingles ? 56 : 64)
     GatedNormKernel(const __grid_constant__ Params p, Overlap overlap) {
   LaunchNextEarly(overlap);
@@ -78,7 +78,7 @@ __global__ void __maxnreg__(A::kHalf&& A::kSingles ? 56 : 64)
     return RawPack{A::Load(x, pack, width), A::Load(gate, pack, width),
                    W::LoadWeight(p.weight, pack, width)};
   };
-  if (p.ahead.Serves(row)) {
+  if (kPrefetches && p.ahead.Serves(row)) {
     p.ahead.Prefetch<A>(x, p.x.strides[0], ThreadInTeam(), width);
     p.ahead.Prefetch<A>(gate, p.gate.strides[0], ThreadInTeam(), width);
   }
@@ -112,9 +112,13 @@ struct GatedNorm : AlwaysTuned {
     const Profile profile =
         Profile(p.width).Add(p.rows, {&p.x, &p.gate, &p.out});
     return ChooseTeam(p, profile, 128, [&]<typename A>(A, const Grid& grid) {
-      return Launch(GatedNormKernel<A>, grid, context, p.device,
-                    Params{p, InverseWidth(p.width),
-                           Lookahead(p.rows, p.width, {&p.x, &p.gate})});
+      // Other rows only lose by prefetching.
+      const bool prefetches = A::kSingles || grid.cluster_size > 1;
+      return Launch(
+          prefetches ? GatedNormKernel<A, A::kHalf> : GatedNormKernel<A, false>,
+          grid, context, p.device,
+          Params{p, InverseWidth(p.width),
+                 Lookahead(p.rows, p.width, {&p.x, &p.gate})});
     });
   }
 };
