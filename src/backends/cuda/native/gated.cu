@@ -47,8 +47,13 @@ __global__ void __launch_bounds__(256)
   A::Write(A::At(p.out, out_at), pack, p.width, out);
 }
 
+// With 0 the compiler chooses. For unaligned rows it would leave room for
+// three.
 template <typename A>
-__global__ void __launch_bounds__(256, A::kHalf&& A::kSingles ? 4 : 0)
+constexpr int kResidentBlocks = A::kHalf && A::kSingles ? 4 : 0;
+
+template <typename A>
+__global__ void __launch_bounds__(256, kResidentBlocks<A>)
     GatedBackwardKernel(const __grid_constant__ Params<GatedBackwardProblem> p,
                         Overlap overlap) {
   LaunchNextEarly(overlap, 128);

@@ -57,8 +57,12 @@ struct Params : GatedNormProblem {
   Lookahead ahead;
 };
 
+// For two resident blocks.
+template <typename A>
+constexpr int kRegisters = A::kHalf && A::kSingles ? 56 : 64;
+
 template <typename A, bool kPrefetches>
-__global__ void __maxnreg__(A::kHalf&& A::kSingles ? 56 : 64)
+__global__ void __maxnreg__(kRegisters<A>)
     GatedNormKernel(const __grid_constant__ Params p, Overlap overlap) {
   LaunchNextEarly(overlap);
   using Index = typename A::Index;
