@@ -1,5 +1,7 @@
 #include "backends/cpu/bit_masks.h"
 
+#include <bit>
+#include <numbers>
 #include <numeric>
 
 namespace treadle::cpu {
@@ -17,6 +19,20 @@ constexpr std::array<uint16_t, 64> Counting() {
   return numbers;
 }
 
+constexpr std::array<uint32_t, 32> PowerCorrections() {
+  const auto bits = [](double x) {
+    return std::bit_cast<uint32_t>(static_cast<float>(x));
+  };
+  std::array<uint32_t, 32> corrections{};
+  for (int i = 0; i < 32; ++i) {
+    double power = 1;  // By Taylor's series, as std::exp2 is not constexpr.
+    for (int n = 20; n > 0; --n)
+      power = 1 + power * (std::numbers::ln2 * i / 32) / n;
+    corrections[i] = bits(power) - bits(1 + i / 32.0);
+  }
+  return corrections;
+}
+
 }  // namespace
 
 constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
@@ -31,7 +47,8 @@ constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
                                    .low_nibbles = Repeated(0x0f0f0f0f),
                                    .float8_last_place = Repeated(0x00800080),
                                    .top_of_exponent = Repeated(0x40004000),
-                                   .counting = Counting(),
+                                   .power_corrections = PowerCorrections(),
+.counting = Counting(),
                                    .low_half_bytes = 0x3333333333333333,
                                    .high_half_bytes = 0xcccccccccccccccc};
 

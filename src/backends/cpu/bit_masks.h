@@ -20,6 +20,8 @@ struct alignas(64) BitMasks {
   std::array<uint32_t, 16> low_nibbles;        // 0x0f in each byte.
   // These two are of f16 values, two to a word.
   std::array<uint32_t, 16> float8_last_place, top_of_exponent;
+  // What turns the bits of the f32 1 + i / 32 into those of 2^(i / 32).
+  std::array<uint32_t, 32> power_corrections;
   std::array<uint16_t, 64> counting;         // From 0 up.
   uint64_t low_half_bytes, high_half_bytes;  // A bit for each byte.
 };

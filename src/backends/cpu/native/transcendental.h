@@ -23,15 +23,33 @@ struct ExpParts {
   Pack Mantissa() const { return Fma(rest, slope, 1.0F); }
 };
 
-// Splits exp(sign * x), whose argument must lie in [-88, 89]. At those two ends
-// the power is 0 and infinity.
-inline ExpParts SplitExp(Pack x, float sign = 1) {
+// At these arguments an exponential's power is 0, and infinity.
+inline constexpr float kLeastExponent = -127 * std::numbers::ln2_v<float>;
+inline constexpr float kMostExponent = 128 * std::numbers::ln2_v<float>;
+
+// Splits exp(sign * x), whose argument must lie between those two. With
+// kLooksUp the power is a whole number of 32nds, which leaves less to compute.
+template <bool kLooksUp = kIsa == Isa::kAvx512>
+ExpParts SplitExp(Pack x, float sign = 1) {
   // Adding this leaves the biased exponent in the lowest bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kRounder = (kLooksUp ? 0x1.8p18F : 0x1.8p23F) + 127;
   const float factor = sign * std::numbers::log2e_v<float>;
   const Pack biased = Fma(x, factor, kRounder);
   const Pack rest = Fma(x, factor, kRounder - biased);
-  // A minimax fit of (2^rest - 1) / rest on [-1/2, 1/2].
+  // Each slope is a minimax fit of (2^rest - 1) / rest.
+#ifdef TREADLE_ISA_AVX512
+  if constexpr (kLooksUp) {
+    const auto power = [&](Vec lowest) {
+      const uint32_t* const table = kBitMasks.power_corrections.data();
+      const Raw correction = _mm512_permutex2var_epi32(
+          Read<Raw>(table), As<Raw>(lowest), Read<Raw>(table + kLanes));
+      return As<Vec>((As<Bits>(lowest) << 18) + As<Bits>(correction));
+    };
+    return {{power(biased.a), power(biased.b)},
+            rest,
+            Fma(rest, 0.240228453F, 0.693157344F)};
+  }
+#endif
   return {
       {As<Vec>(As<Bits>(biased.a) << 23), As<Vec>(As<Bits>(biased.b) << 23)},
       rest,
@@ -39,22 +57,25 @@ inline ExpParts SplitExp(Pack x, float sign = 1) {
                  0.0555033237F, 0.240226477F, 0.693147182F)};
 }
 
-// For x up to 89. Results too small for a normal f32 may be 0.
+// For x up to kMostExponent. Results too small for a normal f32 may be 0.
 inline Pack ExpOfBounded(Pack x) {
-  const ExpParts parts = SplitExp(Max(-88.0F, x));
+  const ExpParts parts = SplitExp(Max(kLeastExponent, x));
   return parts.power * parts.Mantissa();
 }
 
 // 1 + exp(-x), or any number if x is NaN. Dividing by it keeps SiLU within an
 // ulp or two of PyTorch's.
 inline Pack InverseSigmoid(Pack x) {
-  const ExpParts parts =
-      SplitExp({ClampNumber(x.a, -89, 88), ClampNumber(x.b, -89, 88)}, -1);
+  const auto clamped = [&](Vec v) {
+    return ClampNumber(v, -kMostExponent, -kLeastExponent);
+  };
+  const ExpParts parts = SplitExp({clamped(x.a), clamped(x.b)}, -1);
   return Fma(parts.power, parts.Mantissa(), 1.0F);
 }
 
 inline Pack Tanh(Pack x) {
-  const ExpParts parts = SplitExp(Min(20.0F, Max(-20.0F, x + x)));
+  // Near 0, only the longer polynomial gives exp(x) - 1 all its digits.
+  const ExpParts parts = SplitExp<false>(Min(20.0F, Max(-20.0F, x + x)));
   const Pack expm1 =
       Fma(parts.power, parts.rest * parts.slope, parts.power - 1.0F);
   return expm1 / (expm1 + 2.0F);
