@@ -19,6 +19,12 @@ constexpr std::array<uint16_t, 64> Counting() {
   return numbers;
 }
 
+constexpr std::array<uint16_t, 32> Interleaving() {
+  std::array<uint16_t, 32> sources{};
+  for (int i = 0; i < 32; ++i) sources[i] = i / 2 + i % 2 * 16;
+  return sources;
+}
+
 constexpr std::array<uint32_t, 32> PowerCorrections() {
   const auto bits = [](double x) {
     return std::bit_cast<uint32_t>(static_cast<float>(x));
@@ -36,19 +42,21 @@ constexpr std::array<uint32_t, 32> PowerCorrections() {
 }  // namespace
 
 constinit const BitMasks kBitMasks{.high_half = Repeated(0xffff0000),
+                                   .binade = Repeated(0xff800000),
                                    .ones = Repeated(0x00010001),
                                    .ties = Repeated(0x80008000),
                                    .unsigned_bits = Repeated(0x7fff7fff),
                                    .infinity = Repeated(0x7f807f80),
-                                   .least_float8 = Repeated(0x3c803c80),
                                    .most_float8_code = Repeated(0x007e007e),
                                    .nan_float8_code = Repeated(0x007f007f),
+                                   .float8_sign = Repeated(0x00800080),
                                    .nibbles_to_halves = Repeated(0x1001),
                                    .low_nibbles = Repeated(0x0f0f0f0f),
                                    .float8_last_place = Repeated(0x00800080),
                                    .top_of_exponent = Repeated(0x40004000),
                                    .power_corrections = PowerCorrections(),
-.counting = Counting(),
+                                   .interleaving = Interleaving(),
+                                   .counting = Counting(),
                                    .low_half_bytes = 0x3333333333333333,
                                    .high_half_bytes = 0xcccccccccccccccc};
 

@@ -16,25 +16,25 @@ inline bool IsFloat8(const Vector& row) {
 // The float8_e4m3fn codes of even elements and odd ones, in order, saturating.
 inline Halves ToFloat8(Pack x) {
   // Adding 2^20 times a value's power of two rounds it to three fraction bits.
-  // The sum's lowest bits then hold the value in eighths of that power.
-  const auto eighths = [&](Vec value) {
-    const Vec binade =
-        Max(As<Vec>(As<Bits>(value) & 0x7f800000), Splat(0x1p-6F));
-    return As<Bits>(Fma(binade, Splat(0x1p20F), Abs(value)));
+  // The sum's low half then holds the value in eighths of that power, and its
+  // high half the sign and the exponent. The factor's own low half takes away
+  // the exponent's bias, modulo 2^16.
+  constexpr float kFactor = 0x1p20F + (65536 - 8 * (127 + 20 - 6)) / 8.0F;
+  const auto rounded = [&](Vec value) {
+    return As<Bits>(Fma(SignedBinade(value, 0x1p-6F), Splat(kFactor), value));
   };
-  const Shorts low = LowHalves(eighths(x.a), eighths(x.b));
-  const Shorts high = HighHalves(As<Bits>(x.a), As<Bits>(x.b));
-  const auto infinity = Read<Shorts>(&kBitMasks.infinity);
-  const auto least = Read<Shorts>(&kBitMasks.least_float8);
+  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Shorts))));
+  const Shorts low = LowHalves(rounded(x.a), rounded(x.b));
+  const Shorts high = HighHalves(rounded(x.a), rounded(x.b));
   const auto most = Read<Shorts>(&kBitMasks.most_float8_code);
   const Shorts size = high & Read<Shorts>(&kBitMasks.unsigned_bits);
-  const Shorts binade = high & infinity;
-  Shorts code = low + (((binade > least ? binade : least) - least) >> 4);
+  Shorts code = As<Shorts>(As<Unsigned>(low) + (As<Unsigned>(size) >> 4));
   // GCC 12 fails with an internal error where it may fuse these two choices.
   code = As<Shorts>(InRegister(As<Vec>(code < most ? code : most)));
-  code = size > infinity ? Read<Shorts>(&kBitMasks.nan_float8_code) : code;
-  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Shorts))));
-  return LowBytes(code | As<Shorts>(As<Unsigned>(high ^ size) >> 8));
+  code = size > Read<Shorts>(&kBitMasks.infinity)
+             ? Read<Shorts>(&kBitMasks.nan_float8_code)
+             : code;
+  return LowBytes(code | (high >> 8 & Read<Shorts>(&kBitMasks.float8_sign)));
 }
 
 [[gnu::noinline]] inline void ScatterBytes(Halves codes, int64_t count,

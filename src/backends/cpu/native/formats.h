@@ -133,9 +133,8 @@ inline Pack RoundTo(DataType dtype, Pack x) {
 // Likewise and faster, for values below 2^111, as normalised ones are.
 inline Pack RoundBoundedTo(DataType dtype, Pack x) {
   if (dtype != DataType::kBFloat16) return RoundTo(dtype, x);
-  // Veltkamp's split, whose upper part has eight bits.
-  const Pack large = x * 65537.0F;
-  return large - (large - x);
+  // Rounding 65536 x - x keeps eight bits of x. A zero loses its sign.
+  return Fma(x, 65536.0F, x * -65535.0F);
 }
 
 #ifdef TREADLE_ISA_AVX512

@@ -29,8 +29,8 @@ template <Format F>
   const Floats kept = KeptRows(scratch, width);
   const auto xs = block.Of<F>(p.x);
   const auto gates = block.Of<F>(p.gate);
-  const auto outs =
-      block.Of<F>(p.out, Output(p.rows.count * width, p.out, p.x, p.gate));
+  const auto outs = block.Of<F>(
+      p.out, CostlyOutput(p.rows.count * width, p.out, p.x, p.gate));
   Pipeline(
       block.count, width,
       [&](int64_t row, int64_t lane) {
@@ -86,8 +86,8 @@ template <Format F>
   const float* const gain = scratch;
   const Floats kept = KeptRows(scratch, width);
   const auto output = [&](const Operand& operand) {
-    return block.Of<F>(operand, Output(p.rows.count * width, operand, p.x,
-                                       p.gate, p.grad_out));
+    return block.Of<F>(operand, CostlyOutput(p.rows.count * width, operand, p.x,
+                                             p.gate, p.grad_out));
   };
   const auto xs = block.Of<F>(p.x, {.runs = 3});
   const auto gates = block.Of<F>(p.gate, {.runs = 3});

@@ -80,7 +80,7 @@ void Quantize(const QuantizedRows& p, const Segments& segments, float* scratch,
                                                              Tally* tally) {
           const Pack value = Padded<F>(at, form(at, &tally->sum), 0);
           WritePack(values + at.index, value);
-          tally->top = Max(Abs(value), tally->top);
+          tally->top = MaxAbs(value, tally->top);
         };
       },
       [&](int64_t first, int64_t count, Vec sums, Vec tops) {
@@ -156,8 +156,9 @@ template <Format F>
 [[gnu::flatten]] void SiluAndMulFp8Share(const SiluAndMulFp8Problem& p,
                                          Range rows, float* scratch) {
   ForSegments(p, rows, [&](const Segments& segments) {
-    const auto gates = segments.Of<F>(p.x);
-    const auto values = segments.Of<F>(p.x, p.width);
+    const int64_t half = p.width * SizeOf(p.x.dtype);
+    const auto gates = segments.Of<F>(p.x, 0, {.partner = half});
+    const auto values = segments.Of<F>(p.x, p.width, {.partner = -half});
     Quantize<F>(
         p, segments, scratch,
         [&](int64_t i) {

@@ -12,13 +12,26 @@ namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
 
+// A head is up to three regions: the two halves of the rotated channels, and
+// those that pass through. Interleaved pairs all lie in the first. Gains and
+// sums over heads leave a pack between regions, as the last pack of each may be
+// partial.
+int64_t RegionFloats(const RotaryProblem& p) {
+  return RoundUp(p.head_size, kPack) + 3 * kPack;
+}
+
 // Tokens are taken in groups, whose tables are widened once for all heads. A
 // token's table is its cosines and then its sines, each in whole packs. With
-// sections, each pair's axis follows the tables.
+// sections, each pair's axis follows the tables. Each group restarts the
+// streams of the query and the key, so it is as large as the stack allows.
 struct TableLayout {
   explicit TableLayout(const RotaryProblem& p)
       : half(Half(p)),
-        group(std::clamp<int64_t>(2048 / std::max<int64_t>(half, 1), 1, 32)),
+        group(std::clamp<int64_t>(
+            std::min(p.tokens,
+                     (Scratch::kStackFloats - half - 2 * RegionFloats(p)) /
+                         std::max<int64_t>(2 * half, 1)),
+            1, 128)),
         axes(p.sections ? half : 0) {}
 
   static int64_t Half(const RotaryProblem& p) {
@@ -104,13 +117,17 @@ class HeadRun {
         inner_(tokens_inside_ ? tokens : side.heads),
         count_(tokens * side.heads),
         tables_(tables),
-        table_half_(TableLayout::Half(p)) {
+        table_half_(TableLayout::Half(p)),
+        table_strides_(tokens_inside_ ? Place{0, 2 * table_half_}
+                                      : Place{2 * table_half_, 0}) {
     // Non-temporal stores must stay aligned in every region.
     streams_ =
         p.rotary_dim % (2 * kPack) == 0 &&
         Output(p.batch * p.tokens * side.heads * size_, side.out, side.in)
             .streams &&
         OuterStride(side.out) * SizeOf(side.out.dtype) % kCacheLine == 0;
+    // Without a norm, some values may only be copied.
+    flushes_ = kHasPairs && p.normalize && PrefersPairs();
   }
 
   const RotarySide& side() const { return side_; }
@@ -126,19 +143,47 @@ class HeadRun {
 
   template <Format F>
   HeadRows<F> Out() const {
-    return Of<F>(side_.out, {.streams = streams_});
+    return Of<F>(side_.out, {.streams = streams_, .flushes = flushes_});
   }
 
-  // Returns *place, and advances it to the next head.
-  Place Next(Place* place) const {
-    const Place current = *place;
-    if (++place->inner == inner_) *place = {current.outer + 1, 0};
-    return current;
+  // Calls body(i, place) for `count` heads from *next on, and advances it.
+  template <typename Body>
+  void ForNext(Place* next, int64_t count, const Body& body) const {
+    for (int64_t i = 0; i < count;) {
+      const int64_t end = std::min(inner_, next->inner + count - i);
+      Place place = *next;
+      do body(i++, place);
+      while (++place.inner < end);
+      *next = end == inner_ ? Place{place.outer + 1, 0} : place;
+    }
+  }
+
+  // Takes each group of heads through measure(lane, place), results =
+  // conclude(count) and apply(lane, place, results). Heads are too short to
+  // take turns as rows do, so a whole group is measured, and then the one
+  // before it is applied while its results are computed.
+  template <typename Measure, typename Conclude, typename Apply>
+  void ForGroups(int64_t group, const Measure& measure,
+                 const Conclude& conclude, const Apply& apply) const {
+    Place measured;
+    Place applied;
+    decltype(conclude(0)) results[2];
+    int64_t before = 0;
+    for (int64_t left = count_, turn = 0; left > 0 || before > 0; turn ^= 1) {
+      const int64_t heads = std::min(left, group);
+      ForNext(&measured, heads, measure);
+      if (heads > 0) results[turn] = conclude(heads);
+      ForNext(&applied, before, [&](int64_t lane, Place place) {
+        apply(lane, place, results[turn ^ 1]);
+      });
+      before = heads;
+      left -= heads;
+    }
   }
 
   const float* Table(Place place) const {
-    return tables_ +
-           (tokens_inside_ ? place.inner : place.outer) * 2 * table_half_;
+    return tables_ + place.outer * table_strides_.outer +
+           place.inner * table_strides_.inner;
   }
 
  private:
@@ -149,10 +194,11 @@ class HeadRun {
   const RotarySide& side_;
   const Token& first_;
   int64_t size_;
-  bool tokens_inside_, streams_;
+  bool tokens_inside_, streams_, flushes_;
   int64_t inner_, count_;
   const float* tables_;
   int64_t table_half_;
+  Place table_strides_;
 };
 
 // Calls body(run, 0) for the query and body(run, 1) for the key, with runs that
@@ -181,14 +227,6 @@ void ForHeadRuns(const RotaryProblem& p, Format format, Range tokens,
   }
 }
 
-// A head is up to three regions: the two halves of the rotated channels, and
-// those that pass through. Interleaved pairs all lie in the first. Gains and
-// sums over heads leave a pack between regions, as the last pack of each may be
-// partial.
-int64_t RegionFloats(const RotaryProblem& p) {
-  return RoundUp(p.head_size, kPack) + 3 * kPack;
-}
-
 // Calls body(channel, width, place among RegionFloats) for each region.
 template <typename Body>
 void ForRegions(const RotaryProblem& p, const Body& body) {
@@ -211,6 +249,17 @@ Floats WidenGains(const RotaryProblem& p, Format format, float* memory) {
           gains[1] + place);
   });
   return gains;
+}
+
+// Whether RoundBounded can take normalised values times these gains.
+bool AreBounded(const RotaryProblem& p, Floats gains) {
+  Pack top = 0.0F;
+  ForRegions(p, [&](int64_t /*channel*/, int64_t width, int64_t place) {
+    for (int64_t i = place; i < place + width; i += kPack) {
+      top = MaxAbs(ReadPack(gains[0] + i), MaxAbs(ReadPack(gains[1] + i), top));
+    }
+  });
+  return MaxOf(top) < 0x1p64F;
 }
 
 // With kPlain, all channels rotate and each half is a whole number of packs.
@@ -247,27 +296,29 @@ bool IsPlain(const RotaryProblem& p) {
          p.head_size % (2 * kPack) == 0;
 }
 
-// The instance of a kernel that serves a format and a problem's heads.
-#define TREADLE_HEAD_INSTANCE(kernel, format, p)                      \
-  (kIsa == Isa::kBaseline || !IsPlain(p) || (format) == Format::kAny  \
-       ? TREADLE_INSTANCE(kernel, format)                             \
-   : (format) == Format::kBFloat16                                    \
-       ? &kernel<Compiled(Format::kBFloat16), kIsa != Isa::kBaseline> \
-   : (format) == Format::kFloat16                                     \
-       ? &kernel<Compiled(Format::kFloat16), kIsa != Isa::kBaseline>  \
-       : &kernel<Compiled(Format::kFloat32), kIsa != Isa::kBaseline>)
+// The instance of a kernel that serves a format, and heads that are plain or
+// not. More of its arguments may follow.
+#define TREADLE_HEAD_INSTANCE(kernel, format, is_plain, ...)             \
+  (kIsa == Isa::kBaseline || (format) == Format::kAny                    \
+       ? &kernel<Format::kAny, false __VA_OPT__(, ) __VA_ARGS__>         \
+   : (is_plain) ? TREADLE_TYPED_INSTANCE(                                \
+                      kernel, format,                                    \
+                      kIsa != Isa::kBaseline __VA_OPT__(, ) __VA_ARGS__) \
+                : TREADLE_TYPED_INSTANCE(kernel, format,                 \
+                                         false __VA_OPT__(, ) __VA_ARGS__))
+
+#define TREADLE_TYPED_INSTANCE(kernel, format, ...)        \
+  ((format) == Format::kBFloat16                           \
+       ? &kernel<Compiled(Format::kBFloat16), __VA_ARGS__> \
+   : (format) == Format::kFloat16                          \
+       ? &kernel<Compiled(Format::kFloat16), __VA_ARGS__>  \
+       : &kernel<Compiled(Format::kFloat32), __VA_ARGS__>)
 
 // Likewise for a kernel with a norm, which is compiled apart for interleaved
 // pairs.
-#define TREADLE_NORM_INSTANCE(kernel, format, p)               \
-  (!(p).interleaved ? TREADLE_HEAD_INSTANCE(kernel, format, p) \
-   : (format) == Format::kBFloat16                             \
-       ? &kernel<Compiled(Format::kBFloat16), false, true>     \
-   : (format) == Format::kFloat16                              \
-       ? &kernel<Compiled(Format::kFloat16), false, true>      \
-   : (format) == Format::kFloat32                              \
-       ? &kernel<Compiled(Format::kFloat32), false, true>      \
-       : &kernel<Format::kAny, false, true>)
+#define TREADLE_NORM_INSTANCE(kernel, format, is_plain, p)                 \
+  ((p).interleaved ? TREADLE_HEAD_INSTANCE(kernel, format, is_plain, true) \
+                   : TREADLE_HEAD_INSTANCE(kernel, format, is_plain, false))
 
 // Rotates the channels that get(at, gap) gives and hands them to set(at, gap,
 // value). It reads both channels of a pair before it sets either.
@@ -318,7 +369,7 @@ void Rotate(const Arguments&... arguments) {
   }
 }
 
-template <Format F, bool kPlain = false>
+template <Format F, bool kPlain>
 [[gnu::flatten]] void RotateRun(const RotaryProblem& p, const HeadRun run,
                                 const float* /*gain*/) {
   const HeadShape<kPlain> shape(p);
@@ -326,8 +377,7 @@ template <Format F, bool kPlain = false>
   const auto ins = run.Of<F>(run.side().in, {.runs = 1});
   const auto outs = run.Out<F>();
   Place next;
-  for (int64_t i = 0; i < run.count(); ++i) {
-    const Place place = run.Next(&next);
+  run.ForNext(&next, run.count(), [&](int64_t /*i*/, Place place) {
     const float* table = run.Table(place);
     const auto in = ins[place];
     const auto out = outs[place];
@@ -340,47 +390,50 @@ template <Format F, bool kPlain = false>
     } else {
       RotateHalves<F>(shape, table, run.table_half(), get, set);
     }
-  }
+  });
 }
 
-template <Format F, bool kPlain = false, bool kInterleaved = false>
+// Two groups must lie well within the prefetch distance, since the prefetches
+// are spread over the longer pass, which is the later one.
+int64_t HeadsAtOnce(int64_t size) {
+  return std::clamp<int64_t>(1024 / std::max<int64_t>(size, 1), 1, kLanes);
+}
+
+// With kPlain, the gains must be bounded too.
+template <Format F, bool kPlain, bool kInterleaved>
 [[gnu::flatten]] void NormAndRotateRun(const RotaryProblem& p,
                                        const HeadRun run, const float* gain) {
   const HeadShape<kPlain> shape(p);
   const bool rounds = p.round_before_weight;
   const auto ins = run.Of<F>(run.side().in, {.runs = 1});
   const auto outs = run.Out<F>();
-  Place started;
-  Place finished;
   Sums squares;
-  float rstd[kLanes];
-  const auto take = [&](Turn turn) {
-    if (turn.starts) {
-      Pack sum = 0.0F;
-      shape.ForChannels(shape.size, [&, in = ins[run.Next(&started)]](auto at) {
-        const Pack value = in.Fetch(at);
-        sum = Fma(value, value, sum);
-      });
-      squares.Set(turn.lane, sum);
-    }
-    if (!turn.finishes) return;
-    const Place place = run.Next(&finished);
+  const auto measure = [&](int64_t lane, Place place) {
+    Pack sum = 0.0F;
+    shape.ForChannels(shape.size, [&, in = ins[place]](auto at) {
+      const Pack value = in.Load(at);
+      sum = Fma(value, value, sum);
+    });
+    squares.Set(lane, sum);
+  };
+  const auto conclude = [&](int64_t count) {
+    return RstdOf(squares.Results(count), shape.size, p.eps);
+  };
+  const auto apply = [&](int64_t lane, Place place, const Vec& rstd) {
     const auto in = ins[place];
     const auto out = outs[place];
-    const Pack r = rstd[turn.lane];
+    const Pack r = rstd[lane];
     Rotate<F, kInterleaved>(
         shape, run.Table(place), run.table_half(),
         [&](auto at, int64_t gap) {
-          Pack normal = in.Load(at) * r;
+          Pack normal = in.Fetch(at) * r;
           if (rounds) normal = in.RoundBounded(normal);
-          return out.Round(normal * ReadPack(gain + at.index + gap));
+          normal = normal * ReadPack(gain + at.index + gap);
+          return kPlain ? out.RoundBounded(normal) : out.Round(normal);
         },
         [&](auto at, int64_t /*gap*/, Pack y) { out.Store(at, y); });
   };
-  ForGroups(run.count(), RowsAtOnce(shape.size), take,
-            [&](int64_t /*first*/, int64_t count) {
-              Write(rstd, RstdOf(squares.Results(count), shape.size, p.eps));
-            });
+  run.ForGroups(HeadsAtOnce(shape.size), measure, conclude, apply);
 }
 
 int64_t RotaryTasks(const Context& context, const RotaryProblem& p) {
@@ -408,85 +461,80 @@ struct Rotary : Provider {
 
   static treadle_status Run(const Context& context, const RotaryProblem& p) {
     const Format format = FormatOfHeads(p);
-    const auto kernel = p.normalize
-                            ? TREADLE_NORM_INSTANCE(NormAndRotateRun, format, p)
-                            : TREADLE_HEAD_INSTANCE(RotateRun, format, p);
-    ParallelFor(context, p.batch * p.tokens, RotaryTasks(context, p),
-                [&](int64_t task, Range tokens) {
-                  const Scratch scratch(context, task, RotaryFloats(p));
-                  const Floats gains =
-                      p.normalize
-                          ? WidenGains(p, format,
-                                       scratch.data() + TableLayout(p).Floats())
-                          : Floats{};
-                  ForHeadRuns(p, format, tokens, scratch.data(),
-                              [&](const HeadRun& run, int side) {
-                                kernel(p, run, gains[side]);
-                              });
-                });
+    ParallelFor(
+        context, p.batch * p.tokens, RotaryTasks(context, p),
+        [&](int64_t task, Range tokens) {
+          const Scratch scratch(context, task, RotaryFloats(p));
+          Floats gains{};
+          auto kernel = TREADLE_HEAD_INSTANCE(RotateRun, format, IsPlain(p));
+          if (p.normalize) {
+            gains =
+                WidenGains(p, format, scratch.data() + TableLayout(p).Floats());
+            const bool is_plain = IsPlain(p) && AreBounded(p, gains);
+            kernel =
+                TREADLE_NORM_INSTANCE(NormAndRotateRun, format, is_plain, p);
+          }
+          ForHeadRuns(p, format, tokens, scratch.data(),
+                      [&](const HeadRun& run, int side) {
+                        kernel(p, run, gains[side]);
+                      });
+        });
     return TREADLE_OK;
   }
 };
 
-template <Format F, bool kPlain = false, bool kInterleaved = false>
+template <Format F, bool kPlain, bool kInterleaved>
 [[gnu::flatten]] void NormRotaryBackwardRun(const RotaryProblem& p,
                                             const HeadRun run,
                                             const Heads& inputs,
                                             const float* gain,
                                             ColumnSums* sums) {
   const HeadShape<kPlain> shape(p);
-  const auto xs = run.Of<F>(inputs);
-  const auto upstreams = run.Of<F>(run.side().in);
+  const auto xs = run.Of<F>(inputs, {.runs = 1});
+  const auto upstreams = run.Of<F>(run.side().in, {.runs = 1});
   const auto dxs = run.Out<F>();
   ColumnSums grad_weight = *sums;
-  Place started;
-  Place finished;
   Sums squares;
   Sums dots;
-  float rstd[kLanes];
-  float means[kLanes];
-  const auto measure = [&](Place place, int64_t lane) {
+  struct Results {
+    Vec rstd, means;
+  };
+  const auto measure = [&](int64_t lane, Place place) {
     Pack square = 0.0F;
     Pack dot = 0.0F;
     Rotate<F, kInterleaved>(
         shape, run.Table(place), run.table_half(),
         [upstream = upstreams[place]](auto at, int64_t /*gap*/) {
-          return upstream.Fetch(at);
+          return upstream.Load(at);
         },
         [&, x = xs[place]](auto at, int64_t gap, Pack dy) {
-          const Pack value = x.Fetch(at);
+          const Pack value = x.Load(at);
           square = Fma(value, value, square);
           dot = Fma(dy * ReadPack(gain + at.index + gap), value, dot);
         });
     squares.Set(lane, square);
     dots.Set(lane, dot);
   };
-  const auto apply = [&](Place place, RowGradient whole) {
+  const auto conclude = [&](int64_t count) {
+    const Vec r = RstdOf(squares.Results(count), shape.size, p.eps);
+    grad_weight.EndRows(count);
+    return Results{r, dots.Results(count) * r / static_cast<float>(shape.size)};
+  };
+  const auto apply = [&](int64_t lane, Place place, const Results& results) {
+    const RowGradient whole{results.rstd[lane], results.means[lane]};
     Rotate<F, kInterleaved>(
         shape, run.Table(place), run.table_half(),
         [upstream = upstreams[place]](auto at, int64_t /*gap*/) {
-          return upstream.Load(at);
+          return upstream.Fetch(at);
         },
         [&, x = xs[place], dx = dxs[place]](auto at, int64_t gap, Pack dy) {
-          const Pack normal = x.Load(at) * whole.rstd;
+          const Pack normal = x.Fetch(at) * whole.rstd;
           grad_weight.Add(at.index + gap, dy, normal);
           dx.Store(at, whole.InputGradient(dy * ReadPack(gain + at.index + gap),
                                            normal));
         });
   };
-  ForGroups(
-      run.count(), RowsAtOnce(2 * shape.size),
-      [&](Turn turn) {
-        if (turn.starts) measure(run.Next(&started), turn.lane);
-        if (turn.finishes)
-          apply(run.Next(&finished), {rstd[turn.lane], means[turn.lane]});
-      },
-      [&](int64_t /*first*/, int64_t count) {
-        const Vec r = RstdOf(squares.Results(count), shape.size, p.eps);
-        Write(rstd, r);
-        Write(means, dots.Results(count) * r / static_cast<float>(shape.size));
-        grad_weight.EndRows(count);
-      });
+  run.ForGroups(HeadsAtOnce(shape.size), measure, conclude, apply);
   *sums = grad_weight;
 }
 
@@ -518,7 +566,8 @@ struct QkNormRotaryBackward : Provider {
                             const QkNormRotaryBackwardProblem& problem) {
     const RotaryProblem& p = problem.rotation;
     const Format format = FormatOfHeads(p, problem.query, problem.key);
-    const auto kernel = TREADLE_NORM_INSTANCE(NormRotaryBackwardRun, format, p);
+    const auto kernel =
+        TREADLE_NORM_INSTANCE(NormRotaryBackwardRun, format, IsPlain(p), p);
     const int64_t tasks = RotaryTasks(context, p);
     const int64_t side = SumsFloats(p);
     ParallelFor(

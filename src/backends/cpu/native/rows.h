@@ -6,6 +6,7 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
+#include <cstdlib>
 #include <type_traits>
 
 #include "backends/cpu/native/formats.h"
@@ -47,13 +48,14 @@ void ForPacks(int64_t width, const Body& body) {
 template <typename Start, typename Finish>
 void ForPacksInStages(int64_t width, const Start& start, const Finish& finish) {
   const int64_t whole = width / kPack * kPack;
-  Pack started = 0.0F;
-  for (int64_t i = 0; i <= whole; i += kPack) {
-    const Pack earlier = started;
-    if (i < whole) [[likely]]
+  if (whole > 0) {
+    Pack started = start(Whole{0});
+    for (int64_t i = kPack; i < whole; i += kPack) {
+      const Pack earlier = started;
       started = start(Whole{i});
-    if (i > 0) [[likely]]
       finish(Whole{i - kPack}, earlier);
+    }
+    finish(Whole{whole - kPack}, started);
   }
   if (whole < width) {
     const Part last{whole, width - whole};
@@ -83,6 +85,9 @@ constexpr int64_t PrefetchBytes(int runs) {
 struct Access {
   int runs = 2;          // Streams of memory that it reads at once.
   bool streams = false;  // Whether to use non-temporal stores, if possible.
+  // Whether to round to bf16 by ToPairs, which flushes subnormal values.
+  bool flushes = false;
+  int64_t partner = 0;  // The bytes to other rows that are read alongside.
 };
 
 // The line may lie outside any tensor: a prefetch cannot fault. GCC drops a
@@ -117,9 +122,16 @@ class Rows {
     // Rows with gaps between them prefetch whole rows ahead, unless they are
     // wide.
     const int64_t bytes = width * size();
-    if (stride != width && stride != 0 && bytes <= 32768) {
+    if (access.partner != 0 && std::abs(access.partner) == bytes &&
+        stride == 2 * width && bytes <= 16384) {
+      // The halves of the same rows are prefetched in memory's order, a pack by
+      // each in turn. As two streams they are a sixth slower.
+      pace_ = 2;
+      ahead_ = PrefetchBytes(2) + (access.partner > 0 ? bytes : kPack * size());
+    } else if (stride != width && stride != 0 && bytes <= 32768) {
       ahead_ = stride_ * ((ahead_ >> std::bit_width<uint64_t>(bytes)) + 1);
     }
+    flushes_ = access.flushes;
     if (!access.streams) return;
     const intptr_t places = reinterpret_cast<intptr_t>(data_) | stride_;
     if (places % kCacheLine == 0) {
@@ -190,6 +202,7 @@ class Rows {
 
   template <typename At>
   [[gnu::always_inline]] void LookAhead(At at) const {
+    at.index *= pace_;
     Prefetch(at, ahead_);
   }
 
@@ -212,8 +225,7 @@ class Rows {
     if (step() != 1) [[unlikely]] {
       return Scatter(address, dtype_, step_, kPack, x.a, x.b);
     }
-    const Pack bytes =
-        F == Format::kAny ? NarrowInOrder(dtype_, x) : Narrow<F>(x);
+    const Pack bytes = Narrowed(x);
     if (stores_ == Stores::kStreamed) {
       Stream(address, bytes.a);
       if (size() == 4) Stream(address + sizeof(Vec), bytes.b);
@@ -227,7 +239,7 @@ class Rows {
   void Store(Part at, Pack x) const {
     if constexpr (F != Format::kAny && kIsa == Isa::kAvx512) {
       alignas(64) char buffer[sizeof(Pack)];
-      const Pack bytes = Narrow<F>(x);
+      const Pack bytes = Narrowed(x);
       Write(buffer, bytes.a);
       Write(buffer + sizeof(Vec), bytes.b);
       CopyOut(AddressOf(at.index), buffer, at.count * size());
@@ -256,7 +268,21 @@ class Rows {
         stored_(other.stored_),
         stride_(other.stride_),
         ahead_(other.ahead_),
-        stores_(other.stores_) {}
+        pace_(other.pace_),
+        stores_(other.stores_),
+        flushes_(other.flushes_) {}
+
+  Pack Narrowed(Pack x) const {
+#ifdef TREADLE_ISA_AVX512
+    if (F == Format::kBFloat16) {
+      const Vec bits = __builtin_expect(flushes_, 1)
+                           ? ToInterleavedPairs(x.a, x.b)
+                           : Narrow<F>(x).a;
+      return {bits, bits};
+    }
+#endif
+    return F == Format::kAny ? NarrowInOrder(dtype_, x) : Narrow<F>(x);
+  }
 
   bool Is(Format format) const {
     return __builtin_expect(stored_ == format, 1);
@@ -271,13 +297,15 @@ class Rows {
     return data_ + column * (step() * size());
   }
 
-  char* data_;
+  mutable char* data_;  // Mutable for the reason that Pack gives.
   int64_t step_;
   DataType dtype_;
   Format stored_;
   int64_t stride_ = 0;  // In bytes, as is ahead_.
   int64_t ahead_ = 0;
+  int64_t pace_ = 1;  // The elements prefetched for each that is read.
   Stores stores_ = Stores::kCached;
+  bool flushes_ = false;
 };
 
 using AnyRows = Rows<Format::kAny>;
@@ -296,7 +324,7 @@ class RowWriter {
         [[unlikely]] {
       char* const address = row_.AddressOf(at.index);
       const int64_t left = (width_ - at.index) * row_.size();
-      const Pack bytes = Narrow<F>(x);
+      const Pack bytes = row_.Narrowed(x);
       Shift(address, bytes.a, at.index == 0, left);
       if (F == Format::kFloat32 && left > kCacheLine) {
         Shift(address + kCacheLine, bytes.b, false, left - kCacheLine);

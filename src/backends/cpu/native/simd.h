@@ -135,6 +135,12 @@ inline Vec ToPairs(Vec first, Vec second) {
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
   return pairs;
 }
+
+// Likewise in the order of ToBFloat16, in a third of its instructions.
+inline Vec ToInterleavedPairs(Vec evens, Vec odds) {
+  return As<Vec>(_mm512_permutexvar_epi16(Read<Raw>(&kBitMasks.interleaving),
+                                          As<Raw>(ToPairs(evens, odds))));
+}
 #endif
 
 // Where either is NaN, Min and Max give the second.
@@ -177,6 +183,26 @@ inline Vec Sqrt(Vec x) {
 }
 
 inline Vec Abs(Vec x) { return As<Vec>(As<Bits>(x) & 0x7fffffff); }
+
+// The greater of |x| and y, which is not negative. It ignores a NaN in x.
+inline Vec MaxAbs(Vec x, Vec y) {
+#ifdef TREADLE_ISA_AVX512
+  return _mm512_range_ps(x, y, 0b1011);
+#else
+  return Max(Abs(x), y);
+#endif
+}
+
+// The power of two at or below max(|x|, least), with the sign of x.
+inline Vec SignedBinade(Vec x, float least) {
+#ifdef TREADLE_ISA_AVX512
+  return _mm512_range_ps(As<Vec>(As<Bits>(x) & Read<Bits>(&kBitMasks.binade)),
+                         Splat(least), 0b0011);
+#else
+  const Vec size = Max(As<Vec>(As<Bits>(x) & 0x7f800000), Splat(least));
+  return As<Vec>(As<Bits>(size) | (As<Bits>(x) & 0x80000000));
+#endif
+}
 
 inline Vec IfLess(Vec x, Vec y, Vec then, Vec otherwise) {
   return x < y ? then : otherwise;

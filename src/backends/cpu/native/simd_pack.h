@@ -10,7 +10,8 @@ TREADLE_BEGIN_KERNELS
 inline constexpr int kPack = 2 * kLanes;
 
 struct Pack {
-  Vec a, b;
+  // GCC 12 keeps a const object in memory, unless a member is mutable.
+  mutable Vec a, b;
 
   Pack() = default;
   Pack(Vec first, Vec second) : a(first), b(second) {}
@@ -26,6 +27,9 @@ inline Pack operator-(Pack x) { return {-x.a, -x.b}; }
 inline Pack Min(Pack x, Pack y) { return {Min(x.a, y.a), Min(x.b, y.b)}; }
 inline Pack Max(Pack x, Pack y) { return {Max(x.a, y.a), Max(x.b, y.b)}; }
 inline Pack Abs(Pack x) { return {Abs(x.a), Abs(x.b)}; }
+inline Pack MaxAbs(Pack x, Pack y) {
+  return {MaxAbs(x.a, y.a), MaxAbs(x.b, y.b)};
+}
 inline Pack Sqrt(Pack x) { return {Sqrt(x.a), Sqrt(x.b)}; }
 inline Pack Fma(Pack x, Pack y, Pack addend) {
   return {Fma(x.a, y.a, addend.a), Fma(x.b, y.b, addend.b)};

@@ -53,7 +53,7 @@ template <Format F>
   const float scale = p.scale;
   const auto xs = block.Of<F>(p.x);
   const auto outs =
-      block.Of<F>(p.out, Output(p.rows.count * width, p.out, p.x));
+      block.Of<F>(p.out, CostlyOutput(p.rows.count * width, p.out, p.x));
   const Floats kept{scratch, RoundUp(width, kPack)};
   VisibleColumns measured(p, block.first);
   VisibleColumns started = measured;
@@ -119,7 +119,8 @@ template <Format F>
   const auto ys = block.Of<F>(p.out);
   const auto dys = block.Of<F>(p.grad_out);
   const auto dxs = block.Of<F>(
-      p.grad_x, Output(p.rows.count * width, p.grad_x, p.out, p.grad_out));
+      p.grad_x,
+      CostlyOutput(p.rows.count * width, p.grad_x, p.out, p.grad_out));
   VisibleColumns started(p, block.first);
   VisibleColumns finished = started;
   Sums dots;

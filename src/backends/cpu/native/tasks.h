@@ -87,6 +87,22 @@ Access Output(int64_t elements, const Vector& out, const Inputs&... inputs) {
                      ((out.data != inputs.data) && ...)};
 }
 
+// Likewise for results whose arithmetic takes as long as their memory.
+template <typename... Inputs>
+Access CostlyOutput(int64_t elements, const Vector& out,
+                    const Inputs&... inputs) {
+  Access access = Output(elements, out, inputs...);
+  access.flushes = kHasPairs && PrefersPairs();
+  return access;
+}
+
+// For a gate or a value, which may be the two halves of one tensor's rows.
+inline Access Alongside(const Vector& own, const Vector& other) {
+  return {.runs = 3,
+          .partner = reinterpret_cast<intptr_t>(other.data) -
+                     reinterpret_cast<intptr_t>(own.data)};
+}
+
 // A small matrix of f32 in scratch memory.
 struct Floats {
   float* data;
@@ -108,6 +124,8 @@ inline float* TaskFloats(const Context& context, int64_t task, int64_t floats) {
 // few, so that small calls need no workspace.
 class Scratch {
  public:
+  static constexpr int64_t kStackFloats = 8192;
+
   static size_t WorkspaceSize(int64_t tasks, int64_t floats) {
     return floats <= kStackFloats ? 0 : TaskBytes(tasks, floats);
   }
@@ -121,8 +139,6 @@ class Scratch {
   float* data() const { return data_; }
 
  private:
-  static constexpr int64_t kStackFloats = 8192;
-
   alignas(64) float stack_[kStackFloats];
   float* data_;
 };
