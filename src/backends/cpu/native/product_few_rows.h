@@ -229,19 +229,25 @@ struct DotTile {
 inline constexpr int64_t kCachedFloats = 8192;
 
 // A group of rows of w is read in slices, so that a slice of x stays in L1.
+// Short runs of memory are slower, so that pays only where a tile reads more of
+// x than of w.
 class Slicing {
  public:
   static constexpr int64_t kGroup = 32;
 
-  Slicing(const FewRows& x, int64_t stride, int64_t element_size, int64_t next)
+  Slicing(const FewRows& x, int64_t columns, int64_t stride, int64_t element_size, int64_t next)
       : k_(x.width), stride_(stride) {
     const int64_t floats = x.At(x.passes, 0) - x.data;
-    const int64_t slices = floats <= kCachedFloats ? 1 : CeilDiv(floats, 6144);
+    const bool is_cached = floats <= kCachedFloats;
+    const bool is_light = x.passes == 1 && 4 * x.height * FewRows::Size(x.pairs) <= columns * kPack * element_size;
+    const int64_t slices = is_cached || is_light ? 1 : CeilDiv(floats, 6144);
     width_ = RoundUp(CeilDiv(std::max<int64_t>(k_, 1), slices), kPack);
     // A tile of many rows loads nothing while it reduces its sums, so it
-    // prefetches further ahead if L1 has room.
-    const int64_t elements_ahead =
-        PrefetchBytes(x.height > 4 && floats <= 4096 ? 2 : 4) / element_size;
+    // prefetches further ahead if L1 has room. Where x passes through L1 too,
+    // a line must not wait long there.
+    int64_t bytes_ahead = PrefetchBytes(x.height > 4 && floats <= 4096 ? 2 : 4);
+    if (is_light && !is_cached) bytes_ahead /= 2;
+    const int64_t elements_ahead = bytes_ahead / element_size;
     rows_ahead_ = CeilDiv(elements_ahead, width_);
     ahead_ =
         slices == 1 && stride == k_ ? elements_ahead : rows_ahead_ * stride;
@@ -273,7 +279,7 @@ template <Format F, int kRows, bool kPairs>
   constexpr int kVectors = (4 * kRows + kLanes - 1) / kLanes;
   const int64_t last_pass = x.passes - 1;
   const int64_t gap = CeilDiv(n, kColumns);
-  const Slicing slicing(x, w.stride(), w.size(), next);
+  const Slicing slicing(x, kColumns, w.stride(), w.size(), next);
   for (int64_t first = 0; first < gap; first += Slicing::kGroup) {
     const int64_t turns = std::min(Slicing::kGroup, gap - first);
     const auto column = [&](int64_t turn, int64_t j) {
