@@ -1,7 +1,6 @@
 // embedding: copies the row of the table that each id names.
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 #include "backends/cpu/native/tasks.h"
 #include "ops/decode.h"
@@ -9,26 +8,6 @@
 namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
-
-// Copies a row's bytes, and prefetches those of a later row.
-[[gnu::flatten]] void CopyBytes(const char* from, const char* later, char* to,
-                                int64_t bytes, bool streams) {
-  constexpr int64_t kSize = sizeof(Vec);
-  int64_t i = 0;
-  for (; i + kCacheLine <= bytes; i += kCacheLine) {
-    PrefetchLine(later, i);
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < kCacheLine; j += kSize) {
-      const Vec value = Read<Vec>(from + i + j);
-      if (streams) {
-        Stream(to + i + j, value);
-      } else {
-        Write(to + i + j, value);
-      }
-    }
-  }
-  if (i < bytes) std::memcpy(to + i, from + i, bytes - i);
-}
 
 void EmbeddingBlock(const EmbeddingProblem& p, const Block& block) {
   const Vector ids = p.rows.Row(p.ids, block.first);
@@ -49,10 +28,9 @@ void EmbeddingBlock(const EmbeddingProblem& p, const Block& block) {
       continue;
     }
     const Vector later = entry(std::min(row + ahead, block.count - 1));
-    CopyBytes(
-        static_cast<char*>(entry(row).data), static_cast<char*>(later.data),
-        static_cast<char*>(out.data), bytes,
-        streams && reinterpret_cast<intptr_t>(out.data) % kCacheLine == 0);
+    CopyBytes(static_cast<char*>(entry(row).data),
+              static_cast<char*>(later.data), static_cast<char*>(out.data),
+              bytes, streams);
   }
 }
 

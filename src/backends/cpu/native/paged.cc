@@ -10,12 +10,21 @@ namespace treadle::cpu::TREADLE_ISA {
 namespace {
 TREADLE_BEGIN_KERNELS
 
+// `later` is a row to prefetch.
 [[gnu::flatten, gnu::noinline]] void CacheRow(const Vector& from,
+                                              const Vector& later,
                                               const Vector& to, int64_t width,
-                                              float scale) {
-  if (scale == 1 && !IsFloat8(to)) return CopyRow(from, to, width);
+                                              float scale, bool streams) {
+  if (scale == 1 && !IsFloat8(to)) {
+    if (FormatOf(from, to) == Format::kAny) return CopyRow(from, to, width);
+    return CopyBytes(
+        static_cast<char*>(from.data), static_cast<char*>(later.data),
+        static_cast<char*>(to.data), width * SizeOf(to.dtype), streams);
+  }
   const AnyRows source(from);
+  const AnyRows upcoming(later);
   ForPacks(width, [&](auto at) {
+    upcoming.Prefetch(at);
     const Pack x = source.Load(at) / scale;
     if (!IsFloat8(to)) return AnyRows(to).Store(at, x);
     char* const bytes = static_cast<char*>(to.data) + at.index * to.step;
@@ -27,15 +36,20 @@ TREADLE_BEGIN_KERNELS
 
 struct WriteCache : Provider {
   static void WriteToken(const WriteCacheProblem& p, int64_t token,
-                         int64_t slot) {
+                         int64_t later, bool streams) {
     const PagedCache& c = p.cache;
+    const int64_t slot = GetIndex(p.slots, token);
     const int64_t page = slot / c.page_size;
     const int64_t offset = slot % c.page_size;
     const auto write = [&](const Heads& from, const Heads& to, int64_t width,
                            float scale) {
-      for (int64_t head = 0; width > 0 && head < c.kv_heads; ++head) {
-        CacheRow(from.Row(0, token, head), to.Row(page, offset, head), width,
-                 scale);
+      // Heads that are adjacent on both sides are one row.
+      const bool adjacent = from.head_stride == width * from.step &&
+                            to.head_stride == width * to.step;
+      const int64_t joined = adjacent ? c.kv_heads : 1;
+      for (int64_t head = 0; width > 0 && head < c.kv_heads; head += joined) {
+        CacheRow(from.Row(0, token, head), from.Row(0, later, head),
+                 to.Row(page, offset, head), joined * width, scale, streams);
       }
     };
     write(p.key, c.keys, c.key_width, ScaleOrOne(c.key_scale));
@@ -45,17 +59,26 @@ struct WriteCache : Provider {
   static treadle_status Run(const Context& context,
                             const WriteCacheProblem& p) {
     const PagedCache& c = p.cache;
-    const int64_t tasks =
-        TaskCount(context, p.tokens,
-                  p.tokens * c.kv_heads * (c.key_width + c.value_width));
+    const int64_t elements =
+        p.tokens * c.kv_heads * (c.key_width + c.value_width);
+    const int64_t tasks = TaskCount(context, p.tokens, elements);
+    const bool streams = Output(elements, c.keys).streams;
     // A slot's hash chooses its task, so tokens that share a slot do not race.
     const auto task_of = [&](uint64_t slot) -> int64_t {
       return (slot * 0x9e3779b97f4a7c15 >> 32) * tasks >> 32;
     };
     ParallelFor(context, tasks, tasks, [&](int64_t task, Range /*share*/) {
-      for (int64_t token = 0; token < p.tokens; ++token) {
-        const int64_t slot = GetIndex(p.slots, token);
-        if (slot >= 0 && task_of(slot) == task) WriteToken(p, token, slot);
+      const auto own_from = [&](int64_t token) {
+        for (; token < p.tokens; ++token) {
+          const int64_t slot = GetIndex(p.slots, token);
+          if (slot >= 0 && task_of(slot) == task) break;
+        }
+        return token;
+      };
+      for (int64_t token = own_from(0); token < p.tokens;) {
+        const int64_t next = own_from(token + 1);
+        WriteToken(p, token, next < p.tokens ? next : token, streams);
+        token = next;
       }
     });
     return TREADLE_OK;

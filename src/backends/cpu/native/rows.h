@@ -365,6 +365,28 @@ class RowWriter {
   [[maybe_unused]] mutable Vec previous_ = {};
 };
 
+// Copies a row's bytes, and prefetches those of a later row. Only a row
+// that starts on a cache line is streamed.
+[[gnu::flatten]] inline void CopyBytes(const char* from, const char* later,
+                                       char* to, int64_t bytes, bool streams) {
+  constexpr int64_t kSize = sizeof(Vec);
+  streams &= reinterpret_cast<intptr_t>(to) % kCacheLine == 0;
+  int64_t i = 0;
+  for (; i + kCacheLine <= bytes; i += kCacheLine) {
+    PrefetchLine(later, i);
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kCacheLine; j += kSize) {
+      const Vec value = Read<Vec>(from + i + j);
+      if (streams) {
+        Stream(to + i + j, value);
+      } else {
+        Write(to + i + j, value);
+      }
+    }
+  }
+  if (i < bytes) std::memcpy(to + i, from + i, bytes - i);
+}
+
 [[gnu::noinline]] inline void CopyRow(const Vector& from, const Vector& to,
                                       int64_t width) {
   if (width == 0) return;

@@ -16,7 +16,7 @@ TREADLE_BEGIN_KERNELS
 // From `begin` on, stores value(at) in the visible columns and zeros in the
 // rest.
 template <Format F, typename Value>
-void StoreVisible(const Rows<F>& out, int64_t begin, int64_t visible,
+void StoreVisible(const RowWriter<F>& out, int64_t begin, int64_t visible,
                   int64_t width, const Value& value) {
   ForPacks(begin, width, [&](auto at) {
     Pack result = 0.0F;
@@ -44,12 +44,32 @@ class VisibleColumns {
   int64_t next_, least_, most_;
 };
 
+// A row's first pass is too short to wait for memory, so it is prefetched a few
+// groups ahead.
+int64_t RowsAhead(int64_t width) {
+  return RowsAtOnce(width) *
+         std::clamp<int64_t>(16384 / std::max<int64_t>(width, 1), 1, 3);
+}
+
+// Prefetches the packs that a row `ahead` rows later sees beyond `visible`.
+template <Format F>
+[[gnu::always_inline]] inline void PrefetchNewlyVisible(const Rows<F>& later,
+                                                        int64_t visible,
+                                                        int64_t ahead,
+                                                        int64_t width) {
+  for (Whole at{RoundUp(visible, kPack)};
+       at.index < std::min(visible + ahead, width); at.index += kPack) {
+    later.Prefetch(at);
+  }
+}
+
 // Pipelined: one loop computes a row's exponentials and stores an earlier row.
 template <Format F>
 [[gnu::flatten]] void SoftmaxBlock(const SoftmaxProblem& p, const Block& block,
                                    float* scratch) {
   const int64_t width = p.width;
   const int64_t group = RowsAtOnce(width);
+  const int64_t ahead = RowsAhead(width);
   const float scale = p.scale;
   const auto xs = block.Of<F>(p.x);
   const auto outs =
@@ -80,9 +100,9 @@ template <Format F>
     const int64_t visible = turn.starts ? started.Next() : 0;
     const int64_t earlier = turn.finishes ? finished.Next() : 0;
     const auto x = xs[turn.row];
-    const auto next = xs[std::min(turn.row + (width > 1024 ? 1 : 2 * group),
-                                  block.count - 1)];
-    const auto out = outs[turn.earlier];
+    const auto next = xs[std::min(turn.row + ahead, block.count - 1)];
+    PrefetchNewlyVisible(next, visible, ahead, width);
+    const RowWriter out(outs[turn.earlier], width);
     float* const weights = kept[turn.lane];
     const Pack top = tops[turn.lane];
     const Pack share = shares[turn.lane];
@@ -115,6 +135,7 @@ template <Format F>
                                            const Block& block) {
   const int64_t width = p.width;
   const int64_t group = RowsAtOnce(width);
+  const int64_t ahead = RowsAhead(width);
   const float scale = p.scale;
   const auto ys = block.Of<F>(p.out);
   const auto dys = block.Of<F>(p.grad_out);
@@ -127,10 +148,12 @@ template <Format F>
   float means[kLanes];
   const auto take = [&](Turn turn) {
     if (turn.finishes) {
-      const int64_t next = std::min(
-          turn.earlier + group + (width > 1024 ? 0 : group), block.count - 1);
+      const int64_t next = std::min(turn.earlier + ahead, block.count - 1);
+      const int64_t visible = finished.Next();
+      PrefetchNewlyVisible(ys[next], visible, ahead, width);
+      PrefetchNewlyVisible(dys[next], visible, ahead, width);
       StoreVisible(
-          dxs[turn.earlier], 0, finished.Next(), width,
+          RowWriter(dxs[turn.earlier], width), 0, visible, width,
           [&, y = ys[turn.earlier], dy = dys[turn.earlier], next_y = ys[next],
            next_dy = dys[next], mean = means[turn.lane]](auto at) {
             next_y.Prefetch(at);

@@ -53,7 +53,7 @@ void MoveWords(const Streamed& s, int64_t offset, Word* seen) {
   }
 }
 
-[[gnu::flatten]] void MoveBytes(const Streamed s, Range bytes) {
+[[gnu::flatten, gnu::noinline]] void MoveBytes(const Streamed s, Range bytes) {
   constexpr int kWords = kIsa == Isa::kAvx512 ? 4 : 8;
   constexpr int64_t kStep = kWords * sizeof(Bits);
   Bits seen = {};
@@ -67,6 +67,16 @@ void MoveWords(const Streamed& s, int64_t offset, Word* seen) {
   // With no destination, this keeps the compiler from dropping the loads.
   const volatile Bits kept = seen ^ seen_last;
   static_cast<void>(kept);
+}
+
+// Reads one source as four distant runs, as linear reads a weight.
+void ReadInRuns(const char* source, Range bytes) {
+  const int64_t run = (bytes.end - bytes.begin) / 4 / kCacheLine * kCacheLine;
+  Streamed runs{.source_count = 4, .ahead = PrefetchBytes(4)};
+  for (int i = 0; i < 4; ++i) runs.sources[i] = source + bytes.begin + i * run;
+  MoveBytes(runs, {0, run});
+  MoveBytes({.source_count = 1, .sources = {source}},
+            {bytes.begin + 4 * run, bytes.end});
 }
 
 struct StreamProbe : Provider {
@@ -92,7 +102,10 @@ struct StreamProbe : Provider {
     s.ahead = PrefetchBytes(s.source_count);
     const int64_t tensors = s.source_count + s.destination_count;
     ShareElements(context, bytes / 4, tensors, [&](Range words) {
-      MoveBytes(s, {4 * words.begin, 4 * words.end});
+      const Range share{4 * words.begin, 4 * words.end};
+      if (tensors == 1 && !PrefersOneRun())
+        return ReadInRuns(s.sources[0], share);
+      MoveBytes(s, share);
     });
     return TREADLE_OK;
   }
