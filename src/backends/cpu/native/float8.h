@@ -13,28 +13,41 @@ inline bool IsFloat8(const Vector& row) {
   return row.dtype == DataType::kFloat8E4M3FN;
 }
 
+// Adding 2^20 times a value's power of two rounds it to three fraction bits.
+// The sum's low half then holds the value in eighths of that power, and its
+// high half the exponent. Only under AVX-512 does it keep the sign.
+inline Bits RoundedInLowHalf(Vec x) {
+  // The factor's own low half takes away the exponent's bias, modulo 2^16.
+  const Vec factor = Splat(0x1p20F + (65536 - 8 * (127 + 20 - 6)) / 8.0F);
+  const Vec least = Splat(0x1p-6F);
+#ifdef TREADLE_ISA_AVX512
+  const Vec binade = As<Vec>(As<Bits>(x) & Read<Bits>(&kBitMasks.binade));
+  // The one of greater magnitude, with the sign of the first.
+  return As<Bits>(Fma(_mm512_range_ps(binade, least, 0b0011), factor, x));
+#else
+  const Vec binade = As<Vec>(As<Bits>(x) & 0x7f800000);
+  return As<Bits>(Fma(Max(binade, least), factor, Abs(x)));
+#endif
+}
+
 // The float8_e4m3fn codes of even elements and odd ones, in order, saturating.
 inline Halves ToFloat8(Pack x) {
-  // Adding 2^20 times a value's power of two rounds it to three fraction bits.
-  // The sum's low half then holds the value in eighths of that power, and its
-  // high half the sign and the exponent. The factor's own low half takes away
-  // the exponent's bias, modulo 2^16.
-  constexpr float kFactor = 0x1p20F + (65536 - 8 * (127 + 20 - 6)) / 8.0F;
-  const auto rounded = [&](Vec value) {
-    return As<Bits>(Fma(SignedBinade(value, 0x1p-6F), Splat(kFactor), value));
-  };
   using Unsigned = uint16_t __attribute__((vector_size(sizeof(Shorts))));
-  const Shorts low = LowHalves(rounded(x.a), rounded(x.b));
-  const Shorts high = HighHalves(rounded(x.a), rounded(x.b));
+  const Bits evens = RoundedInLowHalf(x.a);
+  const Bits odds = RoundedInLowHalf(x.b);
+  const Shorts low = LowHalves(evens, odds);
+  Shorts size = HighHalves(evens, odds);
+  const Shorts signs =
+      kIsa == Isa::kAvx512 ? size : HighHalves(As<Bits>(x.a), As<Bits>(x.b));
+  if (kIsa == Isa::kAvx512) size &= Read<Shorts>(&kBitMasks.unsigned_bits);
   const auto most = Read<Shorts>(&kBitMasks.most_float8_code);
-  const Shorts size = high & Read<Shorts>(&kBitMasks.unsigned_bits);
   Shorts code = As<Shorts>(As<Unsigned>(low) + (As<Unsigned>(size) >> 4));
   // GCC 12 fails with an internal error where it may fuse these two choices.
   code = As<Shorts>(InRegister(As<Vec>(code < most ? code : most)));
   code = size > Read<Shorts>(&kBitMasks.infinity)
              ? Read<Shorts>(&kBitMasks.nan_float8_code)
              : code;
-  return LowBytes(code | (high >> 8 & Read<Shorts>(&kBitMasks.float8_sign)));
+  return LowBytes(code | (signs >> 8 & Read<Shorts>(&kBitMasks.float8_sign)));
 }
 
 [[gnu::noinline]] inline void ScatterBytes(Halves codes, int64_t count,

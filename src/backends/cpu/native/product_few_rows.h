@@ -3,6 +3,7 @@
 #define TREADLE_BACKENDS_CPU_NATIVE_PRODUCT_FEW_ROWS_H_
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 
@@ -213,10 +214,16 @@ struct DotTile {
 
   // Stores four totals, times `factor`, in each row of `out`.
   void Store(Floats out, float factor = 1) const {
+    Store(out, [&](int first) { return Totals(first) * factor; });
+  }
+
+  // Likewise, where totals_from(first) is laid out as Totals(first) is.
+  template <std::invocable<int> TotalsFrom>
+  static void Store(Floats out, const TotalsFrom& totals_from) {
     float totals[RoundUp(4 * kRows, kLanes)];
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kRows; i += kLanes / 4)
-      Write(totals + 4 * i, Totals(i) * factor);
+    for (int i = 0; i < kRows; i += kLanes / 4)
+      Write(totals + 4L * i, totals_from(i));
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kRows; ++i)
       std::memcpy(out[i], totals + 4 * i, 4 * sizeof(float));
@@ -235,18 +242,21 @@ class Slicing {
  public:
   static constexpr int64_t kGroup = 32;
 
-  Slicing(const FewRows& x, int64_t columns, int64_t stride, int64_t element_size, int64_t next)
+  Slicing(const FewRows& x, int64_t columns, int64_t stride,
+          int64_t element_size, int64_t next)
       : k_(x.width), stride_(stride) {
     const int64_t floats = x.At(x.passes, 0) - x.data;
     const bool is_cached = floats <= kCachedFloats;
-    const bool is_light = x.passes == 1 && 4 * x.height * FewRows::Size(x.pairs) <= columns * kPack * element_size;
+    const bool is_light =
+        x.passes == 1 &&
+        4 * x.height * FewRows::Size(x.pairs) <= columns * kPack * element_size;
     const int64_t slices = is_cached || is_light ? 1 : CeilDiv(floats, 6144);
     width_ = RoundUp(CeilDiv(std::max<int64_t>(k_, 1), slices), kPack);
     // A tile of many rows loads nothing while it reduces its sums, so it
-    // prefetches further ahead if L1 has room. Where x passes through L1 too,
-    // a line must not wait long there.
+    // prefetches further ahead if L1 has room. Where pairs of x stream through
+    // L1 too, a line must not wait long there.
     int64_t bytes_ahead = PrefetchBytes(x.height > 4 && floats <= 4096 ? 2 : 4);
-    if (is_light && !is_cached) bytes_ahead /= 2;
+    if (is_light && !is_cached && x.pairs) bytes_ahead /= 2;
     const int64_t elements_ahead = bytes_ahead / element_size;
     rows_ahead_ = CeilDiv(elements_ahead, width_);
     ahead_ =

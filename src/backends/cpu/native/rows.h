@@ -48,7 +48,18 @@ void ForPacks(int64_t width, const Body& body) {
 template <typename Start, typename Finish>
 void ForPacksInStages(int64_t width, const Start& start, const Finish& finish) {
   const int64_t whole = width / kPack * kPack;
-  if (whole > 0) {
+  if constexpr (kIsa != Isa::kAvx512) {
+    Pack started = 0.0F;
+    for (int64_t i = 0; i <= whole; i += kPack) {
+      const Pack earlier = started;
+      if (i < whole) [[likely]]
+        started = start(Whole{i});
+      if (i > 0) [[likely]]
+        finish(Whole{i - kPack}, earlier);
+    }
+  } else if (whole > 0) {
+    // Without those tests GCC hoists the constants, for which only this set has
+    // the registers.
     Pack started = start(Whole{0});
     for (int64_t i = kPack; i < whole; i += kPack) {
       const Pack earlier = started;

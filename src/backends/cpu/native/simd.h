@@ -193,17 +193,6 @@ inline Vec MaxAbs(Vec x, Vec y) {
 #endif
 }
 
-// The power of two at or below max(|x|, least), with the sign of x.
-inline Vec SignedBinade(Vec x, float least) {
-#ifdef TREADLE_ISA_AVX512
-  return _mm512_range_ps(As<Vec>(As<Bits>(x) & Read<Bits>(&kBitMasks.binade)),
-                         Splat(least), 0b0011);
-#else
-  const Vec size = Max(As<Vec>(As<Bits>(x) & 0x7f800000), Splat(least));
-  return As<Vec>(As<Bits>(size) | (As<Bits>(x) & 0x80000000));
-#endif
-}
-
 inline Vec IfLess(Vec x, Vec y, Vec then, Vec otherwise) {
   return x < y ? then : otherwise;
 }
