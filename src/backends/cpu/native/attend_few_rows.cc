@@ -21,7 +21,7 @@ template <Format F>
 struct KeyRun {
   Rows<F> rows;
   int64_t count;
-  int64_t next = 0;  // Where the next run starts, if not after this one.
+  int64_t next = 0;  // Where a later run starts, if they lie apart.
 };
 
 // Gives keys or values as runs of evenly spaced rows. Those in small pages, and
@@ -69,8 +69,9 @@ class KeyReader {
     const int64_t count =
         std::min({most, kPagedTokens, rows_.page_size - key % rows_.page_size});
     const int64_t at = OffsetOf(key);
+    const int64_t later = key + 2 * kPagedTokens;
     return {stored.Offset(at), count,
-            key + count < end_ ? OffsetOf(key + count) - at : 0};
+            later < end_ ? OffsetOf(later) - at : 0};
   }
 
  private:

@@ -78,7 +78,7 @@ class RowStream {
   }
 
  private:
-  static constexpr int64_t kLead = 16;
+  static constexpr int64_t kLead = 32;
 
   RowWalk walk_, ahead_;
   int64_t bytes_;
