@@ -83,7 +83,7 @@ template <int kRows, bool kPairs>
           at += kPack;
         } while (at < end);
         const Vec of_weight = ScalesInLanes<4, 1>(p.weight, block, column);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
           const Vec of_x = ScalesInLanes<std::min(kRows, kRowsInVec), 4>(
               p.x, block, [&](int i) {

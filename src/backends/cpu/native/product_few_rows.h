@@ -311,7 +311,7 @@ template <Format F, int kRows, bool kPairs>
             x.At(pass, begin), {row(0), row(1), row(2), row(3)}, width,
             slicing.Later(begin, turns, turns - 1 - turn) + pass * width / 2,
             last_pass);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
           float* const total = totals[i] + v * kLanes;
           const Vec sums = tile.Totals(v * kLanes / 4);
