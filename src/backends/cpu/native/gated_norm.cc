@@ -99,7 +99,8 @@ template <Format F>
   Sums dots;
   float rstd[kLanes];
   float means[kLanes];
-  const auto measure = [&](int64_t row, int64_t lane) {
+  // Calls first(at) before it measures each pack.
+  const auto measure = [&](int64_t row, int64_t lane, const auto& first) {
     Pack square = 0.0F;
     Pack dot = 0.0F;
     const auto x = xs[row];
@@ -109,6 +110,7 @@ template <Format F>
     ForPacksInStages(
         width, [&](auto at) { return InverseSigmoid(gate.Fetch(at)); },
         [&](auto at, Pack gating) {
+          first(at);
           const Pack sigmoid = 1.0F / gating;
           WritePack(sigmoids + at.index, sigmoid);
           const Pack value = x.Fetch(at);
@@ -119,11 +121,11 @@ template <Format F>
     squares.Set(lane, square);
     dots.Set(lane, dot);
   };
-  const auto apply = [&](int64_t row, int64_t lane) {
-    ForPacks(width, [&, whole = RowGradient{rstd[lane], means[lane]},
-                     x = xs[row], gate = gates[row], grad_out = grad_outs[row],
-                     grad_x = grad_xs[row], grad_gate = grad_gates[row],
-                     sigmoids = kept[lane]](auto at) {
+  const auto applier = [&](int64_t row, int64_t lane, auto grad_x,
+                           auto grad_gate) {
+    return [&, whole = RowGradient{rstd[lane], means[lane]}, x = xs[row],
+            gate = gates[row], grad_out = grad_outs[row], grad_x, grad_gate,
+            sigmoids = kept[lane]](auto at) {
       const Pack sigmoid = ReadPack(sigmoids + at.index);
       const Pack silu = gate.Load(at) * sigmoid;
       const Pack normal = x.Load(at) * whole.rstd;
@@ -132,14 +134,26 @@ template <Format F>
       grad_weight.Add(at.index, dy * silu, normal);
       grad_x.Store(at, whole.InputGradient(scaled * silu, normal));
       grad_gate.Store(at, scaled * normal * Fma(silu, 1.0F - sigmoid, sigmoid));
-    });
+    };
   };
+  // One loop for both passes keeps memory busy, which pays only on wide rows,
+  // and with the registers of AVX-512.
+  const bool fuses = kIsa == Isa::kAvx512 && F != Format::kAny && width > 1024;
   ForGroups(
       block.count, RowsAtOnce(width),
       [&](Turn turn) {
         // The two rows of a turn share a lane's sigmoids.
-        if (turn.finishes) apply(turn.earlier, turn.lane);
-        if (turn.starts) measure(turn.row, turn.lane);
+        const auto grad_x = grad_xs[turn.earlier];
+        const auto grad_gate = grad_gates[turn.earlier];
+        if (fuses && turn.starts && turn.finishes) {
+          return measure(
+              turn.row, turn.lane,
+              applier(turn.earlier, turn.lane, RowWriter(grad_x, width),
+                      RowWriter(grad_gate, width)));
+        }
+        if (turn.finishes)
+          ForPacks(width, applier(turn.earlier, turn.lane, grad_x, grad_gate));
+        if (turn.starts) measure(turn.row, turn.lane, [](auto /*at*/) {});
       },
       [&](int64_t /*first*/, int64_t count) {
         const Vec r = RstdOf(squares.Results(count), width, p.eps);
