@@ -1,5 +1,7 @@
 // Inputs on which other libraries have gone wrong, with the right values
 // written out: these do not rest on the oracle.
+#include <cmath>
+
 #include "cpp/providers/support.h"
 
 namespace treadle::selftest {
@@ -265,6 +267,47 @@ TEST_P(KnownValuesTest, Float8SaturatesAndRoundsToNearestEven) {
       .In("scale", kF32, {1}, Numbers{32.0})
       .Out("out", kFp8, {1, 6});
   ExpectValues(given, {{"out", {16, 20, 448, -448, 0, 0x1p-8}}});
+}
+
+TEST_P(KnownValuesTest, Float8RoundsAtAndBesideEveryTie) {
+  const auto value_of = [](int code) {
+    return code < 8 ? std::ldexp(code, -9)
+                    : std::ldexp(8 + code % 8, code / 8 - 10);
+  };
+  Numbers tokens;
+  Numbers stored;
+  for (int code = 0; code < 126; ++code) {
+    const double low = value_of(code);
+    const double high = value_of(code + 1);
+    const auto tie = static_cast<float>((low + high) / 2);
+    for (const double sign : {1, -1}) {
+      tokens.insert(tokens.end(),
+                    {sign * std::nextafter(tie, 0.0F), sign * tie,
+                     sign * std::nextafter(tie, 448.0F), sign * high});
+      stored.insert(stored.end(), {sign * low, sign * value_of(code + code % 2),
+                                   sign * high, sign * high});
+    }
+  }
+  Given given("write_cache");
+  given.In("slots", kI64, {1}, Numbers{0.0});
+  for (const std::string side : {"key", "value"}) {
+    given.In(side, kF32, {1, 8, 128}, tokens)
+        .Out(side + "_cache", kFp8, {1, 1, 8, 128});
+  }
+  ExpectValues(given, {{"key_cache", stored}, {"value_cache", stored}});
+}
+
+TEST_P(KnownValuesTest, HugeWeightsOfRotatedHeadsStayFinite) {
+  const Shape heads = {1, 2, 1, 128};
+  Given given("qk_norm_rotary");
+  given.In("cos", kBF16, {1, 1, 128}, Numbers{1.0})
+      .In("sin", kBF16, {1, 1, 128}, Numbers{0.0})
+      .In("q_weight", kBF16, {128}, Numbers{1.0})
+      .In("k_weight", kBF16, {128}, Numbers{0x1p120});
+  for (const std::string side : {"query", "key"})
+    given.In(side, kBF16, heads, {1, -1}).Out(side + "_out", kBF16, heads);
+  ExpectValues(given,
+               {{"query_out", {1, -1}}, {"key_out", {0x1p120, -0x1p120}}});
 }
 
 INSTANTIATE_TEST_SUITE_P(, KnownValuesTest, ::testing::ValuesIn(kProviders),
