@@ -126,8 +126,6 @@ class HeadRun {
         Output(p.batch * p.tokens * side.heads * size_, side.out, side.in)
             .streams &&
         OuterStride(side.out) * SizeOf(side.out.dtype) % kCacheLine == 0;
-    // Without a norm, some values may only be copied.
-    flushes_ = kHasPairs && p.normalize && PrefersPairs();
   }
 
   const RotarySide& side() const { return side_; }
@@ -141,9 +139,12 @@ class HeadRun {
     return {{first_.Head(heads, 0), stride, size_, access}, OuterStride(heads)};
   }
 
+  // Without a norm, some values may only be copied, and so must not be flushed.
   template <Format F>
-  HeadRows<F> Out() const {
-    return Of<F>(side_.out, {.streams = streams_, .flushes = flushes_});
+  HeadRows<F> Out(bool is_normalized) const {
+    return Of<F>(side_.out,
+                 {.streams = streams_,
+                  .flushes = is_normalized && kHasPairs && PrefersPairs()});
   }
 
   // Calls body(i, place) for `count` heads from *next on, and advances it.
@@ -194,7 +195,7 @@ class HeadRun {
   const RotarySide& side_;
   const Token& first_;
   int64_t size_;
-  bool tokens_inside_, streams_, flushes_;
+  bool tokens_inside_, streams_;
   int64_t inner_, count_;
   const float* tables_;
   int64_t table_half_;
@@ -375,7 +376,7 @@ template <Format F, bool kPlain>
   const HeadShape<kPlain> shape(p);
   const bool interleaved = p.interleaved;
   const auto ins = run.Of<F>(run.side().in, {.runs = 1});
-  const auto outs = run.Out<F>();
+  const auto outs = run.Out<F>(/*is_normalized=*/false);
   Place next;
   run.ForNext(&next, run.count(), [&](int64_t /*i*/, Place place) {
     const float* table = run.Table(place);
@@ -406,7 +407,7 @@ template <Format F, bool kPlain, bool kInterleaved>
   const HeadShape<kPlain> shape(p);
   const bool rounds = p.round_before_weight;
   const auto ins = run.Of<F>(run.side().in, {.runs = 1});
-  const auto outs = run.Out<F>();
+  const auto outs = run.Out<F>(/*is_normalized=*/true);
   Sums squares;
   const auto measure = [&](int64_t lane, Place place) {
     Pack sum = 0.0F;
@@ -492,7 +493,7 @@ template <Format F, bool kPlain, bool kInterleaved>
   const HeadShape<kPlain> shape(p);
   const auto xs = run.Of<F>(inputs, {.runs = 1});
   const auto upstreams = run.Of<F>(run.side().in, {.runs = 1});
-  const auto dxs = run.Out<F>();
+  const auto dxs = run.Out<F>(/*is_normalized=*/true);
   ColumnSums grad_weight = *sums;
   Sums squares;
   Sums dots;
