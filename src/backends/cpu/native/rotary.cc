@@ -147,6 +147,13 @@ class HeadRun {
                   .flushes = is_normalized && kHasPairs && PrefersPairs()});
   }
 
+  // Returns *place, and advances it to the next head.
+  Place Next(Place* place) const {
+    const Place current = *place;
+    if (++place->inner == inner_) *place = {current.outer + 1, 0};
+    return current;
+  }
+
   // Calls body(i, place) for `count` heads from *next on, and advances it.
   template <typename Body>
   void ForNext(Place* next, int64_t count, const Body& body) const {
@@ -491,51 +498,58 @@ template <Format F, bool kPlain, bool kInterleaved>
                                             const float* gain,
                                             ColumnSums* sums) {
   const HeadShape<kPlain> shape(p);
-  const auto xs = run.Of<F>(inputs, {.runs = 1});
-  const auto upstreams = run.Of<F>(run.side().in, {.runs = 1});
+  const auto xs = run.Of<F>(inputs);
+  const auto upstreams = run.Of<F>(run.side().in);
   const auto dxs = run.Out<F>(/*is_normalized=*/true);
   ColumnSums grad_weight = *sums;
+  Place started;
+  Place finished;
   Sums squares;
   Sums dots;
-  struct Results {
-    Vec rstd, means;
-  };
-  const auto measure = [&](int64_t lane, Place place) {
+  float rstd[kLanes];
+  float means[kLanes];
+  const auto measure = [&](Place place, int64_t lane) {
     Pack square = 0.0F;
     Pack dot = 0.0F;
     Rotate<F, kInterleaved>(
         shape, run.Table(place), run.table_half(),
         [upstream = upstreams[place]](auto at, int64_t /*gap*/) {
-          return upstream.Load(at);
+          return upstream.Fetch(at);
         },
         [&, x = xs[place]](auto at, int64_t gap, Pack dy) {
-          const Pack value = x.Load(at);
+          const Pack value = x.Fetch(at);
           square = Fma(value, value, square);
           dot = Fma(dy * ReadPack(gain + at.index + gap), value, dot);
         });
     squares.Set(lane, square);
     dots.Set(lane, dot);
   };
-  const auto conclude = [&](int64_t count) {
-    const Vec r = RstdOf(squares.Results(count), shape.size, p.eps);
-    grad_weight.EndRows(count);
-    return Results{r, dots.Results(count) * r / static_cast<float>(shape.size)};
-  };
-  const auto apply = [&](int64_t lane, Place place, const Results& results) {
-    const RowGradient whole{results.rstd[lane], results.means[lane]};
+  const auto apply = [&](Place place, RowGradient whole) {
     Rotate<F, kInterleaved>(
         shape, run.Table(place), run.table_half(),
         [upstream = upstreams[place]](auto at, int64_t /*gap*/) {
-          return upstream.Fetch(at);
+          return upstream.Load(at);
         },
         [&, x = xs[place], dx = dxs[place]](auto at, int64_t gap, Pack dy) {
-          const Pack normal = x.Fetch(at) * whole.rstd;
+          const Pack normal = x.Load(at) * whole.rstd;
           grad_weight.Add(at.index + gap, dy, normal);
           dx.Store(at, whole.InputGradient(dy * ReadPack(gain + at.index + gap),
                                            normal));
         });
   };
-  run.ForGroups(HeadsAtOnce(shape.size), measure, conclude, apply);
+  ForGroups(
+      run.count(), RowsAtOnce(2 * shape.size),
+      [&](Turn turn) {
+        if (turn.starts) measure(run.Next(&started), turn.lane);
+        if (turn.finishes)
+          apply(run.Next(&finished), {rstd[turn.lane], means[turn.lane]});
+      },
+      [&](int64_t /*first*/, int64_t count) {
+        const Vec r = RstdOf(squares.Results(count), shape.size, p.eps);
+        Write(rstd, r);
+        Write(means, dots.Results(count) * r / static_cast<float>(shape.size));
+        grad_weight.EndRows(count);
+      });
   *sums = grad_weight;
 }
 
