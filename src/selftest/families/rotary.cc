@@ -308,6 +308,7 @@ Family RotaryFamily(std::string_view main_ops, std::string_view other_ops,
           RandomHeads,
           // Enough for a GPU's thread to take eight unaligned heads, or two.
           {Chosen({1, 1060, 8, 8, 64}, kF16, "", Layout::kUnaligned),
+           Chosen({1, 1060, 2, 2, 200}, kBF16, "", Layout::kUnaligned),
            Chosen({2, 700, 2, 2, 50}, kBF16, "partial interleaved")}};
 }
 

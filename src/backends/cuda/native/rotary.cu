@@ -2,6 +2,7 @@
 // key alike, so that its row of the table is fetched once.
 #include <type_traits>
 
+#include "backends/cuda/native/loaded_float.cuh"
 #include "backends/cuda/native/rotary.cuh"
 #include "backends/cuda/native/rotary_sections.cuh"
 #include "ops/rotary.h"
@@ -266,6 +267,71 @@ __global__ void __launch_bounds__(256)
   }
 }
 
+// The same with a norm, where all tensors have one 16-bit dtype: a warp takes
+// kHeads heads, and a lane kPairs pairs of each.
+template <typename A, int kPairs, int kHeads>
+__global__ void __launch_bounds__(128)
+    NormRotaryPairKernel(const __grid_constant__ Params p, Overlap overlap) {
+  constexpr int kChannels = 2 * kPairs;
+  const Place place(p, kHeads);
+  if (!place.exists) return;
+  const RotarySide& side = *place.side;
+  const auto lane = static_cast<int>(place.slot);
+  const auto [columns, exists] =
+      LaneChannels<kPairs>(p, lane, static_cast<int>(p.head_size));
+  const auto rotates = [&](int i) {
+    return lane + i * kWarp < p.rotary_dim / 2;
+  };
+  const auto head_of = [&](const Heads& heads, int h) {
+    return A::At(heads, place.Of(heads) + h * heads.head_stride);
+  };
+  const Table table = place.TableOfToken(p);
+  const Vector weights = A::At(side.weight, 0),
+               cosines = A::At(p.cos, table.cos),
+               sines = A::At(p.sin, table.sin);
+  WaitAndLaunchNext(overlap);
+
+  LoadedFloat loaded[kHeads][kChannels], weight[kChannels], cos[kPairs],
+      sin[kPairs];
+  TREADLE_UNROLLED (h, kHeads) {
+    TREADLE_UNROLLED (c, kChannels)
+      loaded[h][c] = StartLoad(head_of(side.in, h), columns[c], exists[c]);
+  }
+  TREADLE_UNROLLED (c, kChannels)
+    weight[c] = StartLoad(weights, columns[c], weights.data != nullptr);
+  TREADLE_UNROLLED (i, kPairs) {
+    cos[i] = StartLoad(cosines, lane + i * kWarp, rotates(i));
+    sin[i] = StartLoad(sines, lane + i * kWarp, rotates(i));
+  }
+  const DataType dtype = A::Type(side.in);
+  const auto rounded = [&](float value) {
+    return WidenHalf(NarrowPair(value, 0, dtype), false, dtype);
+  };
+  TREADLE_UNROLLED (h, kHeads) {
+    float x[kChannels], squares = 0;
+    TREADLE_UNROLLED (c, kChannels) {
+      x[c] = loaded[h][c].Of(head_of(side.in, h));
+      squares = fmaf(x[c], x[c], squares);
+    }
+    const float rstd = Rstd(Sum::OverWarp(squares), p.inverse_width, p.eps);
+    TREADLE_UNROLLED (c, kChannels) {
+      const float normal = x[c] * rstd;
+      const float scale =
+          p.weight_offset + (weights ? weight[c].Of(weights) : 1.0F);
+      x[c] =
+          rounded((p.round_before_weight ? rounded(normal) : normal) * scale);
+    }
+    TREADLE_UNROLLED (i, kPairs) {
+      if (rotates(i))
+        RotatePair(x[2 * i], x[2 * i + 1], cos[i].Of(cosines),
+                   sin[i].Of(sines));
+    }
+    TREADLE_UNROLLED (c, kChannels) {
+      if (exists[c]) StoreFloat(head_of(side.out, h), columns[c], x[c]);
+    }
+  }
+}
+
 Lookahead LookaheadOf(const RotaryProblem& p, int64_t width) {
   // Neighbouring heads would ask for the same lines.
   if (width * SizeOf(p.query.in.dtype) % 128 != 0) return {};
@@ -288,8 +354,6 @@ const Registration<Rotary, RotaryOps> kRotary;
 
 treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
   const Profile profile = ProfileOf(p);
-  if (p.normalize && !NormFuses(p, profile))
-    return NormalizeThenRotate(context, p);
   const int64_t heads = p.query.heads + p.key.heads;
   const bool in_place =
       p.query.in.data == p.query.out.data && p.key.in.data == p.key.out.data;
@@ -314,6 +378,25 @@ treadle_status RunRotary(const Context& context, const RotaryProblem& p) {
                least_threads * InfoOf(p.device.index).sm_count &&
            p.query.heads % count == 0 && p.key.heads % count == 0;
   };
+  if (p.normalize && !NormFuses(p, profile)) {
+    return Profile(profile).RequireForPacks(false).Choose<kUnaligned>(
+        [&]<typename A>(A) {
+          if constexpr (A::kHalf && A::kSingles) {
+            const auto with = [&]<int kPairs>() {
+              constexpr int kHeads = kHeadsOfWarp<kPairs>;
+              return groups_of(kHeads, kWarp)
+                         ? launch(NormRotaryPairKernel<A, kPairs, kHeads>,
+                                  kHeads, kWarp)
+                         : launch(NormRotaryPairKernel<A, kPairs, 1>, 1, kWarp);
+            };
+            if (p.head_size <= kMostPairs * kWarp)
+              return with.template operator()<kMostPairs / 2>();
+            if (p.head_size <= 2 * kMostPairs * kWarp)
+              return with.template operator()<kMostPairs>();
+          }
+          return NormalizeThenRotate(context, p);
+        });
+  }
   if (!profile.packed()) {
     const int64_t pairs = CeilDiv(width, 2);
     if (p.sections)

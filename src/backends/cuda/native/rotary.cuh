@@ -70,6 +70,31 @@ struct ChannelPair {
   int64_t first, second;
 };
 
+// Where a warp takes a head of any layout, a lane has up to so many pairs.
+inline constexpr int kMostPairs = 4;
+// It takes so many heads at once.
+template <int kPairs>
+inline constexpr int kHeadsOfWarp = 2 * kMostPairs / kPairs;
+
+// The channels of a lane's pairs: pair i has the channels 2i and 2i + 1.
+template <int kPairs>
+struct LaneChannels {
+  template <typename P>
+  TREADLE_DEVICE LaneChannels(const P& p, int lane, int head_size) {
+    TREADLE_UNROLLED (c, 2 * kPairs) {
+      const ChannelPair pair(p, lane + c / 2 * kWarp);
+      const auto column =
+          static_cast<int>(c % 2 == 0 ? pair.first : pair.second);
+      exists[c] = column < head_size;
+      // Reading another channel takes fewer registers than skipping the load.
+      columns[c] = exists[c] ? column : 0;
+    }
+  }
+
+  unsigned columns[2 * kPairs];
+  bool exists[2 * kPairs];
+};
+
 inline Profile ProfileOf(const RotaryProblem& p,
                          std::initializer_list<const Heads*> others = {}) {
   return Profile(p.head_size)

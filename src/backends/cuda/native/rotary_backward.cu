@@ -173,17 +173,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   WritePartial(sums, p.width, p.partials + blockIdx.x * p.width);
 }
 
-// For any layout or rotary_dim: a warp takes kGroup heads of a token, and a
+// For any layout or rotary_dim: a warp takes a few heads of a token, and a
 // lane has kPairs pairs of channels in each.
-constexpr int kMostPairs = 4;
-template <int kPairs>
-constexpr int kGroup = 2 * kMostPairs / kPairs;
-
 template <typename A, int kPairs>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     QkNormRotaryPairBackwardKernel(const __grid_constant__ Params p,
                                    Overlap overlap) {
-  constexpr int kHeads = kGroup<kPairs>, kChannels = 2 * kPairs;
+  constexpr int kHeads = kHeadsOfWarp<kPairs>, kChannels = 2 * kPairs;
   const bool is_key = static_cast<int>(blockIdx.x) >= p.sides[0].blocks;
   const Side& side = p.sides[is_key ? 1 : 0];
   const int64_t block = blockIdx.x - (is_key ? p.sides[0].blocks : 0);
@@ -191,15 +187,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     return static_cast<int>(threadIdx.x) + i * kWarp;
   };
   const auto rotates = [&](int i) { return pair_of(i) < p.rotary_dim / 2; };
-  unsigned columns[kChannels];
-  bool exists[kChannels];
-  TREADLE_UNROLLED (c, kChannels) {
-    const ChannelPair pair(p, pair_of(c / 2));
-    const auto column = static_cast<int>(c % 2 == 0 ? pair.first : pair.second);
-    exists[c] = column < p.width;
-    // Reading another channel takes fewer registers than skipping the load.
-    columns[c] = exists[c] ? column : 0;
-  }
+  const auto [columns, exists] = LaneChannels<kPairs>(p, pair_of(0), p.width);
   WaitAndLaunchNext(overlap);
 
   float scales[kChannels], sums[kChannels] = {};
@@ -318,11 +306,12 @@ Plan PlanOf(const Problem& problem) {
         if constexpr (A::kSingles) {
           if constexpr (A::kHalf) {
             if (p.head_size <= kMostPairs * kWarp) {
-              return {QkNormRotaryPairBackwardKernel<A, 2>, kWarp, kGroup<2>};
+              return {QkNormRotaryPairBackwardKernel<A, 2>, kWarp,
+                      kHeadsOfWarp<2>};
             }
           }
           return {QkNormRotaryPairBackwardKernel<A, kMostPairs>, kWarp,
-                  kGroup<kMostPairs>};
+                  kHeadsOfWarp<kMostPairs>};
         }
         return {};
       });
