@@ -6,6 +6,7 @@
 //   grad_gate = grad_out * weight * n * silu'(gate)
 //   grad_weight = the sum over rows of grad_out * silu(gate) * n
 #include <algorithm>
+#include <type_traits>
 
 #include "backends/cuda/native/normalize.cuh"
 #include "backends/cuda/native/partials.cuh"
@@ -54,16 +55,14 @@ auto ChooseTeam(const GatedNormInputs& p, Profile profile, int threads,
 
 struct Params : GatedNormProblem {
   float inverse_width;
+};
+
+struct PrefetchingParams : Params {
   Lookahead ahead;
 };
 
-// For two resident blocks.
-template <typename A>
-constexpr int kRegisters = A::kHalf && A::kSingles ? 56 : 64;
-
-template <typename A, bool kPrefetches>
-__global__ void __maxnreg__(kRegisters<A>)
-    GatedNormKernel(const __grid_constant__ Params p, Overlap overlap) {
+template <typename A, typename P>
+TREADLE_DEVICE void NormalizeRow(const P& p, Overlap overlap) {
   LaunchNextEarly(overlap);
   using Index = typename A::Index;
   using W = WeightAccess<A>;
@@ -82,9 +81,12 @@ __global__ void __maxnreg__(kRegisters<A>)
     return RawPack{A::Load(x, pack, width), A::Load(gate, pack, width),
                    W::LoadWeight(p.weight, pack, width)};
   };
-  if (kPrefetches && p.ahead.Serves(row)) {
-    p.ahead.Prefetch<A>(x, p.x.strides[0], ThreadInTeam(), width);
-    p.ahead.Prefetch<A>(gate, p.gate.strides[0], ThreadInTeam(), width);
+  if constexpr (std::is_same_v<P, PrefetchingParams>) {
+    if (p.ahead.Serves(row)) {
+      p.ahead.template Prefetch<A>(x, p.x.strides[0], ThreadInTeam(), width);
+      p.ahead.template Prefetch<A>(gate, p.gate.strides[0], ThreadInTeam(),
+                                   width);
+    }
   }
   WarpExchange::Prepare();
   WaitForPacks<A, kHeld<A>>(overlap, p.eps + p.inverse_width, x, gate, out);
@@ -111,18 +113,37 @@ __global__ void __maxnreg__(kRegisters<A>)
                               [&](Index pack) { store(pack, load(pack)); });
 }
 
+template <typename A>
+__global__ void __launch_bounds__(kBlock<A>, 2)
+    GatedNormKernel(const __grid_constant__ Params p, Overlap overlap) {
+  NormalizeRow<A>(p, overlap);
+}
+
+// For unaligned rows, and those that span a cluster. Others lose by
+// prefetching.
+template <typename A>
+__global__ void __maxnreg__(A::kSingles ? 56 : 64)
+    PrefetchingGatedNormKernel(const __grid_constant__ PrefetchingParams p,
+                               Overlap overlap) {
+  NormalizeRow<A>(p, overlap);
+}
+
 struct GatedNorm : AlwaysTuned {
   static treadle_status Run(const Context& context, const GatedNormProblem& p) {
     const Profile profile =
         Profile(p.width).Add(p.rows, {&p.x, &p.gate, &p.out});
     return ChooseTeam(p, profile, 128, [&]<typename A>(A, const Grid& grid) {
-      // Other rows only lose by prefetching.
-      const bool prefetches = A::kSingles || grid.cluster_size > 1;
-      return Launch(
-          prefetches ? GatedNormKernel<A, A::kHalf> : GatedNormKernel<A, false>,
-          grid, context, p.device,
-          Params{p, InverseWidth(p.width),
-                 Lookahead(p.rows, p.width, {&p.x, &p.gate})});
+      const Params params{p, InverseWidth(p.width)};
+      const Lookahead ahead(p.rows, p.width, {&p.x, &p.gate});
+      if constexpr (A::kHalf) {
+        if (A::kSingles || grid.cluster_size > 1) {
+          return Launch(PrefetchingGatedNormKernel<A>, grid, context, p.device,
+                        PrefetchingParams{params, ahead});
+        }
+      }
+      // Unaligned 16-bit rows have left above, and need no second kernel.
+      using Plain = std::conditional_t<A::kSingles, GeneralAccess, A>;
+      return Launch(GatedNormKernel<Plain>, grid, context, p.device, params);
     });
   }
 };
