@@ -13,10 +13,12 @@ from matplotlib.figure import Figure
 
 from treadle.bench import svg
 from treadle.bench.cases import CALL
+from treadle.bench.job_list import OURS_FP8
 from treadle.bench.report import columns_of
 from treadle.bench.results import LIMIT, OURS, Environment, JobRow, Row
 
 _PANELS_ACROSS = 2
+_JOBS_ACROSS = 4
 _MOST_LABELS = 24
 _STYLES: dict[str, dict[str, Any]] = {
     LIMIT: {"color": "black", "linestyle": "--", "marker": "", "zorder": 4},
@@ -97,16 +99,19 @@ def _jobs_figure(environment: Environment, rows: Sequence[JobRow]) -> Figure:
     jobs = dict.fromkeys(row.job for row in timed)
     if not jobs:
         raise ValueError("there is nothing to plot: no side was timed")
-    across = min(len(jobs), _PANELS_ACROSS)
+    across = min(len(jobs), _JOBS_ACROSS)
     down = math.ceil(len(jobs) / across)
-    figure = Figure(figsize=(max(7, 5 * across), 1.9 * down + 0.5), layout="constrained")
+    figure = Figure(figsize=(max(7, 3 * across), 2.3 * down + 0.5), layout="constrained")
     for index, job in enumerate(jobs, 1):
         axes = figure.add_subplot(down, across, index)
         times = {row.side: row.timing.ms for row in timed if row.timing and row.job == job}
         sides = sorted(times, key=times.__getitem__, reverse=True)
-        colors = [_STYLES.get(side, {}).get("color", _PROVIDER_COLORS[0]) for side in sides]
-        axes.bar_label(axes.barh(sides, [times[s] for s in sides], color=colors), fmt=" %.1f")
-        axes.set(title=job, xlabel="ms; shorter is faster", xlim=(0, 1.15 * times[sides[0]]))
+        colors = [_STYLES[OURS]["color"] if side in (OURS, OURS_FP8) else "0.7" for side in sides]
+        axes.bar_label(
+            axes.barh(sides, [times[s] for s in sides], color=colors),
+            fmt=" %.0f" if min(times.values()) >= 10 else " %.1f",
+        )
+        axes.set(title=job, xlabel="ms; shorter is faster", xlim=(0, 1.3 * times[sides[0]]))
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(_printable(environment.hardware))
     return figure

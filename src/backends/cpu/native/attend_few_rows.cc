@@ -70,8 +70,7 @@ class KeyReader {
         std::min({most, kPagedTokens, rows_.page_size - key % rows_.page_size});
     const int64_t at = OffsetOf(key);
     const int64_t later = key + 2 * kPagedTokens;
-    return {stored.Offset(at), count,
-            later < end_ ? OffsetOf(later) - at : 0};
+    return {stored.Offset(at), count, later < end_ ? OffsetOf(later) - at : 0};
   }
 
  private:
