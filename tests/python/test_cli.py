@@ -25,6 +25,15 @@ def run(capfd):
     return run
 
 
+def test_a_reader_that_has_gone_gets_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        command = [sys.executable, "-m", "treadle", "info"]
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
 def test_version_and_usage(run):
     assert run("--version") == (0, f"treadle {treadle.__version__}\n")
     status, text = run("")

@@ -1,6 +1,7 @@
 """The `treadle` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -26,6 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return modules["selftest"].run(argparse.Namespace(options=words[1:]))
     args = parser.parse_args(words)
     try:
-        return modules[words[0]].run(args)
+        status: int = modules[words[0]].run(args)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail again to flush at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
