@@ -107,11 +107,8 @@ def _jobs_figure(environment: Environment, rows: Sequence[JobRow]) -> Figure:
         times = {row.side: row.timing.ms for row in timed if row.timing and row.job == job}
         sides = sorted(times, key=times.__getitem__, reverse=True)
         colors = [_STYLES[OURS]["color"] if side in (OURS, OURS_FP8) else "0.7" for side in sides]
-        axes.bar_label(
-            axes.barh(sides, [times[s] for s in sides], color=colors),
-            fmt=" %.0f" if min(times.values()) >= 10 else " %.1f",
-        )
-        axes.set(title=job, xlabel="ms; shorter is faster", xlim=(0, 1.3 * times[sides[0]]))
+        axes.bar_label(axes.barh(sides, [times[s] for s in sides], color=colors), fmt=" %.1f")
+        axes.set(title=job, xlabel="ms; shorter is faster", xlim=(0, 1.4 * times[sides[0]]))
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(_printable(environment.hardware))
     return figure
