@@ -246,7 +246,7 @@ const Registration<NormBackward, NormBackwardOps> kNormBackward;
 }  // namespace
 
 size_t NormBackwardWorkspace(const NormBackwardProblem& p) {
-  if (TakesOneKernelOfFewRows(p)) return 0;
+  if (HasFewRows(p)) return 0;
   const Plan plan = PlanOf(p);
   return plan.has_partials
              ? plan.grid.blocks * PartialStride(p.width) * sizeof(float)
