@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kGradientBlock<A>, 1)
   };
   // Each thread takes another cache line.
   [[maybe_unused]] const auto prefetch = [&](Index row) {
-    const auto column = static_cast<Index>(ThreadInTeam() * 64);
+    const auto column = static_cast<int>(ThreadInTeam() * 64);
     const bool is_wanted = row < p.prefetched_rows && column < full_width;
     const auto line_of = [&](const Operand& operand) {
       return Advanced(static_cast<char*>(operand.data) + 2 * column, row,
@@ -190,9 +190,10 @@ Plan PlanFor(const NormBackwardProblem& p) {
       grid.blocks,
       std::max((cluster_size > 2 ? sm_count * 7 / 8 : sm_count) / cluster_size,
                1));
-  if (grid.threads.y > 1)
+  if (grid.threads.y > 1) {
     grid.shared_bytes =
         sizeof(Floats) * kGradientPacks<A> * size * grid.threads.y;
+  }
 
   plan.prefetches = size * static_cast<int>(grid.threads.y) < kGradientBlock<A>;
 

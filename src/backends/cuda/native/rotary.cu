@@ -322,9 +322,10 @@ __global__ void __launch_bounds__(128)
           rounded((p.round_before_weight ? rounded(normal) : normal) * scale);
     }
     TREADLE_UNROLLED (i, kPairs) {
-      if (rotates(i))
+      if (rotates(i)) {
         RotatePair(x[2 * i], x[2 * i + 1], cos[i].Of(cosines),
                    sin[i].Of(sines));
+      }
     }
     TREADLE_UNROLLED (c, kChannels) {
       if (exists[c]) StoreFloat(head_of(side.out, h), columns[c], x[c]);

@@ -115,11 +115,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const int column = static_cast<int>(threadIdx.x) * 64;
     const bool prefetches =
         A::kHalf && column < in.width && token < side.prefetching_tokens;
-    for (const Heads* heads : {&side.x, &side.in})
+    for (const Heads* heads : {&side.x, &side.in}) {
       PrefetchToL2If(
           prefetches,
           A::At(row(*heads), side.tokens_ahead * heads->token_stride + column)
               .data);
+    }
     in.out = row(side.out);
     return in;
   };
