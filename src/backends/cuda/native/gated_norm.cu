@@ -134,9 +134,9 @@ struct GatedNorm : AlwaysTuned {
         Profile(p.width).Add(p.rows, {&p.x, &p.gate, &p.out});
     return ChooseTeam(p, profile, 128, [&]<typename A>(A, const Grid& grid) {
       const Params params{p, InverseWidth(p.width)};
-      const Lookahead ahead(p.rows, p.width, {&p.x, &p.gate});
       if constexpr (A::kHalf) {
         if (A::kSingles || grid.cluster_size > 1) {
+          const Lookahead ahead(p.rows, p.width, {&p.x, &p.gate});
           return Launch(PrefetchingGatedNormKernel<A>, grid, context, p.device,
                         PrefetchingParams{params, ahead});
         }
