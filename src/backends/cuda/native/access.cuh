@@ -47,6 +47,12 @@ TREADLE_DEVICE uint32_t NarrowPair(float low, float high, DataType dtype) {
   return word;
 }
 
+// The value that a tensor of this dtype would hold.
+TREADLE_DEVICE float RoundedTo(DataType dtype, float value) {
+  return dtype == kF32 ? value
+                       : WidenHalf(NarrowPair(value, 0, dtype), false, dtype);
+}
+
 TREADLE_DEVICE float LoadFloat(const Vector& tensor, int64_t offset) {
   if (tensor.dtype == kF32)
     return static_cast<const float*>(tensor.data)[offset];

@@ -57,9 +57,7 @@ TREADLE_DEVICE void FinishPair(const GroupedProduct& p, int expert, int slot,
   const auto finish = [&](int64_t column, float sum) {
     if (p.bias) sum += LoadFloat(p.bias.At(expert, column), 0);
     if (p.out) StoreFloat(p.out.At(slot, column), 0, sum);
-    const DataType dtype = p.hidden.dtype;
-    return dtype == kF32 ? sum
-                         : WidenHalf(NarrowPair(sum, 0, dtype), false, dtype);
+    return RoundedTo(p.hidden.dtype, sum);
   };
   if (first >= p.columns()) return;
   if (!p.is_gated) {

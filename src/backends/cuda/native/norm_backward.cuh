@@ -6,7 +6,6 @@
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_NORM_BACKWARD_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_NORM_BACKWARD_CUH_
 
-#include <algorithm>
 #include <cstdint>
 
 #include "backends/cuda/native/normalize.cuh"
@@ -20,23 +19,10 @@ inline constexpr int kGradientPacks = A::kSingles ? 1 : 2;
 template <typename A>
 inline constexpr int kGradientBlock = A::kHalf && !A::kPacked ? 640 : 512;
 
-// A row's team, which fixes the order of its sum. In one 16-bit dtype a wide
-// row spans a cluster.
 template <typename A>
-struct GradientTeam {
-  explicit GradientTeam(int64_t width) {
-    const int64_t packs = A::PackCount(width);
-    const int64_t wanted = std::max<int64_t>(
-        CeilDiv(packs, kGradientPacks<A> * kGradientBlock<A>), 1);
-    blocks = A::kHalf ? static_cast<int>(wanted) : 1;
-    threads_of_block = TeamSize<A>(CeilDiv(packs, blocks) * kPack,
-                                   kGradientPacks<A>, 1, kGradientBlock<A>);
-    holds_row = blocks == wanted;
-  }
-
-  int blocks, threads_of_block;
-  bool holds_row;
-};
+SpanningTeam GradientTeam(int64_t width) {
+  return SpanningTeamOf<A>(width, kGradientPacks<A>, kGradientBlock<A>);
+}
 
 // Without kAdds there is no grad_sum and no grad_residual.
 template <typename A, bool kAdds>

@@ -45,8 +45,14 @@ TREADLE_DEVICE void TakeRows(const Params& p, Overlap overlap) {
   const auto row_of = [&](const Operand& operand) {
     return RowAt<A>(operand, row);
   };
-  WaitForPacks<A, kHeld>(overlap, p.inverse_width, row_of(p.x),
-                         row_of(p.grad_out), row_of(p.grad_x), p.weight);
+  const auto first_of = [&](const Operand& operand) {
+    return A::Address(row_of(operand), OwnPack<A>(0));
+  };
+  WaitAndLaunchNext(overlap, p.inverse_width + p.weight_offset, RstdAt(p, row),
+                    first_of(p.x), first_of(p.grad_out), first_of(p.grad_x),
+                    first_of(kAdds ? p.grad_sum : p.x),
+                    first_of(kAdds ? p.grad_residual : p.x),
+                    A::Address(p.weight, OwnPack<A>(0)), p.grad_weight.data);
 
   typename Pack::Loaded loaded[kHeld];
   typename A::Raw weight[kHeld];
@@ -148,7 +154,7 @@ Profile ProfileOfAllRows(const NormBackwardProblem& p) {
 
 // As many as in the kernel for many rows, so that a row has the same bits.
 int ThreadsOfRow(int64_t width) {
-  const GradientTeam<Packed> team(width);
+  const SpanningTeam team = GradientTeam<Packed>(width);
   return team.blocks * team.threads_of_block;
 }
 

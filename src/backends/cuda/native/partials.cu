@@ -19,6 +19,7 @@ constexpr int kMostBlock = 256;
 __global__ void __launch_bounds__(kMostBlock, 4)
     AddPartialsKernel(const __grid_constant__ Params p, Overlap overlap) {
   __shared__ float4 of_thread[kMostBlock];
+  LaunchNextEarly(overlap);
   const bool second = blockIdx.x >= p.blocks_per_set;
   const Partials set = second ? p.sets[1] : p.sets[0];
   if (!set.total) return WaitAndLaunchNext(overlap);

@@ -162,10 +162,7 @@ TREADLE_DEVICE void FinishGated(const Params& p, int row, int column,
   float halves[] = {gate, up};
   TREADLE_UNROLLED (i, 2) {
     const Results& out = p.weights[i].out;
-    if (p.hidden.dtype != kF32) {
-      halves[i] = WidenHalf(NarrowPair(halves[i], 0, p.hidden.dtype), false,
-                            p.hidden.dtype);
-    }
+    halves[i] = RoundedTo(p.hidden.dtype, halves[i]);
     if (out) StoreFloat(out, out.At(row, column), halves[i]);
   }
   const float active = Activate<false>({halves[0]}, p.activation)[0];

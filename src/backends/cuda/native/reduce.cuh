@@ -202,6 +202,26 @@ TREADLE_DEVICE float ReduceTeam(float value, unsigned turn = 0) {
   return exchange.Combined<Op>();
 }
 
+// Two sums in the time of one, each in ReduceTeam's order. It uses turns 0 and
+// 1, and a kernel calls it once.
+TREADLE_DEVICE float2 TwoTeamSums(float first, float second) {
+  TREADLE_UNROLLED (level, 5) {
+    const float others[] = {__shfl_xor_sync(kAllLanes, first, 1 << level),
+                            __shfl_xor_sync(kAllLanes, second, 1 << level)};
+    if ((1U << level) < blockDim.x) {
+      first += others[0];
+      second += others[1];
+    }
+  }
+  if (TeamThreads() <= kWarp) return {first, second};
+  const WarpExchange firsts(0), seconds(1);
+  firsts.Post(first);
+  seconds.Post(second);
+  firsts.Await();
+  if (gridDim.y > 1) seconds.Await();
+  return {firsts.Combined<Sum>(), seconds.Combined<Sum>()};
+}
+
 // The first part of TeamSum, within a warp. A thread with four packs adds in
 // the order of two threads with two packs each, half a team apart. Their two
 // totals go to the even and the odd lanes. A warp with six adds as four warps.

@@ -303,9 +303,8 @@ __global__ void __launch_bounds__(128)
     cos[i] = StartLoad(cosines, lane + i * kWarp, rotates(i));
     sin[i] = StartLoad(sines, lane + i * kWarp, rotates(i));
   }
-  const DataType dtype = A::Type(side.in);
   const auto rounded = [&](float value) {
-    return WidenHalf(NarrowPair(value, 0, dtype), false, dtype);
+    return RoundedTo(A::Type(side.in), value);
   };
   TREADLE_UNROLLED (h, kHeads) {
     float x[kChannels], squares = 0;

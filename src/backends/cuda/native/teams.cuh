@@ -26,6 +26,22 @@ int TeamSize(int64_t width, int held, int least = 1, int most = kMostThreads) {
   return static_cast<int>(std::min<int64_t>(RoundUp(wanted, kWarp), most));
 }
 
+struct SpanningTeam {
+  int blocks, threads_of_block;
+  bool holds_row;
+};
+
+// In one 16-bit dtype, a row that is too wide for a block of `most` threads
+// spans a cluster. Other rows stay in one block, which may not hold them whole.
+template <typename A>
+SpanningTeam SpanningTeamOf(int64_t width, int held, int most) {
+  const int64_t packs = A::PackCount(width);
+  const int64_t wanted = std::max<int64_t>(CeilDiv(packs, held * most), 1);
+  const int blocks = A::kHalf ? static_cast<int>(wanted) : 1;
+  return {blocks, TeamSize<A>(CeilDiv(packs, blocks) * kPack, held, 1, most),
+          blocks == wanted};
+}
+
 // Blocks of whole warps and about `threads` threads; smaller ones where that
 // spreads few rows over more multiprocessors.
 inline Grid TeamGrid(int64_t rows, int team_size, int threads, Device device) {
@@ -170,6 +186,13 @@ TREADLE_DEVICE void ForUnheldPacks(typename A::Index width, Body body) {
          first += TeamThreads())
       body(first + ThreadInTeam());
   }
+}
+
+// The one pack of a thread in a team of twice the size. Two neighbours share
+// the packs of one thread, so a sum over the team keeps its order.
+TREADLE_DEVICE int PackOfDoubledTeam() {
+  const unsigned thread = ThreadInTeam();
+  return static_cast<int>(thread / 2 + thread % 2 * (TeamThreads() / 2));
 }
 
 TREADLE_DEVICE float SumOfSquares(const Floats& x) {

@@ -1,0 +1,71 @@
+// The teams of the gated norm and its gradient. Each reads its row once, into
+// registers.
+#ifndef TREADLE_BACKENDS_CUDA_NATIVE_GATED_NORM_CUH_
+#define TREADLE_BACKENDS_CUDA_NATIVE_GATED_NORM_CUH_
+
+#include <cstdint>
+
+#include "backends/cuda/native/normalize.cuh"
+#include "ops/gated_norm.h"
+
+namespace treadle::cuda::gated_norm {
+
+// Unaligned rows need fewer registers, and gain from staying in one block.
+template <typename A>
+inline constexpr int kBlock = A::kHalf && A::kSingles ? 640 : 512;
+
+template <typename A>
+inline constexpr int kHeld = A::kHalf && A::kPacked ? 2 : 1;
+
+// For a weight whose dtype is read at run time, so that an f32 weight leaves
+// 16-bit rows their own kernel.
+template <typename A>
+using AnyDtype = Access<kAnyFloat, A::kLayout>;
+
+// Whether the rows' own Access serves the weight or its gradient. That saves a
+// forward up to a fifth of its instructions.
+inline bool IsLikeRows(const GatedNormInputs& p, const Vector& weight) {
+  return !weight || (weight.dtype == p.x.dtype && weight.step == 1);
+}
+
+// Calls body(access, team). A kernel for one 16-bit dtype needs the whole row
+// in registers. The others read what does not fit again.
+template <typename Body>
+auto ChooseTeam(const GatedNormInputs& p, Profile profile, Body body) {
+  const auto team_of = [&]<typename A>(A) {
+    return SpanningTeamOf<A>(p.width, kHeld<A>, kBlock<A>);
+  };
+  const int largest_cluster = HasHopperKernels(p.device.index) ? 4 : 1;
+  profile.RequireForPacks(Profile(p.width).Add(p.weight).packed());
+  return profile.Choose<kUnaligned>([&]<typename A>(A access) {
+    const SpanningTeam team = team_of(access);
+    return team.blocks <= largest_cluster
+               ? body(access, team)
+               : body(AnyDtype<A>(), team_of(AnyDtype<A>()));
+  });
+}
+
+inline Grid GridOf(const GatedNormInputs& p, const SpanningTeam& team,
+                   int threads) {
+  Grid grid = TeamGrid(p.rows.count, team.threads_of_block, threads, p.device);
+  grid.cluster_size = static_cast<unsigned>(team.blocks);
+  return grid;
+}
+
+// Where rows are few, a call takes as long as one thread does. So a team of
+// twice the size gives each thread one pack instead of two. That pays until the
+// usual teams would give each multiprocessor `most_threads`.
+inline bool DoublesTeam(const GatedNormInputs& p, const SpanningTeam& team,
+                        int64_t most_threads) {
+  return team.blocks == 1 && p.rows.count > 0 &&
+         p.rows.count <= most_threads * InfoOf(p.device.index).sm_count /
+                             team.threads_of_block;
+}
+
+inline Grid DoubledGridOf(const GatedNormInputs& p, const SpanningTeam& team) {
+  return SplitTeamGrid(p.rows.count, 2 * team.threads_of_block, p.device);
+}
+
+}  // namespace treadle::cuda::gated_norm
+
+#endif  // TREADLE_BACKENDS_CUDA_NATIVE_GATED_NORM_CUH_
