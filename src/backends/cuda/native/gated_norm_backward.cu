@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 // Resident blocks stride over the rows. Each keeps its partial sum of the
 // weight's gradient in registers, and loads the next row while it finishes this
-// one. It may prefetch the row after that.
+// one. Only then has it the registers, so it prefetches that row earlier.
 template <typename A>
 __global__ void __launch_bounds__(kBlock<A>, 1)
     GatedNormBackwardKernel(const __grid_constant__ Params p, Overlap overlap) {
@@ -216,6 +216,7 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   for (unsigned turn = 0; row - threadIdx.y < p.rows.count;
        row += teams, turn += 2) {
     const Index width = width_of(row);
+    if constexpr (A::kHalf) prefetch(row + teams);
     float squares = 0;
     TREADLE_UNROLLED (k, kHeld<A>)
       squares += SumOfSquares(A::Widen(raw[k].x, p.x));
@@ -242,7 +243,6 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
       A::Write(grad_gate, OwnPack<A>(k), width,
                held[k].Normalize(rstd, sums[k]));
     }
-    if constexpr (A::kHalf) prefetch(row + 2 * teams);
     load_held(loader(row + teams));
     ForUnheldPacks<A, kHeld<A>>(width, [&](Index pack) {
       Floats sum = F32::Read(partial, pack,
