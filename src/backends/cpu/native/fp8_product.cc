@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "backends/cpu/native/quantized_weight_plan.h"
 
@@ -93,9 +94,13 @@ template <int kRows, bool kPairs>
               Fma(tile.Totals(v * kRowsInVec) * of_x, of_weight, totals[v]);
         }
       }
-      DotTile<kRows, kColumns, kPairs>::Store(
-          {out[pass * kRows] + first - columns.begin, out.stride},
-          [&](int row) { return totals[row / kRowsInVec]; });
+      // Through DotTile::Store, GCC makes the loops above 2% slower.
+      float quads[kVectors * kLanes];
+      std::memcpy(quads, totals, sizeof(quads));
+      for (int64_t i = 0; i < kRows; ++i) {
+        std::memcpy(out[pass * kRows + i] + first - columns.begin,
+                    quads + 4 * i, 4 * sizeof(float));
+      }
     }
   }
 }

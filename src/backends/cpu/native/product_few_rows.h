@@ -3,7 +3,6 @@
 #define TREADLE_BACKENDS_CPU_NATIVE_PRODUCT_FEW_ROWS_H_
 
 #include <algorithm>
-#include <concepts>
 #include <cstdint>
 #include <cstring>
 
@@ -214,16 +213,10 @@ struct DotTile {
 
   // Stores four totals, times `factor`, in each row of `out`.
   void Store(Floats out, float factor = 1) const {
-    Store(out, [&](int first) { return Totals(first) * factor; });
-  }
-
-  // Likewise, where totals_from(first) is laid out as Totals(first) is.
-  template <std::invocable<int> TotalsFrom>
-  static void Store(Floats out, const TotalsFrom& totals_from) {
     float totals[RoundUp(4 * kRows, kLanes)];
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; i += kLanes / 4)
-      Write(totals + 4L * i, totals_from(i));
+      Write(totals + 4L * i, Totals(i) * factor);
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kRows; ++i)
       std::memcpy(out[i], totals + 4 * i, 4 * sizeof(float));
