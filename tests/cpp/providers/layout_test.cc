@@ -272,10 +272,11 @@ TEST_P(LayoutTest, RowsBitsDoNotDependOnTheBatch) {
     if (!OnCpu() &&
         (op.find("softmax") != std::string::npos || op.ends_with("_fp8")))
       cases.push_back({op, {1100, 1, 2001}, kF16});
-    // It holds two packs of so many gated rows, and one of a few.
+    // The gated norm has other kernels for a million values than for a few
+    // rows.
     if (!OnCpu() && op.starts_with("gated_rms_norm")) {
       for (const int64_t width : {128, 512, 896, 5120})
-        cases.push_back({op, {600000 / width + kBatch, 1, width}, kF16});
+        cases.push_back({op, {1000000 / width + kBatch, 1, width}, kF16});
     }
     cases.push_back(
         {op, {kBatch, 1, 128}, kBF16, Layout::kDense, "rstd f32_out"});

@@ -136,8 +136,8 @@ treadle_status LaunchTeams(const Context& context, const GatedNormProblem& p,
         return Launch(GatedNormOfFewRowsKernel<A, W>, DoubledGridOf(p, team),
                       context, p.device, params);
       }
-      // With four blocks or more, a multiprocessor always has loads in flight,
-      // and loses by prefetching.
+      // A multiprocessor holds at least four such blocks. It then always has
+      // loads in flight, and prefetching only slows it.
       if (team.threads_of_block <= 256)
         return launch_plain(GatedNormKernel<A, W>);
     }

@@ -1,5 +1,4 @@
-// The teams of the gated norm and its gradient. Each reads its row once, into
-// registers.
+// Chooses the teams of the gated norm and its gradient.
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_GATED_NORM_CUH_
 #define TREADLE_BACKENDS_CUDA_NATIVE_GATED_NORM_CUH_
 
@@ -22,8 +21,8 @@ inline constexpr int kHeld = A::kHalf && A::kPacked ? 2 : 1;
 template <typename A>
 using AnyDtype = Access<kAnyFloat, A::kLayout>;
 
-// Whether the rows' own Access serves the weight or its gradient. That saves a
-// forward up to a fifth of its instructions.
+// Whether the rows' own Access serves the weight or its gradient. A kernel that
+// knows the weight's dtype takes up to a fifth fewer instructions.
 inline bool IsLikeRows(const GatedNormInputs& p, const Vector& weight) {
   return !weight || (weight.dtype == p.x.dtype && weight.step == 1);
 }

@@ -15,8 +15,8 @@ namespace {
 
 struct Params : GatedNormBackwardProblem {
   float inverse_width;
-  // A row for each block. Null if one block writes grad_weight, or none is
-  // wanted.
+  // A row for each block or cluster. Null if this kernel writes grad_weight, or
+  // none is wanted.
   float* partials;
   int64_t prefetched_rows;
 };
@@ -141,7 +141,9 @@ __global__ void __launch_bounds__(kMostThreads)
   PackGradient<true> gradient(values, A::Widen(raw_gate, gate),
                               A::Widen(raw_grad_out, grad_out),
                               W::Scale(raw_weight, p.weight, 0));
-  const auto [squares, dot] = TwoTeamSums(SumOfSquares(values), gradient.Dot());
+  // Starting from 0 turns a -0 into +0, as the kernel for many rows does.
+  const auto [squares, dot] =
+      TwoTeamSums(SumOfSquares(values), 0.0F + gradient.Dot());
   const float rstd = RstdOf(p, row, squares);
   Floats sums[1] = {};
   A::Write(grad_gate, pack, width, gradient.Normalize(rstd, sums[0]));
@@ -152,7 +154,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 // Resident blocks stride over the rows. Each keeps its partial sum of the
 // weight's gradient in registers, and loads the next row while it finishes this
-// one. Only then has it the registers, so it prefetches that row earlier.
+// one. It has no registers to load it sooner, so it prefetches it into L2.
 template <typename A>
 __global__ void __launch_bounds__(kBlock<A>, 1)
     GatedNormBackwardKernel(const __grid_constant__ Params p, Overlap overlap) {
@@ -276,8 +278,8 @@ struct Plan {
   bool prefetches = false;
 };
 
-// If one block of up to `most_threads` takes all rows, no second kernel has to
-// add partial sums.
+// No second kernel has to add partial sums if there is one team, or if all
+// teams fit in a block of `most_threads`.
 template <typename A>
 Plan PlanWith(const GatedNormBackwardProblem& p, Kernel<Params> kernel,
               Grid grid, int packs_of_thread, int most_threads) {
@@ -318,12 +320,9 @@ template <typename A>
 Plan PlanOfResidentBlocks(const GatedNormBackwardProblem& p,
                           const SpanningTeam& team) {
   Grid grid = GridOf(p, team, 256);
-  // A cluster must lie within one GPC, so large ones leave multiprocessors
-  // idle.
-  const int sm_count = InfoOf(p.device.index).sm_count;
   const int resident = kBlock<A> /
                        static_cast<int>(grid.threads.x * grid.threads.y) *
-                       (team.blocks > 2 ? sm_count * 7 / 8 : sm_count);
+                       MultiprocessorsForClusters(p.device, team.blocks);
   grid.blocks =
       std::min<int64_t>(grid.blocks, std::max(resident / team.blocks, 1));
   Plan plan = PlanWith<A>(p, GatedNormBackwardKernel<A>, grid, kHeld<A>, 256);

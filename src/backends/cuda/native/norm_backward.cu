@@ -183,13 +183,9 @@ Plan PlanFor(const NormBackwardProblem& p) {
   if (p.grad_weight && teams > 0 && all_teams == teams)
     grid = {1, dim3(size, static_cast<unsigned>(teams))};
   grid.cluster_size = cluster_size;
-  // A cluster must lie within one GPC, so clusters of more than two blocks
-  // cannot fill every multiprocessor.
-  const int sm_count = InfoOf(p.device.index).sm_count;
-  grid.blocks = std::min<int64_t>(
-      grid.blocks,
-      std::max((cluster_size > 2 ? sm_count * 7 / 8 : sm_count) / cluster_size,
-               1));
+  const int resident = MultiprocessorsForClusters(p.device, cluster_size);
+  grid.blocks =
+      std::min<int64_t>(grid.blocks, std::max(resident / cluster_size, 1));
   if (grid.threads.y > 1) {
     grid.shared_bytes =
         sizeof(Floats) * kGradientPacks<A> * size * grid.threads.y;

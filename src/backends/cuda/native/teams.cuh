@@ -42,6 +42,13 @@ SpanningTeam SpanningTeamOf(int64_t width, int held, int most) {
           blocks == wanted};
 }
 
+// A cluster must lie within one GPC, so clusters of more than two blocks cannot
+// fill every multiprocessor.
+inline int MultiprocessorsForClusters(Device device, int cluster_size) {
+  const int sm_count = InfoOf(device.index).sm_count;
+  return cluster_size > 2 ? sm_count * 7 / 8 : sm_count;
+}
+
 // Blocks of whole warps and about `threads` threads; smaller ones where that
 // spreads few rows over more multiprocessors.
 inline Grid TeamGrid(int64_t rows, int team_size, int threads, Device device) {
