@@ -143,10 +143,13 @@ def test_a_backward_in_inference_mode(place):
 
 def test_a_backward_that_stops_between_layers_leaves_nothing_behind(place):
     model, ids = in_fp8(make_model("Qwen3", place)), make_ids(place)
-    result = model(ids, labels=ids, output_hidden_states=True)
+    outputs = []
+    # With output_hidden_states, the next layer would hand over no gradient.
+    with model.model.layers[0].register_forward_hook(lambda *call: outputs.append(call[-1])):
+        loss = model(ids, labels=ids).loss
     # A GPU's autograd thread would hold the gradient for a moment after `grad` has returned.
     with torch.autograd.set_multithreading_enabled(False):
-        gradient = weakref.ref(torch.autograd.grad(result.loss, result.hidden_states[1])[0])
+        gradient = weakref.ref(torch.autograd.grad(loss, outputs[0])[0])
     assert gradient() is None
 
 
