@@ -125,16 +125,19 @@ template <typename A, typename W>
 treadle_status LaunchTeams(const Context& context, const GatedNormProblem& p,
                            const SpanningTeam& team) {
   const Params params{p, InverseWidth(p.width)};
+  const Grid grid = TeamGrid(p.rows.count, team, 128, p.device);
   const auto launch_plain = [&](Kernel<Params> kernel) {
-    return Launch(kernel, GridOf(p, team, 128), context, p.device, params);
+    return Launch(kernel, grid, context, p.device, params);
   };
   if constexpr (!A::kHalf) {
     return launch_plain(GatedNormKernel<A, W>);
   } else {
     if constexpr (A::kPacked) {
       if (DoublesTeam(p, team, 64)) {
-        return Launch(GatedNormOfFewRowsKernel<A, W>, DoubledGridOf(p, team),
-                      context, p.device, params);
+        return Launch(
+            GatedNormOfFewRowsKernel<A, W>,
+            SplitTeamGrid(p.rows.count, 2 * team.threads_of_block, p.device),
+            context, p.device, params);
       }
       // A multiprocessor holds at least four such blocks. It then always has
       // loads in flight, and prefetching only slows it.
@@ -142,8 +145,8 @@ treadle_status LaunchTeams(const Context& context, const GatedNormProblem& p,
         return launch_plain(GatedNormKernel<A, W>);
     }
     const Lookahead ahead(p.rows, p.width, {&p.x, &p.gate});
-    return Launch(PrefetchingGatedNormKernel<A, W>, GridOf(p, team, 128),
-                  context, p.device, PrefetchingParams{params, ahead});
+    return Launch(PrefetchingGatedNormKernel<A, W>, grid, context, p.device,
+                  PrefetchingParams{params, ahead});
   }
 }
 

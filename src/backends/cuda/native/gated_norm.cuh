@@ -44,13 +44,6 @@ auto ChooseTeam(const GatedNormInputs& p, Profile profile, Body body) {
   });
 }
 
-inline Grid GridOf(const GatedNormInputs& p, const SpanningTeam& team,
-                   int threads) {
-  Grid grid = TeamGrid(p.rows.count, team.threads_of_block, threads, p.device);
-  grid.cluster_size = static_cast<unsigned>(team.blocks);
-  return grid;
-}
-
 // Where rows are few, a call takes as long as one thread does. So a team of
 // twice the size gives each thread one pack instead of two. That pays until the
 // usual teams would give each multiprocessor `most_threads`.
@@ -59,10 +52,6 @@ inline bool DoublesTeam(const GatedNormInputs& p, const SpanningTeam& team,
   return team.blocks == 1 && p.rows.count > 0 &&
          p.rows.count <= most_threads * InfoOf(p.device.index).sm_count /
                              team.threads_of_block;
-}
-
-inline Grid DoubledGridOf(const GatedNormInputs& p, const SpanningTeam& team) {
-  return SplitTeamGrid(p.rows.count, 2 * team.threads_of_block, p.device);
 }
 
 }  // namespace treadle::cuda::gated_norm

@@ -7,54 +7,14 @@
 #include <algorithm>
 
 #include "backends/cuda/native/gated_norm.cuh"
-#include "backends/cuda/native/partials.cuh"
+#include "backends/cuda/native/norm_gradient_blocks.cuh"
 #include "backends/cuda/native/silu.cuh"
 
 namespace treadle::cuda::gated_norm {
 namespace {
 
-struct Params : GatedNormBackwardProblem {
-  float inverse_width;
-  // A row for each block or cluster. Null if this kernel writes grad_weight, or
-  // none is wanted.
-  float* partials;
-  int64_t prefetched_rows;
-};
-
-// Adds up the sums of the block's teams, and stores them. `pack_of(k)` is the
-// pack that sums[k] belongs to.
-template <typename A, typename W, int kPacks, typename PackOf>
-TREADLE_DEVICE void WriteSums(const Params& p, const Floats (&sums)[kPacks],
-                              PackOf pack_of) {
-  extern __shared__ __align__(16) float of_team[];
-  const auto width = static_cast<typename A::Index>(p.width);
-  if (p.rows.count == 1 && p.partials == nullptr) {
-    TREADLE_UNROLLED (k, kPacks)
-      W::Write(p.grad_weight, pack_of(k), threadIdx.y == 0 ? width : 0,
-               sums[k]);
-    return;
-  }
-  float* const partial = p.partials + blockIdx.x * PartialStride(p.width);
-  const unsigned columns = blockDim.x * kPacks * kPack;
-  float* const own =
-      blockDim.y == 1 ? partial : of_team + threadIdx.y * columns;
-  TREADLE_UNROLLED (k, kPacks)
-    Access<kF32, A::kLayout>::Write({own}, pack_of(k), width, sums[k]);
-  if (blockDim.y == 1) return;
-  __syncthreads();
-  for (unsigned column = threadIdx.y * blockDim.x + threadIdx.x; column < width;
-       column += blockDim.x * blockDim.y) {
-    float sum = 0;
-#pragma unroll 4
-    for (unsigned team = 0; team < blockDim.y; ++team)
-      sum += of_team[team * columns + column];
-    if (p.partials != nullptr) {
-      partial[column] = sum;
-    } else {
-      StoreFloat(p.grad_weight, column * p.grad_weight.step, sum);
-    }
-  }
-}
+using Params = GradientParams<GatedNormBackwardProblem>;
+using Plan = GradientPlan<GatedNormBackwardProblem>;
 
 // One pack's gradients, in three steps. The first needs no sum over the row.
 template <bool kFast>
@@ -127,11 +87,13 @@ __global__ void __launch_bounds__(kMostThreads)
   const Vector grad_out = A::At(p.grad_out, grad_out_at);
   const Vector grad_x = A::At(p.grad_x, grad_x_at);
   const Vector grad_gate = A::At(p.grad_gate, grad_gate_at);
+  const Vector partial = p.OwnPartial();
   WarpExchange::Prepare();
   WaitAndLaunchNext(overlap, p.eps + p.inverse_width, A::Address(x, pack),
                     A::Address(gate, pack), A::Address(grad_out, pack),
                     A::Address(grad_x, pack), A::Address(grad_gate, pack),
-                    W::Address(p.weight, pack), p.grad_weight.data, p.partials);
+                    W::Address(p.weight, pack), p.grad_weight.data,
+                    partial.data);
 
   const auto raw_x = A::Load(x, pack, width);
   const auto raw_gate = A::Load(gate, pack, width);
@@ -149,7 +111,7 @@ __global__ void __launch_bounds__(kMostThreads)
   A::Write(grad_gate, pack, width, gradient.Normalize(rstd, sums[0]));
   A::Write(grad_x, pack, width,
            gradient.GradX(rstd, dot * rstd * p.inverse_width));
-  if (p.grad_weight) WriteSums<A, W>(p, sums, [&](int) { return pack; });
+  if (p.grad_weight) WriteSums<W>(p, partial, sums, [&](int) { return pack; });
 }
 
 // Resident blocks stride over the rows. Each keeps its partial sum of the
@@ -164,7 +126,7 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   using F32 = Access<kF32, A::kLayout>;
   const auto full_width = static_cast<Index>(p.width);
   const int64_t teams = int64_t{gridDim.x} * blockDim.y;
-  const Vector partial{p.partials + blockIdx.x * PartialStride(p.width)};
+  const Vector partial = p.OwnPartial();
   const auto width_of = [&](int64_t row) {
     return row < p.rows.count ? full_width : 0;
   };
@@ -188,17 +150,6 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   const auto load_held = [&](const auto& load) {
     TREADLE_UNROLLED (k, kHeld<A>) raw[k] = load(OwnPack<A>(k));
   };
-  // Each thread takes another cache line.
-  [[maybe_unused]] const auto prefetch = [&](int64_t row) {
-    const auto column = static_cast<int>(ThreadInTeam() * 64);
-    if (row >= p.prefetched_rows || column >= full_width) return;
-    const auto from = [&](const Operand& input) {
-      PrefetchToL2(A::At(input, row * input.strides[0] + column).data);
-    };
-    from(p.x);
-    from(p.gate);
-    from(p.grad_out);
-  };
   int64_t row = TeamIndex();
   const auto load_first = loader(row);
   WarpExchange::Prepare();
@@ -218,7 +169,12 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
   for (unsigned turn = 0; row - threadIdx.y < p.rows.count;
        row += teams, turn += 2) {
     const Index width = width_of(row);
-    if constexpr (A::kHalf) prefetch(row + teams);
+    if constexpr (A::kHalf) {
+      const auto next = static_cast<unsigned>(row + teams);
+      PrefetchRow(p, p.x, next);
+      PrefetchRow(p, p.gate, next);
+      PrefetchRow(p, p.grad_out, next);
+    }
     float squares = 0;
     TREADLE_UNROLLED (k, kHeld<A>)
       squares += SumOfSquares(A::Widen(raw[k].x, p.x));
@@ -268,15 +224,8 @@ __global__ void __launch_bounds__(kBlock<A>, 1)
     });
   }
   if (p.grad_weight)
-    WriteSums<A, W>(p, sums, [](int k) { return OwnPack<A>(k); });
+    WriteSums<W>(p, partial, sums, [](int k) { return OwnPack<A>(k); });
 }
-
-struct Plan {
-  Kernel<Params> kernel = nullptr;
-  Grid grid;
-  bool has_partials = false;
-  bool prefetches = false;
-};
 
 // No second kernel has to add partial sums if there is one team, or if all
 // teams fit in a block of `most_threads`.
@@ -295,20 +244,18 @@ Plan PlanWith(const GatedNormBackwardProblem& p, Kernel<Params> kernel,
     grid.blocks = 1;
     grid.threads.y = static_cast<unsigned>(all_teams);
   }
-  if (grid.threads.y > 1) {
-    grid.shared_bytes =
-        sizeof(Floats) * packs_of_thread * grid.threads.x * grid.threads.y;
-  }
+  grid.shared_bytes = BytesOfTeamSums(grid.threads, packs_of_thread);
   return {kernel, grid, p.grad_weight && !is_one_block};
 }
 
 template <typename A>
 Plan PlanOfFewRows(const GatedNormBackwardProblem& p,
                    const SpanningTeam& team) {
-  Grid grid = DoubledGridOf(p, team);
+  const int threads = 2 * team.threads_of_block;
+  Grid grid = SplitTeamGrid(p.rows.count, threads, p.device);
   // Larger blocks leave fewer partial sums.
   if (grid.cluster_size == 1)
-    grid = TeamGrid(p.rows.count, 2 * team.threads_of_block, 512, p.device);
+    grid = TeamGrid(p.rows.count, threads, 512, p.device);
   return PlanWith<A>(p,
                      IsLikeRows(p, p.weight) && IsLikeRows(p, p.grad_weight)
                          ? GatedNormBackwardOfFewRowsKernel<A, A>
@@ -319,7 +266,7 @@ Plan PlanOfFewRows(const GatedNormBackwardProblem& p,
 template <typename A>
 Plan PlanOfResidentBlocks(const GatedNormBackwardProblem& p,
                           const SpanningTeam& team) {
-  Grid grid = GridOf(p, team, 256);
+  Grid grid = TeamGrid(p.rows.count, team, 256, p.device);
   const int resident = kBlock<A> /
                        static_cast<int>(grid.threads.x * grid.threads.y) *
                        MultiprocessorsForClusters(p.device, team.blocks);
@@ -327,7 +274,8 @@ Plan PlanOfResidentBlocks(const GatedNormBackwardProblem& p,
       std::min<int64_t>(grid.blocks, std::max(resident / team.blocks, 1));
   Plan plan = PlanWith<A>(p, GatedNormBackwardKernel<A>, grid, kHeld<A>, 256);
   // Teams within a warp meet at no barrier, so their loads are spread already.
-  plan.prefetches = p.rows.rank == 1 && team.threads_of_block > kWarp;
+  plan.prefetches = team.threads_of_block > kWarp &&
+                    HaveSmallOffsets(p.rows, {&p.x, &p.gate, &p.grad_out});
   return plan;
 }
 
@@ -345,22 +293,12 @@ Plan PlanOf(const GatedNormBackwardProblem& p) {
 struct GatedNormBackward : NativeProvider {
   static Answer Accepts(const Context& /*context*/,
                         const GatedNormBackwardProblem& p) {
-    const Plan plan = PlanOf(p);
-    if (!plan.has_partials) return Tuned();
-    return Tuned(plan.grid.blocks * PartialStride(p.width) * sizeof(float));
+    return Tuned(PlanOf(p).Workspace(p));
   }
 
   static treadle_status Run(const Context& context,
                             const GatedNormBackwardProblem& p) {
-    const auto [kernel, grid, has_partials, prefetches] = PlanOf(p);
-    auto* const partials =
-        has_partials ? static_cast<float*>(context.workspace) : nullptr;
-    TREADLE_RETURN_IF_ERROR(Launch(kernel, grid, context, p.device,
-                                   Params{p, InverseWidth(p.width), partials,
-                                          prefetches ? p.rows.count : 0}));
-    if (!has_partials) return TREADLE_OK;
-    return AddPartials(context, p.device, p.width,
-                       {partials, grid.blocks, p.grad_weight});
+    return PlanOf(p).Run(context, p);
   }
 };
 const Registration<GatedNormBackward, GatedNormBackwardOps> kGatedNormBackward;

@@ -6,20 +6,16 @@
 
 #include "backends/cuda/native/norm.h"
 #include "backends/cuda/native/norm_backward.cuh"
-#include "backends/cuda/native/partials.cuh"
+#include "backends/cuda/native/norm_gradient_blocks.cuh"
 #include "ops/norm.h"
 
 namespace treadle::cuda {
 namespace {
 
-struct Params : NormBackwardProblem {
-  float inverse_width;
-  float* partials;  // Null if one block writes grad_weight, or none is wanted.
-  int prefetched_rows;
-};
+using Params = GradientParams<NormBackwardProblem>;
+using Plan = GradientPlan<NormBackwardProblem>;
 
-// PlanOf gives the kernels for one 16-bit dtype only rows that have a single
-// stride, with an index and a stride that fit in 32 bits.
+// PlanOf gives the kernels for one 16-bit dtype only rows with small offsets.
 template <typename A>
 TREADLE_DEVICE int64_t OffsetOf(const Params& p, const Operand& operand,
                                 int64_t row) {
@@ -28,48 +24,6 @@ TREADLE_DEVICE int64_t OffsetOf(const Params& p, const Operand& operand,
            static_cast<int>(operand.strides[0]);
   }
   return RowOffsets(p.rows, row, operand)[0];
-}
-
-// Adds the sums of the block's teams, and stores them.
-template <typename A>
-TREADLE_DEVICE void WriteSums(const Params& p, const Vector& partial,
-                              const Floats (&sums)[kGradientPacks<A>]) {
-  using F32 = Access<kF32, A::kLayout>;
-  const auto width = static_cast<typename A::Index>(p.width);
-  if (blockDim.y == 1) {
-    TREADLE_UNROLLED (k, kGradientPacks<A>) {
-      if (p.partials != nullptr) {
-        F32::Write(partial, OwnPack<A>(k), width, sums[k]);
-      } else {
-        A::Write(p.grad_weight, OwnPack<A>(k), width, sums[k]);
-      }
-    }
-    return;
-  }
-  extern __shared__ float4 of_team[];
-  const unsigned quads = blockDim.x * kGradientPacks<A> * kPack / 4;
-  TREADLE_UNROLLED (k, kGradientPacks<A>)
-    F32::Write({of_team + threadIdx.y * quads}, OwnPack<A>(k), width, sums[k]);
-  __syncthreads();
-  for (unsigned quad = threadIdx.y * blockDim.x + threadIdx.x; 4 * quad < width;
-       quad += blockDim.x * blockDim.y) {
-    float4 sum = {};
-#pragma unroll 4
-    for (unsigned team = 0; team < blockDim.y; ++team)
-      sum = Plus(sum, of_team[team * quads + quad]);
-    if (p.partials != nullptr) {
-      static_cast<float4*>(partial.data)[quad] = sum;
-      continue;
-    }
-    const float values[] = {sum.x, sum.y, sum.z, sum.w};
-    TREADLE_UNROLLED (j, 4) {
-      if (4 * quad + j < width) {
-        StoreFloat(A::At(p.grad_weight, 0),
-                   (4 * quad + j) * (A::kGeneral ? p.grad_weight.step : 1),
-                   values[j]);
-      }
-    }
-  }
 }
 
 template <typename A, bool kAdds>
@@ -82,7 +36,7 @@ __global__ void __launch_bounds__(kGradientBlock<A>, 1)
   const auto count = static_cast<Index>(p.rows.count);
   const auto teams =
       static_cast<Index>(gridDim.x) * static_cast<Index>(blockDim.y);
-  const Vector partial{p.partials + blockIdx.x * PartialStride(p.width)};
+  const Vector partial = p.OwnPartial();
   const auto rows_at = [&](Index row) {
     return [&, row](const Operand& operand) {
       return A::At(operand, OffsetOf<A>(p, operand, row));
@@ -97,18 +51,6 @@ __global__ void __launch_bounds__(kGradientBlock<A>, 1)
     next_rstd = row < count ? static_cast<const float*>(
                                   p.rstd.data)[OffsetOf<A>(p, p.rstd, row)]
                             : 0.0F;
-  };
-  // Each thread takes another cache line.
-  [[maybe_unused]] const auto prefetch = [&](Index row) {
-    const auto column = static_cast<int>(ThreadInTeam() * 64);
-    const bool is_wanted = row < p.prefetched_rows && column < full_width;
-    const auto line_of = [&](const Operand& operand) {
-      return Advanced(static_cast<char*>(operand.data) + 2 * column, row,
-                      2 * static_cast<int>(operand.strides[0]));
-    };
-    PrefetchToL2If(is_wanted, line_of(p.x));
-    PrefetchToL2If(is_wanted, line_of(p.grad_out));
-    if (kAdds) PrefetchToL2If(is_wanted && p.grad_sum, line_of(p.grad_sum));
   };
   auto row = static_cast<Index>(TeamIndex());
   WarpExchange::Prepare();
@@ -138,7 +80,11 @@ __global__ void __launch_bounds__(kGradientBlock<A>, 1)
       held[k] =
           Pack(p, OwnPack<A>(k), loaded[k], rstd, scales[k], sums[k], dot);
     load(row + teams);
-    if constexpr (A::kHalf && A::kPacked) prefetch(row + 2 * teams);
+    if constexpr (A::kHalf && A::kPacked) {
+      PrefetchRow(p, p.x, row + 2 * teams);
+      PrefetchRow(p, p.grad_out, row + 2 * teams);
+      if (kAdds) PrefetchRow(p, p.grad_sum, row + 2 * teams, !!p.grad_sum);
+    }
     ForUnheldPacks<A, kGradientPacks<A>>(width, [&](Index pack) {
       Floats sum = F32::Read(partial, pack,
                              p.partials == nullptr || turn == 0 ? 0 : width);
@@ -154,15 +100,9 @@ __global__ void __launch_bounds__(kGradientBlock<A>, 1)
       reread(pack, unused).Store(p, rows_at(row), pack, width, mean, rstd);
     });
   }
-  if (p.grad_weight) WriteSums<A>(p, partial, sums);
+  if (p.grad_weight)
+    WriteSums<A>(p, partial, sums, [](int k) { return OwnPack<A>(k); });
 }
-
-struct Plan {
-  Kernel<Params> kernel = nullptr;
-  Grid grid;
-  bool has_partials = false;
-  bool prefetches = false;
-};
 
 template <typename A>
 Plan PlanFor(const NormBackwardProblem& p) {
@@ -186,11 +126,7 @@ Plan PlanFor(const NormBackwardProblem& p) {
   const int resident = MultiprocessorsForClusters(p.device, cluster_size);
   grid.blocks =
       std::min<int64_t>(grid.blocks, std::max(resident / cluster_size, 1));
-  if (grid.threads.y > 1) {
-    grid.shared_bytes =
-        sizeof(Floats) * kGradientPacks<A> * size * grid.threads.y;
-  }
-
+  grid.shared_bytes = BytesOfTeamSums(grid.threads, kGradientPacks<A>);
   plan.prefetches = size * static_cast<int>(grid.threads.y) < kGradientBlock<A>;
 
   const Profile outputs = Profile(p.width).Add(p.x).Add(p.grad_weight);
@@ -206,15 +142,9 @@ Plan PlanOf(const NormBackwardProblem& p) {
   const auto operands = {&p.grad_out, &p.grad_sum, &p.x, &p.grad_x,
                          &p.grad_residual};
   const Profile profile = Profile(p.width).Add(p.rows, operands).Add(p.weight);
-  const auto is_small = [](int64_t value) {
-    return std::abs(value) < (1 << 30);
-  };
-  if (!is_small(p.rows.count)) return PlanFor<GeneralAccess>(p);
+  if (!IsSmall(p.rows.count)) return PlanFor<GeneralAccess>(p);
   const bool has_small_offsets =
-      p.rows.rank == 1 && is_small(p.rstd.strides[0]) &&
-      std::ranges::all_of(operands, [&](const Operand* operand) {
-        return is_small(operand->strides[0]);
-      });
+      HaveSmallOffsets(p.rows, operands) && IsSmall(p.rstd.strides[0]);
   return profile.Choose<kUnaligned | kQuads>([&]<typename A>(A) {
     const int largest_cluster = !HasHopperKernels(p.device.index) ? 1
                                 : A::kPacked                      ? 4
@@ -243,11 +173,7 @@ const Registration<NormBackward, NormBackwardOps> kNormBackward;
 }  // namespace
 
 size_t NormBackwardWorkspace(const NormBackwardProblem& p) {
-  if (HasFewRows(p)) return 0;
-  const Plan plan = PlanOf(p);
-  return plan.has_partials
-             ? plan.grid.blocks * PartialStride(p.width) * sizeof(float)
-             : 0;
+  return HasFewRows(p) ? 0 : PlanOf(p).Workspace(p);
 }
 
 treadle_status RunNormBackward(const Context& context,
@@ -262,16 +188,7 @@ treadle_status RunNormBackward(const Context& context,
     rest.grad_weight = {};
     return RunNormBackward(context, rest);
   }
-  auto* partials =
-      plan.has_partials ? static_cast<float*>(context.workspace) : nullptr;
-  TREADLE_RETURN_IF_ERROR(
-      Launch(plan.kernel, plan.grid, context, p.device,
-             Params{p, InverseWidth(p.width), partials,
-                    plan.prefetches ? static_cast<int>(p.rows.count) : 0}));
-  return plan.has_partials
-             ? AddPartials(context, p.device, p.width,
-                           {partials, plan.grid.blocks, p.grad_weight})
-             : TREADLE_OK;
+  return plan.Run(context, p);
 }
 
 }  // namespace treadle::cuda

@@ -190,16 +190,37 @@ class WarpExchange {
   float* values_;
 };
 
+// Combines the values of a team's warps.
+template <typename Op>
+TREADLE_DEVICE float ReduceWarps(float value, unsigned turn,
+                                 unsigned each = 1) {
+  const WarpExchange exchange(turn, each);
+  exchange.Post(value);
+  exchange.Await();
+  return exchange.Combined<Op>();
+}
+
+// The same for a sum and another value, which takes turn + 1. Within a block,
+// one barrier serves both.
+template <typename Op>
+TREADLE_DEVICE float2 SumAndReduceWarps(float sum, float other, unsigned turn,
+                                        unsigned each = 1) {
+  const WarpExchange sums(turn, each), others(turn + 1);
+  sums.Post(sum);
+  others.Post(other);
+  sums.Await();
+  if (gridDim.y > 1) others.Await();
+  const float reduced = others.Combined<Op>();
+  return {sums.Combined<Sum>(), reduced};
+}
+
 // Gives each thread its team's total. The whole block calls it, with turns 0,
 // 1, 2...
 template <typename Op>
 TREADLE_DEVICE float ReduceTeam(float value, unsigned turn = 0) {
   value = ReduceLanes<Op>(value, blockDim.x);
   if (TeamThreads() <= kWarp) return value;
-  const WarpExchange exchange(turn);
-  exchange.Post(value);
-  exchange.Await();
-  return exchange.Combined<Op>();
+  return ReduceWarps<Op>(value, turn);
 }
 
 // Two sums in the time of one, each in ReduceTeam's order. It uses turns 0 and
@@ -214,12 +235,7 @@ TREADLE_DEVICE float2 TwoTeamSums(float first, float second) {
     }
   }
   if (TeamThreads() <= kWarp) return {first, second};
-  const WarpExchange firsts(0), seconds(1);
-  firsts.Post(first);
-  seconds.Post(second);
-  firsts.Await();
-  if (gridDim.y > 1) seconds.Await();
-  return {firsts.Combined<Sum>(), seconds.Combined<Sum>()};
+  return SumAndReduceWarps<Sum>(first, second, 0);
 }
 
 // The first part of TeamSum, within a warp. A thread with four packs adds in
@@ -259,16 +275,11 @@ TREADLE_DEVICE float TeamSum(const float (&of_pack)[kHeld], unsigned turn = 0,
   if (most != nullptr) *most = ReduceLanes<Max>(*most, blockDim.x);
   const float sum = SumOverLanes(of_pack);
   if (TeamThreads() <= kWarp) return sum;
-  const WarpExchange sums(turn, kHeld == 4 ? 2 : 1);
-  const WarpExchange maxima(turn + 1);
-  sums.Post(sum);
-  if (most != nullptr) maxima.Post(*most);
-  sums.Await();
-  if (most != nullptr) {
-    if (gridDim.y > 1) maxima.Await();
-    *most = maxima.Combined<Max>();
-  }
-  return sums.Combined<Sum>();
+  constexpr unsigned kEach = kHeld == 4 ? 2 : 1;
+  if (most == nullptr) return ReduceWarps<Sum>(sum, turn, kEach);
+  const float2 both = SumAndReduceWarps<Max>(sum, *most, turn, kEach);
+  *most = both.y;
+  return both.x;
 }
 
 }  // namespace treadle::cuda
