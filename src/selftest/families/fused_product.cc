@@ -280,6 +280,7 @@ void AddFusedProductFamilies(std::vector<Family>& families) {
   // For the kernels of few rows. A block takes several turns, or several steps.
   gated.chosen.push_back(Quick({3, 4500, 16}, kBF16, "norm fewest_outputs"));
   gated.chosen.push_back(Quick({8, 20, 2696}, kF16, "norm"));
+  gated.chosen.push_back(Chosen({2, 2203, 2696}, kBF16, "norm"));
   gated.chosen.push_back(Quick({100, 72, 648}, kBF16, "gelu"));
   gated.chosen.push_back(Quick({7, 3100, 24}, kBF16, "norm constant"));
   gated.chosen.push_back(
@@ -306,6 +307,7 @@ void AddFusedProductFamilies(std::vector<Family>& families) {
       "bias", "", "bias");
   list.chosen.push_back(Quick({3, 4500, 16}, kBF16, "one_input norm bias"));
   list.chosen.push_back(Quick({8, 20, 2696}, kF16, "one_input norm"));
+  list.chosen.push_back(Chosen({2, 1601, 2696}, kBF16, "one_input norm bias"));
   list.chosen.push_back(Quick({100, 136, 648}, kBF16, "one_input bias"));
   list.chosen.push_back(Quick({264, 40, 72}, kBF16, "weight_gradients"));
   list.chosen.push_back(Chosen({528, 16, 1288}, kF16, "weight_gradients"));

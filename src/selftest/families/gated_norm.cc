@@ -67,6 +67,11 @@ void AddGatedNormFamily(std::vector<Family>& families) {
                 "in_place,in_place "
                 "crossed,no_weight,frozen_weight,eps,f32_weight,f32_gate,f32_"
                 "out,any_dtypes,large,small,nan,infinity,subnormal"));
+  // Two unaligned packs to a thread of the CUDA kernel: the narrowest row, one
+  // that spans a cluster, and one too wide for that.
+  families.back().chosen = {Quick({3, 2049}, kBF16, "in_place"),
+                            Chosen({2, 10243}, kF16, "f32_weight"),
+                            Chosen({2, 40963}, kBF16, "")};
 }
 
 const FamilyRegistration kGatedNormFamily(AddGatedNormFamily);

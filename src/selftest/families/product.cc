@@ -287,10 +287,14 @@ void AddProductFamilies(std::vector<Family>& families) {
       "linear", DescribeLinear,
       "bias,vector,vector bias,f32_out,f32_out bias,f32_weight bias,allow_tf32,"
       "any_dtypes bias,large,nan,infinity,subnormal"));
-  // Each tile of the CUDA kernel for up to 64 rows.
-  families.back().chosen = {Quick({23, 37, 1096}, kBF16, "bias"),
-                            Quick({49, 600, 72}, kF16, ""),
-                            Chosen({60, 550, 1032}, kBF16, "f32_out bias")};
+  families.back().chosen = {
+      // Each tile of the CUDA kernel for up to 64 rows.
+      Quick({23, 37, 1096}, kBF16, "bias"), Quick({49, 600, 72}, kF16, ""),
+      Chosen({60, 550, 1032}, kBF16, "f32_out bias"),
+      // Up to 8 rows, where a block takes part of a tile: in several turns, in
+      // several steps, and in both.
+      Quick({6, 4301, 1032}, kBF16, "bias"), Quick({8, 1203, 4104}, kF16, ""),
+      Chosen({2, 4301, 4232}, kBF16, "bias")};
   families.push_back(ProductFamily(
       "gemm", DescribeGemm,
       "trans_a,trans_b,trans_a trans_b,bias,alpha,c,c alpha bias,c in_place,"

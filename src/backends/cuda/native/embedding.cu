@@ -45,6 +45,13 @@ __global__ void __launch_bounds__(512)
   }
 }
 
+// Three to four blocks of 256 threads for each multiprocessor end up spread
+// unevenly, and take up to a fifth longer than half as many of 512.
+int ThreadsOfBlock(const PackGrid& grid, Device device) {
+  const int64_t each = CeilDiv(grid.count, InfoOf(device.index).sm_count);
+  return each > 720 && each <= 1024 ? 512 : 256;
+}
+
 struct Embedding : AlwaysTuned {
   static treadle_status Run(const Context& context, const EmbeddingProblem& p) {
     return Profile(p.width, true)
@@ -53,8 +60,9 @@ struct Embedding : AlwaysTuned {
         .Choose<kNoExtras>([&]<typename A>(A) {
           const PackGrid grid(p.rows.count,
                               CeilDiv(A::PackCount(p.width), kEmbeddedPacks));
-          return Launch(EmbeddingKernel<A>, grid.ToLaunch(p.device), context,
-                        p.device, EmbeddingParams{p, grid});
+          return Launch(EmbeddingKernel<A>,
+                        grid.ToLaunch(p.device, ThreadsOfBlock(grid, p.device)),
+                        context, p.device, EmbeddingParams{p, grid});
         });
   }
 };

@@ -41,7 +41,7 @@ struct Row {
 };
 
 // W is the weight's Access.
-template <typename A, typename W, typename P>
+template <typename A, typename W, int kPacks, typename P>
 TREADLE_DEVICE void NormalizeRow(const P& p, Overlap overlap) {
   LaunchNextEarly(overlap);
   using Index = typename A::Index;
@@ -53,9 +53,14 @@ TREADLE_DEVICE void NormalizeRow(const P& p, Overlap overlap) {
     typename A::Raw x, gate;
     typename W::Raw weight;
   };
+  // Two unaligned packs leave no registers for the weight.
+  constexpr bool kLoadsWeightLate = A::kSingles && kPacks == 2;
+  const auto load_weight = [&](Index pack) {
+    return W::LoadWeight(p.weight, pack, width);
+  };
   const auto load = [&](Index pack) {
     return RawPack{A::Load(x, pack, width), A::Load(gate, pack, width),
-                   W::LoadWeight(p.weight, pack, width)};
+                   kLoadsWeightLate ? typename W::Raw() : load_weight(pack)};
   };
   if constexpr (std::is_same_v<P, PrefetchingParams>) {
     if (p.ahead.Serves(TeamIndex())) {
@@ -65,14 +70,13 @@ TREADLE_DEVICE void NormalizeRow(const P& p, Overlap overlap) {
     }
   }
   WarpExchange::Prepare();
-  WaitForPacks<A, kHeld<A>>(overlap, p.eps + p.inverse_width, x, gate, row.out);
+  WaitForPacks<A, kPacks>(overlap, p.eps + p.inverse_width, x, gate, row.out);
 
-  RawPack held[kHeld<A>];
-  TREADLE_UNROLLED (k, kHeld<A>) held[k] = load(OwnPack<A>(k));
+  RawPack held[kPacks];
+  TREADLE_UNROLLED (k, kPacks) held[k] = load(OwnPack<A>(k));
   float squares = 0;
-  TREADLE_UNROLLED (k, kHeld<A>)
-    squares += SumOfSquares(A::Widen(held[k].x, x));
-  ForUnheldPacks<A, kHeld<A>>(width, [&](Index pack) {
+  TREADLE_UNROLLED (k, kPacks) squares += SumOfSquares(A::Widen(held[k].x, x));
+  ForUnheldPacks<A, kPacks>(width, [&](Index pack) {
     squares += SumOfSquares(A::Read(x, pack, width));
   });
   const float rstd = Rstd(ReduceTeam<Sum>(squares), p.inverse_width, p.eps);
@@ -81,22 +85,25 @@ TREADLE_DEVICE void NormalizeRow(const P& p, Overlap overlap) {
     row.Store(pack, A::Widen(raw.x, x), rstd, W::Scale(raw.weight, p.weight, 0),
               Silu<A::kHalf>(A::Widen(raw.gate, gate)));
   };
-  TREADLE_UNROLLED (k, kHeld<A>) store(OwnPack<A>(k), held[k]);
-  ForUnheldPacks<A, kHeld<A>>(width,
-                              [&](Index pack) { store(pack, load(pack)); });
+  TREADLE_UNROLLED (k, kPacks) {
+    if (kLoadsWeightLate) held[k].weight = load_weight(OwnPack<A>(k));
+    store(OwnPack<A>(k), held[k]);
+  }
+  ForUnheldPacks<A, kPacks>(width,
+                            [&](Index pack) { store(pack, load(pack)); });
 }
 
 template <typename A, typename W>
 __global__ void __launch_bounds__(kBlock<A>, 2)
     GatedNormKernel(const __grid_constant__ Params p, Overlap overlap) {
-  NormalizeRow<A, W>(p, overlap);
+  NormalizeRow<A, W, kHeld<A>>(p, overlap);
 }
 
-template <typename A, typename W>
-__global__ void __maxnreg__(A::kSingles ? 56 : 64)
+template <typename A, typename W, int kPacks>
+__global__ void __maxnreg__(kPacks == 1 ? 56 : 64)
     PrefetchingGatedNormKernel(const __grid_constant__ PrefetchingParams p,
                                Overlap overlap) {
-  NormalizeRow<A, W>(p, overlap);
+  NormalizeRow<A, W, kPacks>(p, overlap);
 }
 
 template <typename A, typename W>
@@ -120,6 +127,10 @@ __global__ void __launch_bounds__(kMostThreads)
   const float squares = ReduceTeam<Sum>(SumOfSquares(x));
   row.Store(pack, x, Rstd(squares, p.inverse_width, p.eps), weight, silu);
 }
+
+// With two packs, a multiprocessor holds twice as many wide rows. Narrow rows
+// would leave threads idle.
+int UnalignedPacks(int64_t width) { return width > 2048 ? 2 : 1; }
 
 template <typename A, typename W>
 treadle_status LaunchTeams(const Context& context, const GatedNormProblem& p,
@@ -145,8 +156,10 @@ treadle_status LaunchTeams(const Context& context, const GatedNormProblem& p,
         return launch_plain(GatedNormKernel<A, W>);
     }
     const Lookahead ahead(p.rows, p.width, {&p.x, &p.gate});
-    return Launch(PrefetchingGatedNormKernel<A, W>, grid, context, p.device,
-                  PrefetchingParams{params, ahead});
+    return Launch(UnalignedPacks(p.width) == 2
+                      ? PrefetchingGatedNormKernel<A, W, 2>
+                      : PrefetchingGatedNormKernel<A, W, kHeld<A>>,
+                  grid, context, p.device, PrefetchingParams{params, ahead});
   }
 }
 
@@ -154,11 +167,13 @@ struct GatedNorm : AlwaysTuned {
   static treadle_status Run(const Context& context, const GatedNormProblem& p) {
     const Profile profile =
         Profile(p.width).Add(p.rows, {&p.x, &p.gate, &p.out});
-    return ChooseTeam(p, profile, [&]<typename A>(A, const SpanningTeam& team) {
-      return IsLikeRows(p, p.weight)
-                 ? LaunchTeams<A, A>(context, p, team)
-                 : LaunchTeams<A, AnyDtype<A>>(context, p, team);
-    });
+    return ChooseTeam(p, profile, UnalignedPacks(p.width),
+                      [&]<typename A>(A, const SpanningTeam& team) {
+                        return IsLikeRows(p, p.weight)
+                                   ? LaunchTeams<A, A>(context, p, team)
+                                   : LaunchTeams<A, AnyDtype<A>>(context, p,
+                                                                 team);
+                      });
   }
 };
 const Registration<GatedNorm, GatedNormOps> kGatedNorm;

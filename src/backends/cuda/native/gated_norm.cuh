@@ -28,11 +28,14 @@ inline bool IsLikeRows(const GatedNormInputs& p, const Vector& weight) {
 }
 
 // Calls body(access, team). A kernel for one 16-bit dtype needs the whole row
-// in registers. The others read what does not fit again.
+// in registers. The others read what does not fit again. A thread holds
+// `unaligned_packs` of an unaligned 16-bit row.
 template <typename Body>
-auto ChooseTeam(const GatedNormInputs& p, Profile profile, Body body) {
+auto ChooseTeam(const GatedNormInputs& p, Profile profile, int unaligned_packs,
+                Body body) {
   const auto team_of = [&]<typename A>(A) {
-    return SpanningTeamOf<A>(p.width, kHeld<A>, kBlock<A>);
+    const int held = A::kHalf && A::kSingles ? unaligned_packs : kHeld<A>;
+    return SpanningTeamOf<A>(p.width, held, kBlock<A>);
   };
   const int largest_cluster = HasHopperKernels(p.device.index) ? 4 : 1;
   profile.RequireForPacks(Profile(p.width).Add(p.weight).packed());

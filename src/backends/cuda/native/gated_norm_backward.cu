@@ -282,12 +282,14 @@ Plan PlanOfResidentBlocks(const GatedNormBackwardProblem& p,
 Plan PlanOf(const GatedNormBackwardProblem& p) {
   const Profile profile = Profile(p.width).Add(
       p.rows, {&p.x, &p.gate, &p.grad_out, &p.grad_x, &p.grad_gate});
-  return ChooseTeam(p, profile, [&]<typename A>(A, const SpanningTeam& team) {
-    if constexpr (A::kHalf && A::kPacked) {
-      if (DoublesTeam(p, team, 256)) return PlanOfFewRows<A>(p, team);
-    }
-    return PlanOfResidentBlocks<A>(p, team);
-  });
+  return ChooseTeam(p, profile, /*unaligned_packs=*/1,
+                    [&]<typename A>(A, const SpanningTeam& team) {
+                      if constexpr (A::kHalf && A::kPacked) {
+                        if (DoublesTeam(p, team, 256))
+                          return PlanOfFewRows<A>(p, team);
+                      }
+                      return PlanOfResidentBlocks<A>(p, team);
+                    });
 }
 
 struct GatedNormBackward : NativeProvider {

@@ -1,5 +1,6 @@
 // Products of at most eight rows, which stream their weights once.
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/native/product_few_rows.cuh"
 
@@ -12,61 +13,106 @@ constexpr int MostWarps(int tiles, Kind kind) {
   return kind != Kind::kPlain ? 20 : tiles == 2 ? 24 : 32;
 }
 
+struct StreamedParams : Params {
+  int columns_of_turn;
+  bool prefetches;  // Its first loads, while the kernel before it ends.
+};
+
+// A lane's packs of one weight row in each tile.
+template <int kTiles, Kind kKind>
+class WeightPacks {
+ public:
+  TREADLE_DEVICE WeightPacks(const StreamedParams& p, int own_k)
+      : p_(p), own_k_(own_k) {}
+
+  // Past the last column, nothing more is loaded.
+  TREADLE_DEVICE void MoveTo(int first_column) {
+    const int index = threadIdx.x % kWarp / 4;
+    TREADLE_UNROLLED (tile, kTiles) {
+      const int column = (kKind == Kind::kGated ? 0 : tile * kRows) + index;
+      const bool exists =
+          first_column < p_.columns && column < p_.columns_of_turn;
+      first_[tile] = WeightRow<kKind>(p_, first_column, tile, index) + own_k_;
+      left_[tile] = exists ? p_.depth - own_k_ : 0;
+    }
+  }
+
+  TREADLE_DEVICE const uint16_t* address(int tile) const {
+    return first_[tile];
+  }
+
+  // What Load(0) will read. Each lane of a row takes another cache line.
+  TREADLE_DEVICE void Prefetch() const {
+    const int k = threadIdx.x % 2 * kWarpDepth / 2;
+    const bool is_second = threadIdx.x % 4 >= 2;
+    PrefetchToL2If(p_.prefetches && (kTiles == 2 || !is_second) &&
+                       k < (is_second ? left_[kTiles - 1] : left_[0]),
+                   (is_second ? first_[kTiles - 1] : first_[0]) + k);
+  }
+
+  TREADLE_DEVICE void Load(int k) {
+    TREADLE_UNROLLED (tile, kTiles) {
+      TREADLE_UNROLLED (i, kLoads) {
+        packs_[i][tile] = LoadOnceIf(i * kWarpSlice < left_[tile] - k,
+                                     first_[tile] + k + i * kWarpSlice);
+      }
+    }
+  }
+
+  TREADLE_DEVICE const uint4* operator[](int i) const { return packs_[i]; }
+
+ private:
+  const StreamedParams& p_;
+  const int own_k_;
+  const uint16_t* first_[kTiles];
+  int left_[kTiles];
+  uint4 packs_[kLoads][2] = {};
+};
+
 template <DataType kDtype, int kTiles, Kind kKind>
 __global__ void __launch_bounds__(MostWarps(kTiles, kKind) * kWarp)
-    FewRowsKernel(const __grid_constant__ Params p, Overlap overlap) {
+    FewRowsKernel(const __grid_constant__ StreamedParams p, Overlap overlap) {
   constexpr int kColumns = ColumnsOf(kTiles, kKind);
   __shared__ float2 of_warp[2][MostWarps(kTiles, kKind)][kTiles][kWarp];
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
-  const int warps = blockDim.x / kWarp;
   const int own_k = warp * kWarpDepth + lane % 4 * kPack;
-  const int left = p.depth - own_k;
-  const int step = warps * kWarpDepth;
-  InputPacks<kDtype, kKind != Kind::kPlain> x(p, lane / 4, own_k);
-  uint4 w[kLoads][2] = {};
-  const auto weight_row = [&](int first_column, int tile) {
-    return WeightRow<kKind>(p, first_column, tile, lane / 4) + own_k;
-  };
-  const auto load_weights = [&](int first_column, int k) {
-    TREADLE_UNROLLED (tile, kTiles) {
-      const uint16_t* weights = weight_row(first_column, tile) + k;
-      TREADLE_UNROLLED (i, kLoads) {
-        w[i][tile] = {};
-        if (i * kWarpSlice < left - k)
-          w[i][tile] = LoadOnce(weights + i * kWarpSlice);
-      }
-    }
-  };
-  const int row = threadIdx.x / kColumns;
+  const int step = blockDim.x / kWarp * kWarpDepth;
   const int column = threadIdx.x % kColumns;
-  int first_column = blockIdx.x * kColumns;
+  const int row = column < p.columns_of_turn ? threadIdx.x / kColumns : kRows;
+  InputPacks<kDtype, kKind != Kind::kPlain> x(p, lane / 4, own_k);
+  WeightPacks<kTiles, kKind> w(p, own_k);
+  int first_column = blockIdx.x * p.columns_of_turn;
+  w.MoveTo(first_column);
+  w.Prefetch();
   x.PrefetchNormWeight();
-  WaitAndLaunchNext(overlap, x.address(), weight_row(first_column, 0),
-                    weight_row(first_column, kTiles - 1));
+  WaitAndLaunchNext(overlap, x.address(), w.address(0), w.address(kTiles - 1));
 
   x.Load(0);
-  load_weights(first_column, 0);
+  w.Load(0);
   x.FindRstd(step);
 #pragma unroll 1
   for (int turn = 0; first_column < p.columns; turn ^= 1) {
     const Result<kKind> result(p, row, first_column, column);
     float sums[4] = {};
+    int k = 0;
+    // The loads end the loop, so the compiler cannot put some of them after the
+    // first product. The last ones are the next turn's, and are in flight while
+    // this one's sums are added up.
 #pragma unroll 1
-    for (int k = step;; k += step) {
+    do {
       x.Normalize();
       TREADLE_UNROLLED (i, kLoads)
         MultiplyAdd32<kDtype>(w[i][0], w[i][1], x[i], sums);
-      if (k >= p.depth) break;
-      load_weights(first_column, k);
-      x.Load(k);
-    }
-    // The next tile's loads are in flight while this one's sums are added up.
-    first_column += gridDim.x * kColumns;
-    if (first_column < p.columns) {
-      load_weights(first_column, 0);
-      if (step < p.depth) x.Load(0);
-    }
+      k += step;
+      if (k >= p.depth) {
+        k = 0;
+        first_column += gridDim.x * p.columns_of_turn;
+        w.MoveTo(first_column);
+      }
+      w.Load(k);
+      if (step < p.depth && first_column < p.columns) x.Load(k);
+    } while (k > 0);
 
     TREADLE_UNROLLED (tile, kTiles)
       of_warp[turn][warp][tile][lane] = {sums[2 * tile], sums[2 * tile + 1]};
@@ -81,13 +127,94 @@ __global__ void __launch_bounds__(MostWarps(kTiles, kKind) * kWarp)
   }
 }
 
-Results ResultsOf(const Matrices& x) { return {x, x.row_stride}; }
+// Resident blocks share out the columns evenly. A block takes its own in turns,
+// and the inner axis of a turn in steps.
+struct Plan {
+  // A step waits once for its loads, so their number decides the time.
+  std::pair<int64_t, int64_t> Cost() const {
+    return {turns * steps, blocks_of_sm};
+  }
+
+  int64_t warps, blocks_of_sm, turns, steps;
+};
+
+Plan PlanFor(int64_t turns_of_sm, int64_t depth, int64_t most_warps) {
+  const int64_t slices = CeilDiv(depth, kWarpDepth);
+  const auto with = [&](int64_t warps) {
+    const int64_t turns = CeilDiv(turns_of_sm, most_warps / warps);
+    return Plan{warps, CeilDiv(turns_of_sm, turns), turns,
+                CeilDiv(slices, warps)};
+  };
+  // With one step, the input stays in registers.
+  if (slices <= most_warps) return with(RoundUp(slices, 4));
+  Plan best = with(8);
+  for (int64_t warps = 12; warps <= most_warps; warps += 4) {
+    if (const Plan plan = with(warps); plan.Cost() < best.Cost()) best = plan;
+  }
+  return best;
+}
 
 template <int kTiles, Kind kKind>
-treadle_status LaunchTiles(const Context& context,
-                           std::span<const GemmProblem> products,
-                           const FewRowsFusion& fusion) {
-  constexpr int kColumns = ColumnsOf(kTiles, kKind);
+treadle_status LaunchStreamed(const Context& context,
+                              std::span<const GemmProblem> products,
+                              const FewRowsFusion& fusion) {
+  constexpr int64_t kColumns = ColumnsOf(kTiles, kKind);
+  const GemmProblem& first = products[0];
+  const int64_t sm_count = InfoOf(first.device.index).sm_count;
+  const int64_t columns = ColumnCount(products, kKind);
+  const int64_t turns_of_sm = CeilDiv(columns, kColumns * sm_count);
+  const Plan plan = PlanFor(turns_of_sm, first.k, MostWarps(kTiles, kKind));
+  const int64_t blocks = sm_count * plan.blocks_of_sm;
+  // Each further weight of a list may leave a turn part empty.
+  const int64_t full_turns = std::max<int64_t>(
+      blocks * plan.turns -
+          (kKind == Kind::kList ? std::ssize(products) - 1 : 0),
+      1);
+  // So little work is bound by latency, which more blocks would only add to.
+  const int64_t least = turns_of_sm == 1 ? kRows : 1;
+  const int64_t columns_of_turn =
+      std::clamp(CeilDiv(columns, full_turns), least, kColumns);
+  const StreamedParams p{ParamsOf(products, fusion, columns_of_turn),
+                         static_cast<int>(columns_of_turn),
+                         /*prefetches=*/turns_of_sm * plan.steps > 1};
+  return Launch(
+      first.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kKind>
+                             : FewRowsKernel<kF16, kTiles, kKind>,
+      {std::min(blocks, p.columns / columns_of_turn), dim3(plan.warps * kWarp)},
+      context, first.device, p);
+}
+
+// One tile leaves registers for more warps, which then span a longer inner axis
+// in one step. Two load the input half as often, and need half the turns.
+bool TakesOneTile(std::span<const GemmProblem> products, Kind kind) {
+  const int64_t columns = ColumnCount(products, kind);
+  return columns <= kRows * InfoOf(products[0].device.index).sm_count ||
+         (kind == Kind::kPlain && columns < (1 << 15) &&
+          products[0].k <= MostWarps(1, kind) * kWarpDepth);
+}
+
+template <Kind kKind>
+treadle_status LaunchKind(const Context& context,
+                          std::span<const GemmProblem> products,
+                          const FewRowsFusion& fusion) {
+  if (context.weights_are_constant != 0 &&
+      HasHopperKernels(products[0].device.index)) {
+    if (const auto status = LaunchIfStaged<kKind>(context, products, fusion))
+      return *status;
+  }
+  if constexpr (kKind != Kind::kGated) {
+    if (TakesOneTile(products, kKind))
+      return LaunchStreamed<1, kKind>(context, products, fusion);
+  }
+  return LaunchStreamed<2, kKind>(context, products, fusion);
+}
+
+Results ResultsOf(const Matrices& x) { return {x, x.row_stride}; }
+
+}  // namespace
+
+Params ParamsOf(std::span<const GemmProblem> products,
+                const FewRowsFusion& fusion, int64_t columns_of_turn) {
   const GemmProblem& first = products[0];
   Params p{.input = static_cast<const uint16_t*>(first.a.data),
            .input_stride = first.a.row_stride,
@@ -103,52 +230,18 @@ treadle_status LaunchTiles(const Context& context,
            .activation = fusion.activation};
   for (size_t i = 0; i < products.size(); ++i) {
     const GemmProblem& own = products[i];
-    if (kKind == Kind::kGated) p.columns = 0;
+    if (fusion.hidden) p.columns = 0;  // The up has the gate's columns.
     p.weights[i] = {static_cast<const uint16_t*>(own.b.data),
                     own.b.step,
                     p.columns,
                     static_cast<int>(own.n),
                     own.bias,
                     ResultsOf(own.out)};
-    p.columns += static_cast<int>(RoundUp(own.n, kColumns));
+    p.columns += static_cast<int>(RoundUp(own.n, columns_of_turn));
   }
-  if (context.weights_are_constant != 0 &&
-      HasHopperKernels(first.device.index)) {
-    if (const auto status = LaunchIfStaged<kTiles, kKind>(context, first.device,
-                                                          first.a.dtype, p))
-      return *status;
-  }
-  constexpr int kMostWarps = MostWarps(kTiles, kKind);
-  const int64_t sm_count = InfoOf(first.device.index).sm_count;
-  const int64_t tiles = p.columns / kColumns;
-  // All tiles at once if they fit; else about 64 KB in flight on each
-  // multiprocessor.
-  const int64_t room =
-      tiles > 2 * sm_count
-          ? 16
-          : std::min<int64_t>(sm_count * kMostWarps / tiles, kMostWarps);
-  const int64_t warps = WarpsFor(p.depth, room);
-  const int64_t resident = sm_count * std::max<int64_t>(kMostWarps / warps, 1);
-  return Launch(first.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kKind>
-                                       : FewRowsKernel<kF16, kTiles, kKind>,
-                {CeilDiv(tiles, CeilDiv(tiles, resident)), dim3(warps * kWarp)},
-                context, first.device, p);
+  return p;
 }
 
-template <Kind kKind>
-treadle_status LaunchColumns(const Context& context,
-                             std::span<const GemmProblem> products,
-                             const FewRowsFusion& fusion) {
-  int64_t columns = 0;
-  for (const GemmProblem& p : products) columns += p.n;
-  // Tiles of 16 weight rows load the input half as often, but there must be
-  // enough tiles to occupy every multiprocessor.
-  return columns >= (products[0].k > 1024 ? 2048 : 1024)
-             ? LaunchTiles<2, kKind>(context, products, fusion)
-             : LaunchTiles<1, kKind>(context, products, fusion);
-}
-
-}  // namespace
 }  // namespace few_rows
 
 bool SuitsFewRows(std::span<const GemmProblem> products,
@@ -167,12 +260,11 @@ bool SuitsFewRows(std::span<const GemmProblem> products,
 treadle_status RunFewRows(const Context& context,
                           std::span<const GemmProblem> products,
                           const FewRowsFusion& fusion) {
-  using few_rows::Kind, few_rows::LaunchColumns, few_rows::LaunchTiles;
-  if (fusion.hidden)
-    return LaunchTiles<2, Kind::kGated>(context, products, fusion);
+  using few_rows::Kind, few_rows::LaunchKind;
+  if (fusion.hidden) return LaunchKind<Kind::kGated>(context, products, fusion);
   return products.size() > 1 || fusion.norm_weight
-             ? LaunchColumns<Kind::kList>(context, products, fusion)
-             : LaunchColumns<Kind::kPlain>(context, products, fusion);
+             ? LaunchKind<Kind::kList>(context, products, fusion)
+             : LaunchKind<Kind::kPlain>(context, products, fusion);
 }
 
 }  // namespace treadle::cuda

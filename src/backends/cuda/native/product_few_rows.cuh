@@ -1,4 +1,4 @@
-// What the two kernels of few rows share. A block takes 8 or 16 of a weight's
+// What the two kernels of few rows share. A block takes up to 16 of a weight's
 // rows in each turn, and its warps share the inner axis. Tensor cores do the
 // arithmetic, so eight rows cost what one does.
 #ifndef TREADLE_BACKENDS_CUDA_NATIVE_PRODUCT_FEW_ROWS_CUH_
@@ -6,6 +6,7 @@
 
 #include <climits>
 #include <optional>
+#include <span>
 
 #include "backends/cuda/native/activation.cuh"
 #include "backends/cuda/native/normalize.cuh"
@@ -22,7 +23,7 @@ inline constexpr int kWarpDepth = kLoads * kWarpSlice;
 // eight columns of the gate, and the same of the up.
 enum class Kind { kPlain, kList, kGated };
 
-// Of a turn, with this many tiles of eight weight rows.
+// The most in a turn, with this many tiles of eight weight rows.
 TREADLE_HOST_DEVICE constexpr int ColumnsOf(int tiles, Kind kind) {
   return kind == Kind::kGated ? kRows : tiles * kRows;
 }
@@ -221,17 +222,22 @@ TREADLE_DEVICE float SumOverWarps(Of of) {
   return sum;
 }
 
-// The fewest warps that need no more steps than `most` would.
-inline int64_t WarpsFor(int64_t depth, int64_t most) {
-  const int64_t slices = CeilDiv(depth, kWarpDepth);
-  return RoundUp(CeilDiv(slices, CeilDiv(slices, most)), 4);
+inline int64_t ColumnCount(std::span<const GemmProblem> products, Kind kind) {
+  if (kind == Kind::kGated) return products[0].n;
+  int64_t columns = 0;
+  for (const GemmProblem& p : products) columns += p.n;
+  return columns;
 }
 
+// Each weight of a list is padded to whole turns.
+Params ParamsOf(std::span<const GemmProblem> products,
+                const FewRowsFusion& fusion, int64_t columns_of_turn);
+
 // Launches the kernel that holds the weights in shared memory, if they fit.
-template <int kTiles, Kind kKind>
-std::optional<treadle_status> LaunchIfStaged(const Context& context,
-                                             Device device, DataType dtype,
-                                             const Params& p);
+template <Kind kKind>
+std::optional<treadle_status> LaunchIfStaged(
+    const Context& context, std::span<const GemmProblem> products,
+    const FewRowsFusion& fusion);
 
 }  // namespace treadle::cuda::few_rows
 

@@ -105,15 +105,22 @@ __global__ void __maxnreg__(kMostRegisters)
     store(result_at(index), index);
 }
 
-}  // namespace
+// The fewest warps that need no more steps than kMostWarps would.
+int64_t WarpsFor(int64_t depth) {
+  const int64_t slices = CeilDiv(depth, kWarpDepth);
+  return RoundUp(CeilDiv(slices, CeilDiv(slices, kMostWarps)), 4);
+}
 
 template <int kTiles, Kind kKind>
-std::optional<treadle_status> LaunchIfStaged(const Context& context,
-                                             Device device, DataType dtype,
-                                             const Params& p) {
+std::optional<treadle_status> LaunchIfFits(
+    const Context& context, std::span<const GemmProblem> products,
+    const FewRowsFusion& fusion) {
+  const Device device = products[0].device;
+  const DataType dtype = products[0].a.dtype;
+  const Params p = ParamsOf(products, fusion, ColumnsOf(kTiles, kKind));
   const int64_t tiles = p.columns / ColumnsOf(kTiles, kKind);
   const int64_t turns = CeilDiv(tiles, InfoOf(device.index).sm_count);
-  const int64_t warps = WarpsFor(p.depth, kMostWarps);
+  const int64_t warps = WarpsFor(p.depth);
   const size_t bytes = turns * kTiles * kRows *
                        RoundUp(p.depth, warps * kWarpDepth) * sizeof(uint16_t);
   if (turns > kMostTurns || bytes > kMostStagedBytes) return std::nullopt;
@@ -123,14 +130,27 @@ std::optional<treadle_status> LaunchIfStaged(const Context& context,
                 device, StagedParams{p, static_cast<int>(turns)});
 }
 
-#define TREADLE_INSTANTIATE(tiles, kind)                                    \
-  template std::optional<treadle_status> LaunchIfStaged<tiles, Kind::kind>( \
-      const Context&, Device, DataType, const Params&)
-TREADLE_INSTANTIATE(1, kPlain);
-TREADLE_INSTANTIATE(2, kPlain);
-TREADLE_INSTANTIATE(1, kList);
-TREADLE_INSTANTIATE(2, kList);
-TREADLE_INSTANTIATE(2, kGated);
+}  // namespace
+
+template <Kind kKind>
+std::optional<treadle_status> LaunchIfStaged(
+    const Context& context, std::span<const GemmProblem> products,
+    const FewRowsFusion& fusion) {
+  // Two tiles load the input half as often, but there must be enough of them to
+  // occupy every multiprocessor.
+  if constexpr (kKind != Kind::kGated) {
+    if (ColumnCount(products, kKind) < (products[0].k > 1024 ? 2048 : 1024))
+      return LaunchIfFits<1, kKind>(context, products, fusion);
+  }
+  return LaunchIfFits<2, kKind>(context, products, fusion);
+}
+
+#define TREADLE_INSTANTIATE(kind)                                    \
+  template std::optional<treadle_status> LaunchIfStaged<Kind::kind>( \
+      const Context&, std::span<const GemmProblem>, const FewRowsFusion&)
+TREADLE_INSTANTIATE(kPlain);
+TREADLE_INSTANTIATE(kList);
+TREADLE_INSTANTIATE(kGated);
 #undef TREADLE_INSTANTIATE
 
 }  // namespace treadle::cuda::few_rows

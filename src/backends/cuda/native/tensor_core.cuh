@@ -18,6 +18,18 @@ TREADLE_DEVICE uint4 LoadOnce(const uint16_t* address) {
   return quad;
 }
 
+// The same, or zeros. Under an `if`, the compiler would work out the address
+// again for each load.
+TREADLE_DEVICE uint4 LoadOnceIf(bool condition, const uint16_t* address) {
+  uint4 quad = {};
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted "
+      "ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(quad.x), "+r"(quad.y), "+r"(quad.z), "+r"(quad.w)
+      : "l"(address), "r"(static_cast<int>(condition)));
+  return quad;
+}
+
 // sums[16][8] += a[16][16] * b[16][8]. Lane 4 g + c holds four inner elements
 // of a's rows g (upper) and g + 8 (lower), and the same four of b's column g.
 // It gets columns 2 c and 2 c + 1 of those two rows.
