@@ -111,7 +111,11 @@ __global__ void __launch_bounds__(kMostThreads)
   A::Write(grad_gate, pack, width, gradient.Normalize(rstd, sums[0]));
   A::Write(grad_x, pack, width,
            gradient.GradX(rstd, dot * rstd * p.inverse_width));
-  if (p.grad_weight) WriteSums<W>(p, partial, sums, [&](int) { return pack; });
+  // A single row's terms are grad_weight itself.
+  const bool is_sum = p.rows.count > 1 || p.partials != nullptr;
+  W::Write(p.grad_weight, pack, p.grad_weight && !is_sum ? width : 0, sums[0]);
+  if (p.grad_weight && is_sum)
+    WriteSums<W>(p, partial, sums, [&](int) { return pack; });
 }
 
 // Resident blocks stride over the rows. Each keeps its partial sum of the

@@ -58,13 +58,12 @@ TREADLE_DEVICE void WriteSums(const GradientParams<Problem>& p,
   using F32 = Access<kF32, W::kLayout>;
   using Index = decltype(pack_of(0));
   const auto width = static_cast<Index>(p.width);
-  if (blockDim.y == 1 || p.rows.count == 1) {
-    const Index own_width = threadIdx.y == 0 ? width : 0;
+  if (blockDim.y == 1) {
     TREADLE_UNROLLED (k, kPacks) {
       if (p.partials != nullptr) {
-        F32::Write(partial, pack_of(k), own_width, sums[k]);
+        F32::Write(partial, pack_of(k), width, sums[k]);
       } else {
-        W::Write(p.grad_weight, pack_of(k), own_width, sums[k]);
+        W::Write(p.grad_weight, pack_of(k), width, sums[k]);
       }
     }
     return;

@@ -141,8 +141,10 @@ struct Plan {
 Plan PlanFor(int64_t turns_of_sm, int64_t depth, int64_t most_warps) {
   const int64_t slices = CeilDiv(depth, kWarpDepth);
   const auto with = [&](int64_t warps) {
-    const int64_t turns = CeilDiv(turns_of_sm, most_warps / warps);
-    return Plan{warps, CeilDiv(turns_of_sm, turns), turns,
+    const int64_t room = std::min<int64_t>(most_warps / warps, 4);
+    // Room for one more block would let the next call's blocks land unevenly.
+    const int64_t blocks = turns_of_sm > 2 ? room : std::min(turns_of_sm, room);
+    return Plan{warps, blocks, CeilDiv(turns_of_sm, blocks),
                 CeilDiv(slices, warps)};
   };
   // With one step, the input stays in registers.
@@ -176,7 +178,7 @@ treadle_status LaunchStreamed(const Context& context,
       std::clamp(CeilDiv(columns, full_turns), least, kColumns);
   const StreamedParams p{ParamsOf(products, fusion, columns_of_turn),
                          static_cast<int>(columns_of_turn),
-                         /*prefetches=*/turns_of_sm * plan.steps > 1};
+                         /*prefetches=*/turns_of_sm > 1};
   return Launch(
       first.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kKind>
                              : FewRowsKernel<kF16, kTiles, kKind>,
