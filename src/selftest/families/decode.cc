@@ -195,6 +195,8 @@ void AddDecodeFamilies(std::vector<Family>& families) {
       "", "embedding", DescribeEmbedding, SolveEmbedding,
       "int32,f32_weight,f32_out,any_dtypes,out_of_range,out_of_range int32,nan,"
       "infinity,subnormal,subnormal f32_out"));
+  // The CUDA kernel has larger blocks at this size.
+  families.back().chosen = {Chosen({400, 4096}, kBF16, "")};
   families.push_back(RowFamily(
       "argmax", "", DescribeArgmax, SolveArgmax,
       "int32,negative,zeros,minus_infinity,last,nan,infinity,subnormal"));

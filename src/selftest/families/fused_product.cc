@@ -305,9 +305,9 @@ void AddFusedProductFamilies(std::vector<Family>& families) {
       "one_term,five_terms,bias,weight_gradients,own_depths,f32_out,"
       "f32_weight,any_dtypes,nan,norm,one_input bias,one_input norm",
       "bias", "", "bias");
-  list.chosen.push_back(Quick({3, 4500, 16}, kBF16, "one_input norm bias"));
+  list.chosen.push_back(Quick({3, 5000, 16}, kBF16, "one_input norm bias"));
   list.chosen.push_back(Quick({8, 20, 2696}, kF16, "one_input norm"));
-  list.chosen.push_back(Chosen({2, 1601, 2696}, kBF16, "one_input norm bias"));
+  list.chosen.push_back(Chosen({2, 2501, 2696}, kBF16, "one_input norm bias"));
   list.chosen.push_back(Quick({100, 136, 648}, kBF16, "one_input bias"));
   list.chosen.push_back(Quick({264, 40, 72}, kBF16, "weight_gradients"));
   list.chosen.push_back(Chosen({528, 16, 1288}, kF16, "weight_gradients"));

@@ -294,7 +294,7 @@ void AddProductFamilies(std::vector<Family>& families) {
       // Up to 8 rows, where a block takes part of a tile: in several turns, in
       // several steps, and in both.
       Quick({6, 4301, 1032}, kBF16, "bias"), Quick({8, 1203, 4104}, kF16, ""),
-      Chosen({2, 4301, 4232}, kBF16, "bias")};
+      Chosen({2, 4301, 5128}, kBF16, "bias")};
   families.push_back(ProductFamily(
       "gemm", DescribeGemm,
       "trans_a,trans_b,trans_a trans_b,bias,alpha,c,c alpha bias,c in_place,"

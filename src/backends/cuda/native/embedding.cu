@@ -45,11 +45,12 @@ __global__ void __launch_bounds__(512)
   }
 }
 
-// Three to four blocks of 256 threads for each multiprocessor end up spread
+// About three or four blocks of 256 threads for each multiprocessor are spread
 // unevenly, and take up to a fifth longer than half as many of 512.
 int ThreadsOfBlock(const PackGrid& grid, Device device) {
-  const int64_t each = CeilDiv(grid.count, InfoOf(device.index).sm_count);
-  return each > 720 && each <= 1024 ? 512 : 256;
+  const int64_t threads_of_sm =
+      CeilDiv(grid.count, InfoOf(device.index).sm_count);
+  return threads_of_sm > 720 && threads_of_sm <= 1024 ? 512 : 256;
 }
 
 struct Embedding : AlwaysTuned {

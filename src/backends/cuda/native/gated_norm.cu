@@ -54,7 +54,7 @@ TREADLE_DEVICE void NormalizeRow(const P& p, Overlap overlap) {
     typename W::Raw weight;
   };
   // Two unaligned packs leave no registers for the weight.
-  constexpr bool kLoadsWeightLate = A::kSingles && kPacks == 2;
+  constexpr bool kLoadsWeightLate = A::kHalf && A::kSingles && kPacks == 2;
   const auto load_weight = [&](Index pack) {
     return W::LoadWeight(p.weight, pack, width);
   };
@@ -156,7 +156,7 @@ treadle_status LaunchTeams(const Context& context, const GatedNormProblem& p,
         return launch_plain(GatedNormKernel<A, W>);
     }
     const Lookahead ahead(p.rows, p.width, {&p.x, &p.gate});
-    return Launch(UnalignedPacks(p.width) == 2
+    return Launch(A::kSingles && UnalignedPacks(p.width) == 2
                       ? PrefetchingGatedNormKernel<A, W, 2>
                       : PrefetchingGatedNormKernel<A, W, kHeld<A>>,
                   grid, context, p.device, PrefetchingParams{params, ahead});

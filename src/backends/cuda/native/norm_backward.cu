@@ -142,9 +142,9 @@ Plan PlanOf(const NormBackwardProblem& p) {
   const auto operands = {&p.grad_out, &p.grad_sum, &p.x, &p.grad_x,
                          &p.grad_residual};
   const Profile profile = Profile(p.width).Add(p.rows, operands).Add(p.weight);
-  if (!IsSmall(p.rows.count)) return PlanFor<GeneralAccess>(p);
+  if (!IsSmallOffset(p.rows.count)) return PlanFor<GeneralAccess>(p);
   const bool has_small_offsets =
-      HaveSmallOffsets(p.rows, operands) && IsSmall(p.rstd.strides[0]);
+      HaveSmallOffsets(p.rows, operands) && IsSmallOffset(p.rstd.strides[0]);
   return profile.Choose<kUnaligned | kQuads>([&]<typename A>(A) {
     const int largest_cluster = !HasHopperKernels(p.device.index) ? 1
                                 : A::kPacked                      ? 4

@@ -26,14 +26,15 @@ struct GradientParams : Problem {
   }
 };
 
-inline bool IsSmall(int64_t value) { return std::abs(value) < (1 << 30); }
+// An int holds it even when it is doubled to bytes.
+inline bool IsSmallOffset(int64_t value) { return std::abs(value) < (1 << 30); }
 
 // Whether the rows have a single stride, and it and their index fit in an int.
 inline bool HaveSmallOffsets(const RowShape& rows,
                              std::initializer_list<const Operand*> operands) {
-  return rows.rank == 1 && IsSmall(rows.count) &&
+  return rows.rank == 1 && IsSmallOffset(rows.count) &&
          std::ranges::all_of(operands, [](const Operand* operand) {
-           return IsSmall(operand->strides[0]);
+           return IsSmallOffset(operand->strides[0]);
          });
 }
 

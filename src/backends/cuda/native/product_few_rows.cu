@@ -15,7 +15,8 @@ constexpr int MostWarps(int tiles, Kind kind) {
 
 struct StreamedParams : Params {
   int columns_of_turn;
-  bool prefetches;  // Its first loads, while the kernel before it ends.
+  // Whether a block prefetches its first weights before its wait.
+  bool prefetches;
 };
 
 // A lane's packs of one weight row in each tile.
@@ -96,9 +97,9 @@ __global__ void __launch_bounds__(MostWarps(kTiles, kKind) * kWarp)
     const Result<kKind> result(p, row, first_column, column);
     float sums[4] = {};
     int k = 0;
-    // The loads end the loop, so the compiler cannot put some of them after the
-    // first product. The last ones are the next turn's, and are in flight while
-    // this one's sums are added up.
+    // The loads come last in the loop, or the compiler would put some of them
+    // after the first product. The next turn's are in flight while this one's
+    // sums are added up.
 #pragma unroll 1
     do {
       x.Normalize();
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(MostWarps(kTiles, kKind) * kWarp)
 // Resident blocks share out the columns evenly. A block takes its own in turns,
 // and the inner axis of a turn in steps.
 struct Plan {
-  // A step waits once for its loads, so their number decides the time.
+  // Each step waits once for its loads, so the fewest steps are the fastest.
   std::pair<int64_t, int64_t> Cost() const {
     return {turns * steps, blocks_of_sm};
   }
@@ -138,13 +139,16 @@ struct Plan {
   int64_t warps, blocks_of_sm, turns, steps;
 };
 
-Plan PlanFor(int64_t turns_of_sm, int64_t depth, int64_t most_warps) {
+Plan PlanFor(int64_t full_turns_of_sm, int64_t depth, int64_t most_warps) {
   const int64_t slices = CeilDiv(depth, kWarpDepth);
   const auto with = [&](int64_t warps) {
+    // More than four blocks would each take too few columns.
     const int64_t room = std::min<int64_t>(most_warps / warps, 4);
-    // Room for one more block would let the next call's blocks land unevenly.
-    const int64_t blocks = turns_of_sm > 2 ? room : std::min(turns_of_sm, room);
-    return Plan{warps, blocks, CeilDiv(turns_of_sm, blocks),
+    // Unless there is very little work, the blocks fill a multiprocessor. In a
+    // gap, those of the next call would land unevenly.
+    const int64_t blocks =
+        full_turns_of_sm > 2 ? room : std::min(full_turns_of_sm, room);
+    return Plan{warps, blocks, CeilDiv(full_turns_of_sm, blocks),
                 CeilDiv(slices, warps)};
   };
   // With one step, the input stays in registers.
@@ -164,21 +168,22 @@ treadle_status LaunchStreamed(const Context& context,
   const GemmProblem& first = products[0];
   const int64_t sm_count = InfoOf(first.device.index).sm_count;
   const int64_t columns = ColumnCount(products, kKind);
-  const int64_t turns_of_sm = CeilDiv(columns, kColumns * sm_count);
-  const Plan plan = PlanFor(turns_of_sm, first.k, MostWarps(kTiles, kKind));
+  const int64_t full_turns_of_sm = CeilDiv(columns, kColumns * sm_count);
+  const Plan plan =
+      PlanFor(full_turns_of_sm, first.k, MostWarps(kTiles, kKind));
   const int64_t blocks = sm_count * plan.blocks_of_sm;
   // Each further weight of a list may leave a turn part empty.
-  const int64_t full_turns = std::max<int64_t>(
+  const int64_t all_turns = std::max<int64_t>(
       blocks * plan.turns -
           (kKind == Kind::kList ? std::ssize(products) - 1 : 0),
       1);
-  // So little work is bound by latency, which more blocks would only add to.
-  const int64_t least = turns_of_sm == 1 ? kRows : 1;
+  // A single turn is bound by latency, and more blocks would only add to it.
+  const int64_t least_columns = full_turns_of_sm == 1 ? kRows : 1;
   const int64_t columns_of_turn =
-      std::clamp(CeilDiv(columns, full_turns), least, kColumns);
+      std::clamp(CeilDiv(columns, all_turns), least_columns, kColumns);
   const StreamedParams p{ParamsOf(products, fusion, columns_of_turn),
                          static_cast<int>(columns_of_turn),
-                         /*prefetches=*/turns_of_sm > 1};
+                         /*prefetches=*/full_turns_of_sm > 1};
   return Launch(
       first.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kKind>
                              : FewRowsKernel<kF16, kTiles, kKind>,
@@ -187,11 +192,13 @@ treadle_status LaunchStreamed(const Context& context,
 }
 
 // One tile leaves registers for more warps, which then span a longer inner axis
-// in one step. Two load the input half as often, and need half the turns.
+// in one step. Two load the input half as often, and need half the turns,
+// which pays on a weight as long as a vocabulary.
 bool TakesOneTile(std::span<const GemmProblem> products, Kind kind) {
+  constexpr int64_t kSmallestVocabulary = 1 << 15;
   const int64_t columns = ColumnCount(products, kind);
   return columns <= kRows * InfoOf(products[0].device.index).sm_count ||
-         (kind == Kind::kPlain && columns < (1 << 15) &&
+         (kind == Kind::kPlain && columns < kSmallestVocabulary &&
           products[0].k <= MostWarps(1, kind) * kWarpDepth);
 }
 

@@ -60,6 +60,7 @@ inline Grid TeamGrid(int64_t rows, int team_size, int threads, Device device) {
   return {CeilDiv(rows, teams), dim3(team_size, static_cast<unsigned>(teams))};
 }
 
+// The same for a team that may span a cluster.
 inline Grid TeamGrid(int64_t rows, const SpanningTeam& team, int threads,
                      Device device) {
   Grid grid = TeamGrid(rows, team.threads_of_block, threads, device);
@@ -67,7 +68,7 @@ inline Grid TeamGrid(int64_t rows, const SpanningTeam& team, int threads,
   return grid;
 }
 
-// The same for a kernel that calls WarpExchange::Prepare. A team spans a
+// TeamGrid for a kernel that calls WarpExchange::Prepare. A team spans a
 // cluster if it is large, or if rows are few: one multiprocessor is slow to
 // fetch a whole wide row.
 inline Grid SplitTeamGrid(int64_t rows, int team_size, Device device) {
