@@ -181,9 +181,11 @@ treadle_status LaunchStreamed(const Context& context,
   const int64_t least_columns = full_turns_of_sm == 1 ? kRows : 1;
   const int64_t columns_of_turn =
       std::clamp(CeilDiv(columns, all_turns), least_columns, kColumns);
+  // On the smallest weights prefetching loses, above all with more rows.
+  const bool prefetches =
+      full_turns_of_sm > (plan.steps == 1 && first.m > 4 ? 2 : 1);
   const StreamedParams p{ParamsOf(products, fusion, columns_of_turn),
-                         static_cast<int>(columns_of_turn),
-                         /*prefetches=*/full_turns_of_sm > 1};
+                         static_cast<int>(columns_of_turn), prefetches};
   return Launch(
       first.a.dtype == kBF16 ? FewRowsKernel<kBF16, kTiles, kKind>
                              : FewRowsKernel<kF16, kTiles, kKind>,
